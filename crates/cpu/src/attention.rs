@@ -1,0 +1,111 @@
+//! KV pages, and sharing attention out among the threads.
+
+use std::ops::Range;
+
+use shohin_backend::{Attention, AttentionShape, PAGE_TOKENS, Result, Segment};
+
+use crate::Cpu;
+use crate::buffer::{Buffer, SharedRows};
+use crate::isa::Tier;
+use crate::kernels::attend::{Attend, Query, Store, head_len};
+use crate::memory::Block;
+use crate::pool::Pool;
+
+/// Queries that take turns at a page while it is in the cache.
+const BLOCK_QUERIES: usize = 32;
+
+/// Keys and values of [`PAGE_TOKENS`] tokens, layer by layer and head by head.
+pub struct Page(Block);
+
+impl Page {
+    pub(crate) fn new(shape: AttentionShape) -> Result<Self> {
+        Block::new(PAGE_TOKENS * shape.kv_bytes_per_token()).map(Self)
+    }
+}
+
+/// Where a head's part of a page lies.
+fn head_range(attention: &Attention<'_, Cpu>, kv_head: usize) -> Range<usize> {
+    let len = head_len(attention.shape.head_size);
+    let start = (attention.layer * attention.shape.kv_heads + kv_head) * len;
+    start..start + len
+}
+
+pub fn store(tier: Tier, pool: &mut Pool, attention: &Attention<'_, Cpu>, pages: &mut [Page]) {
+    let head_size = attention.shape.head_size;
+    let pages = &*pages;
+    pool.split(attention.shape.kv_heads, 1, |kv_heads| {
+        for kv_head in kv_heads {
+            for segment in attention.segments {
+                for (row, position) in segment.rows.clone().zip(segment.position..) {
+                    let page = &pages[segment.pages[position / PAGE_TOKENS]];
+                    // SAFETY: we hold the pages exclusively, and the pool gives each head to one thread.
+                    let head = unsafe { page.0.part_mut(head_range(attention, kv_head)) };
+                    let [key, value] = [attention.keys, attention.values]
+                        .map(|all| &all.row(row)[kv_head * head_size..][..head_size]);
+                    tier.run(Store { key, value, slot: position % PAGE_TOKENS, head });
+                }
+            }
+        }
+    });
+}
+
+pub fn attend(tier: Tier, pool: &mut Pool, attention: &Attention<'_, Cpu>, pages: &[Page], out: &mut Buffer) {
+    let AttentionShape { heads, kv_heads, .. } = attention.shape;
+    let covered =
+        attention.segments.iter().try_fold(0, |row, next| (next.rows.start == row).then_some(next.rows.end));
+    assert!(covered == Some(attention.queries.rows()) && out.width() == attention.queries.width());
+
+    // A segment's queries for one KV head are numbered row by row.
+    let blocks = attention.segments.iter().flat_map(|segment| {
+        let queries = segment.rows.len() * (heads / kv_heads);
+        (0..queries)
+            .step_by(BLOCK_QUERIES)
+            .map(move |first| (segment, first..queries.min(first + BLOCK_QUERIES)))
+    });
+    let blocks_per_head = blocks.clone().count();
+    let out = out.share(attention.queries.rows());
+    pool.split(kv_heads * blocks_per_head, 1, |units| {
+        for (unit, (segment, queries)) in
+            units.clone().zip(blocks.clone().cycle().skip(units.start % blocks_per_head.max(1)))
+        {
+            let block = QueryBlock { attention, segment, kv_head: unit / blocks_per_head, queries };
+            // SAFETY: the pool gives each block to one thread, and no two blocks have a query in common.
+            unsafe { block.attend(tier, pages, out) };
+        }
+    });
+}
+
+struct QueryBlock<'a> {
+    attention: &'a Attention<'a, Cpu>,
+    segment: &'a Segment,
+    kv_head: usize,
+    queries: Range<usize>,
+}
+
+impl QueryBlock<'_> {
+    /// # Safety
+    /// Nothing else may use these queries' parts of `out` meanwhile.
+    unsafe fn attend(self, tier: Tier, pages: &[Page], out: SharedRows<'_>) {
+        let Self { attention, segment, kv_head, queries: numbers } = self;
+        let AttentionShape { heads, kv_heads, head_size, .. } = attention.shape;
+        let group = heads / kv_heads;
+
+        let mut queries: [Query<'_>; BLOCK_QUERIES] = Default::default();
+        let queries = &mut queries[..numbers.len()];
+        for (query, number) in queries.iter_mut().zip(numbers.clone()) {
+            let (row, column) =
+                (segment.rows.start + number / group, (kv_head * group + number % group) * head_size);
+            let vector = &attention.queries.row(row)[column..][..head_size];
+            // SAFETY: this is the query's own part.
+            *query = Query::new(vector, segment.position + number / group, unsafe {
+                out.part(row, column, head_size)
+            });
+        }
+        let last_position = segment.position + (numbers.end - 1) / group;
+        for (index, &page) in segment.pages[..=last_position / PAGE_TOKENS].iter().enumerate() {
+            let head = &pages[page].0.as_slice()[head_range(attention, kv_head)];
+            tier.run(Attend { queries, head, page_start: index * PAGE_TOKENS });
+        }
+        queries.iter_mut().for_each(Query::finish);
+    }
+}

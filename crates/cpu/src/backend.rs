@@ -1,0 +1,209 @@
+//! The [`Backend`] operations on the CPU.
+
+use shohin_backend::{Attention, AttentionShape, Backend, Error, Limits, Norm, Result, RotaryPairs};
+use shohin_formats::Tensor;
+
+use crate::attention::{self, Page};
+use crate::buffer::Buffer;
+use crate::isa::{Isa, Tier};
+use crate::kernels::norm::RmsNorm;
+use crate::kernels::product::{Finish, Target};
+use crate::kernels::rotate::Rotate;
+use crate::layout::Layout;
+use crate::matmul::{Multiplier, Outputs};
+use crate::matrix::Matrix;
+use crate::memory::Arena;
+use crate::pool::Pool;
+use crate::{limits, repack};
+
+const MAX_THREADS: usize = 1024;
+/// Fewer rows than this are quicker to do than to share.
+const LEAST_CLAIM_ROWS: usize = 4;
+
+/// The processor, as a back end.
+pub struct Cpu {
+    isa: Isa,
+    tier: Tier,
+    pool: Pool,
+    arena: Arena,
+    multiplier: Multiplier,
+    reported_unmerged_scales: bool,
+}
+
+impl Cpu {
+    /// A back end on `threads` threads, with the given kernels or else the fastest that can run.
+    pub fn new(isa: Option<Isa>, threads: usize) -> Result<Self> {
+        let available = Isa::available();
+        let isa = isa.unwrap_or(available[0]);
+        let tier = Tier::new(isa).ok_or_else(|| {
+            let names: Vec<_> = available.iter().map(Isa::to_string).collect();
+            Error::Unavailable(format!(
+                "this processor lacks {}; --isa can be {}",
+                isa.title(),
+                names.join(", ")
+            ))
+        })?;
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Unavailable(format!(
+                "cannot use {threads} threads; choose 1 to {MAX_THREADS}"
+            )));
+        }
+        let pool = Pool::new(threads).map_err(|error| {
+            Error::Unavailable(format!("cannot start {threads} threads ({error}); use fewer"))
+        })?;
+        Ok(Self {
+            isa,
+            tier,
+            pool,
+            arena: Arena::default(),
+            multiplier: Multiplier::new()?,
+            reported_unmerged_scales: false,
+        })
+    }
+
+    /// The kernels in use.
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    /// The memory that `tensor` will take as a matrix, if any paired scales in it are equal.
+    pub fn packed_bytes(tensor: &Tensor) -> usize {
+        Layout::preferred(tensor.block_type, tensor.columns()).matrix_bytes(tensor.rows(), tensor.columns())
+    }
+
+    fn multiply(&mut self, input: &Buffer, targets: &[Target<'_>], outputs: Outputs) {
+        self.multiplier.multiply(self.tier, &mut self.pool, input, targets, outputs);
+    }
+
+    /// Gives `out` so many rows, and calls `job` on each with its padding.
+    fn for_each_row(&mut self, out: &mut Buffer, rows: usize, job: impl Fn(usize, &mut [f32]) + Sync) {
+        let out = out.share(rows);
+        self.pool.split(rows, LEAST_CLAIM_ROWS, |claim| {
+            // SAFETY: the pool gives each row to one thread.
+            claim.for_each(|row| job(row, unsafe { out.part(row, 0, out.stride) }));
+        });
+    }
+}
+
+fn target<'a>(matrix: &'a Matrix, input: &Buffer, out: &'a mut Buffer, finish: Finish) -> Target<'a> {
+    assert_eq!(out.width(), matrix.rows);
+    Target { matrix, out: out.share(input.rows()), finish }
+}
+
+impl Backend for Cpu {
+    type Matrix = Matrix;
+    type Buffer = Buffer;
+    type Page = Page;
+
+    fn describe(&self) -> String {
+        let threads = self.pool.threads();
+        format!("CPU, {} kernels, {threads} thread{}", self.isa.title(), if threads == 1 { "" } else { "s" })
+    }
+
+    fn load_matrix(&mut self, tensor: &Tensor) -> Result<Matrix> {
+        let matrix = repack::repack(tensor, &mut self.arena, &mut self.pool)?;
+        if matrix.layout == Layout::Ternary64 && !std::mem::replace(&mut self.reported_unmerged_scales, true)
+        {
+            log::warn!(
+                "{} needs a scale for every 64 weights, so it and any like it run a little slower",
+                tensor.name
+            );
+        }
+        Ok(matrix)
+    }
+
+    fn matrix_bytes(matrix: &Matrix) -> usize {
+        matrix.tiles.len()
+    }
+
+    fn new_buffer(&mut self, capacity: usize, width: usize) -> Result<Buffer> {
+        self.multiplier.reserve(capacity, width)?;
+        Buffer::new(capacity, width)
+    }
+
+    fn new_page(&mut self, shape: AttentionShape) -> Result<Page> {
+        Page::new(shape)
+    }
+
+    fn write(&mut self, values: &[f32], out: &mut Buffer) {
+        let rows = values.chunks_exact(out.width());
+        out.rows_mut(rows.len()).zip(rows).for_each(|(out, row)| out.copy_from_slice(row));
+    }
+
+    fn read<'a>(&'a self, buffer: &'a Buffer, row: usize) -> &'a [f32] {
+        buffer.row(row)
+    }
+
+    fn select(&mut self, input: &Buffer, rows: &[usize], out: &mut Buffer) {
+        out.rows_mut(rows.len()).zip(rows).for_each(|(out, &row)| out.copy_from_slice(input.row(row)));
+    }
+
+    fn embed(&mut self, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
+        let width = out.width();
+        self.for_each_row(out, tokens.len(), |row, out| {
+            table.decode_row(tokens[row] as usize, &mut out[..width])
+        });
+    }
+
+    fn normalize(&mut self, input: &Buffer, norm: &Norm<Self>, out: &mut Buffer) {
+        assert_eq!(input.width(), norm.weight.width());
+        let tier = self.tier;
+        self.for_each_row(out, input.rows(), |row, values| {
+            values.copy_from_slice(input.padded_row(row));
+            tier.run(RmsNorm {
+                values,
+                weight: norm.weight.padded_row(0),
+                width: input.width(),
+                epsilon: norm.epsilon,
+            });
+        });
+    }
+
+    fn project<const N: usize>(&mut self, input: &Buffer, products: [(&Matrix, &mut Buffer); N]) {
+        let targets = products.map(|(matrix, out)| target(matrix, input, out, Finish::Store));
+        self.multiply(input, &targets, Outputs::Separate);
+    }
+
+    fn project_add(&mut self, input: &Buffer, matrix: &Matrix, sum: &mut Buffer) {
+        assert_eq!(sum.rows(), input.rows());
+        self.multiply(input, &[target(matrix, input, sum, Finish::Add)], Outputs::Separate);
+    }
+
+    fn project_gated(&mut self, input: &Buffer, gate: &Matrix, up: &Matrix, out: &mut Buffer) {
+        assert_eq!(gate.rows, up.rows);
+        let gate = target(gate, input, out, Finish::Store);
+        self.multiply(input, &[gate, Target { matrix: up, finish: Finish::Gate, ..gate }], Outputs::Common);
+    }
+
+    fn rotate(
+        &mut self,
+        heads: &mut Buffer,
+        head_size: usize,
+        norm: Option<&Norm<Self>>,
+        pairs: RotaryPairs,
+        turns: &Buffer,
+    ) {
+        let (tier, width) = (self.tier, heads.width());
+        self.for_each_row(heads, heads.rows(), |row, values| {
+            let values = &mut values[..width];
+            if let Some(norm) = norm {
+                tier.run(RmsNorm {
+                    values,
+                    weight: norm.weight.row(0),
+                    width: head_size,
+                    epsilon: norm.epsilon,
+                });
+            }
+            tier.run(Rotate { values, head_size, pairs, turns: turns.row(row) });
+        });
+    }
+
+    fn attend(&mut self, attention: &Attention<'_, Self>, pages: &mut [Page], out: &mut Buffer) {
+        attention::store(self.tier, &mut self.pool, attention, pages);
+        attention::attend(self.tier, &mut self.pool, attention, pages, out);
+    }
+
+    fn measure_limits(&mut self, matrices: &[&Matrix]) -> Limits {
+        limits::measure(self.tier, &mut self.pool, matrices)
+    }
+}

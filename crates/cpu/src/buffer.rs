@@ -1,0 +1,75 @@
+//! Rows of activations.
+
+use shohin_backend::Result;
+
+use crate::layout::BAND_ROWS;
+use crate::memory::{Block, Shared};
+
+/// Rows of `f32`, each padded with zeros to whole bands so that no kernel needs a tail.
+pub struct Buffer {
+    values: Block,
+    rows: usize,
+    width: usize,
+}
+
+impl Buffer {
+    pub(crate) fn new(capacity: usize, width: usize) -> Result<Self> {
+        let bytes = capacity.saturating_mul(width.next_multiple_of(BAND_ROWS) * size_of::<f32>());
+        Ok(Self { values: Block::new(bytes)?, rows: 0, width })
+    }
+
+    pub(crate) fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        self.width
+    }
+
+    pub(crate) fn stride(&self) -> usize {
+        self.width.next_multiple_of(BAND_ROWS)
+    }
+
+    pub(crate) fn padded_row(&self, row: usize) -> &[f32] {
+        assert!(row < self.rows, "row {row} of {}", self.rows);
+        &self.values.as_slice()[row * self.stride()..][..self.stride()]
+    }
+
+    pub(crate) fn row(&self, row: usize) -> &[f32] {
+        &self.padded_row(row)[..self.width]
+    }
+
+    /// Sets the number of rows, and lends them out, unpadded, to be written.
+    pub(crate) fn rows_mut(&mut self, rows: usize) -> impl Iterator<Item = &mut [f32]> {
+        let (stride, width) = (self.stride(), self.width);
+        self.resize(rows).chunks_exact_mut(stride).map(move |row| &mut row[..width])
+    }
+
+    /// Sets the number of rows, and lends them out to several threads.
+    pub(crate) fn share(&mut self, rows: usize) -> SharedRows<'_> {
+        SharedRows { stride: self.stride(), values: Shared::new(self.resize(rows)) }
+    }
+
+    fn resize(&mut self, rows: usize) -> &mut [f32] {
+        let len = rows * self.stride();
+        self.rows = rows;
+        &mut self.values.as_mut_slice()[..len]
+    }
+}
+
+/// A buffer that several threads write different parts of.
+#[derive(Clone, Copy)]
+pub struct SharedRows<'a> {
+    values: Shared<'a, f32>,
+    pub stride: usize,
+}
+
+impl<'a> SharedRows<'a> {
+    /// # Safety
+    /// Nothing else may use these `len` values while the result lives.
+    #[inline(always)]
+    pub unsafe fn part(&self, row: usize, column: usize, len: usize) -> &'a mut [f32] {
+        // SAFETY: the caller's promise is the one required.
+        unsafe { self.values.part(row * self.stride + column, len) }
+    }
+}

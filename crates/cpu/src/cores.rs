@@ -1,0 +1,62 @@
+//! How many threads are worth running.
+
+use std::collections::BTreeSet;
+
+/// One thread for each physical performance core that this process may use, within its cgroup's
+/// quota. A core's second thread shares its multipliers, and efficiency cores make the others wait.
+pub fn default_threads() -> usize {
+    // This already honours the affinity mask and the quota.
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    performance_cores(|path| std::fs::read_to_string(path).ok())
+        .map_or(allowed, |cores| cores.clamp(1, allowed))
+}
+
+/// From Linux's description of the processor; `None` elsewhere.
+fn performance_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
+    let status = read("/proc/self/status")?;
+    let mut cpus = cpu_list(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?)?;
+    // Only hybrid processors have this file.
+    let fast = read("/sys/devices/cpu_core/cpus").and_then(|list| cpu_list(&list));
+    if let Some(fast) = fast.filter(|fast| !fast.is_disjoint(&cpus)) {
+        cpus = &cpus & &fast;
+    }
+    let siblings = |cpu| read(&format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
+    let cores: BTreeSet<String> = cpus.into_iter().filter_map(siblings).collect();
+    (!cores.is_empty()).then_some(cores.len())
+}
+
+/// Parses a list such as `0-3,8`.
+fn cpu_list(list: &str) -> Option<BTreeSet<usize>> {
+    let mut cpus = BTreeSet::new();
+    for part in list.trim().split(',') {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        cpus.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
+    }
+    Some(cpus)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Four performance cores with two threads each, then eight efficiency cores.
+    fn hybrid_cores(allowed: &str) -> Option<usize> {
+        performance_cores(|path| match path {
+            "/proc/self/status" => Some(format!("Name:\tshohin\nCpus_allowed_list:\t{allowed}\n")),
+            "/sys/devices/cpu_core/cpus" => Some("0-7\n".into()),
+            _ => {
+                let cpu: usize =
+                    path.strip_prefix("/sys/devices/system/cpu/cpu")?.split('/').next()?.parse().ok()?;
+                Some(if cpu < 8 { format!("{}-{}\n", cpu & !1, cpu | 1) } else { format!("{cpu}\n") })
+            }
+        })
+    }
+
+    #[test]
+    fn counts_the_physical_performance_cores_that_are_allowed() {
+        assert_eq!(hybrid_cores("0-15"), Some(4));
+        assert_eq!(hybrid_cores("0,1,4,9-12"), Some(2));
+        assert_eq!(hybrid_cores("10-12"), Some(3));
+        assert_eq!(performance_cores(|_| None), None);
+    }
+}

@@ -1,0 +1,117 @@
+//! The inner loop for quantised weights.
+
+use super::PREFETCH_BYTES;
+use crate::layout::{Layout, WORD_BYTES};
+use crate::simd::Simd;
+
+/// `R` strips in layout number `L`, times `N` tokens.
+///
+/// Within a span the sum is of integers, so it is exact. Spans then add up in column order, as
+/// `total = fma(sum, weight scale * input scale, total)`, followed by
+/// `total = fma(minimum, sum of inputs, total)` where there is a minimum.
+///
+/// # Safety
+/// Each of `strips` must point to `spans` tiles, and `records` to the first record of the first of `N`
+/// tokens in one panel of `spans` spans.
+#[inline(always)]
+pub unsafe fn int_dots<S: Simd, const L: usize, const R: usize, const N: usize>(
+    s: S,
+    mut strips: [*const u8; R],
+    mut records: *const u8,
+    spans: usize,
+) -> [[S::Floats; R]; N] {
+    let layout = const { Layout::ALL[L] };
+    let format = layout.records();
+    let mut totals = [[s.splat(0.0); R]; N];
+    for _ in 0..spans {
+        // SAFETY: the pointers stay on one tile of each strip and on the matching records, and the
+        // offsets are those of `layout`. Tiles and records are aligned for what they hold.
+        unsafe {
+            let sums = span_sums::<S, L, R, N>(s, strips, records);
+            for r in 0..R {
+                let scales = strips[r].add(layout.code_bytes());
+                s.prefetch(scales.wrapping_add(PREFETCH_BYTES));
+                let scales = if layout.scale_bytes() == 2 {
+                    s.load_f16(&*scales.cast())
+                } else {
+                    s.load(&*scales.cast())
+                };
+                for n in 0..N {
+                    let tail = records.add(n * format.record_bytes() + format.span).cast::<f32>();
+                    totals[n][r] =
+                        s.fma(s.to_floats(sums[n][r]), s.mul(scales, s.splat(*tail.add(1))), totals[n][r]);
+                    if format.has_minimum {
+                        let minimums = s.load(&*strips[r].add(layout.scales_end()).cast());
+                        totals[n][r] = s.fma(minimums, s.splat(*tail.add(2)), totals[n][r]);
+                    }
+                }
+                strips[r] = strips[r].add(layout.tile_bytes());
+            }
+            records = records.wrapping_add(format.span_stride());
+        }
+    }
+    totals
+}
+
+/// The exact sums of weight codes times input codes over one span. Each word is unpacked once for all
+/// `N` tokens. Narrow codes are stored raised, and the record's offset takes that back out.
+///
+/// # Safety
+/// Each of `tiles` must point to a tile, and `records` to `N` records in a row.
+#[inline(always)]
+unsafe fn span_sums<S: Simd, const L: usize, const R: usize, const N: usize>(
+    s: S,
+    tiles: [*const u8; R],
+    records: *const u8,
+) -> [[S::Ints; R]; N] {
+    let layout = const { Layout::ALL[L] };
+    let (bits, format) = (layout.bits(), layout.records());
+    let fields = 8 / bits;
+    // SAFETY: `index` is at most that of the offset, which follows the codes.
+    let record_word =
+        |n: usize, index: usize| unsafe { *records.add(n * format.record_bytes()).cast::<i32>().add(index) };
+
+    let mut sums = [[s.splat_int(0); R]; N];
+    for n in 0..N {
+        let offset = record_word(n, format.span / 4);
+        sums[n] = [if bits == 8 { s.begin_signed_dots(offset) } else { s.begin_dots(offset) }; R];
+    }
+    for word in 0..layout.code_bytes() / WORD_BYTES {
+        let mut packed = [s.splat_int(0); R];
+        for r in 0..R {
+            let address = tiles[r].wrapping_add(word * WORD_BYTES);
+            s.prefetch(address.wrapping_add(PREFETCH_BYTES));
+            // SAFETY: the word is among the tile's codes.
+            packed[r] = s.load_bytes(unsafe { &*address.cast() });
+        }
+        for field in 0..fields {
+            let mut codes = packed;
+            for r in 0..R {
+                codes[r] = match bits {
+                    1 => s.field(packed[r], field as i32 - 1, 2),
+                    2 | 4 => s.field(packed[r], (field * bits) as i32, (1 << bits) - 1),
+                    _ => packed[r],
+                };
+            }
+            for n in 0..N {
+                let inputs = s.splat_int(record_word(n, word * fields + field));
+                for r in 0..R {
+                    let sum = sums[n][r];
+                    sums[n][r] = if bits == 8 {
+                        s.signed_dot(sum, codes[r], inputs)
+                    } else {
+                        s.dot(sum, codes[r], inputs)
+                    };
+                }
+            }
+        }
+    }
+    if bits < 8 {
+        for n in 0..N {
+            for r in 0..R {
+                sums[n][r] = s.end_dots(sums[n][r], record_word(n, format.span / 4));
+            }
+        }
+    }
+    sums
+}

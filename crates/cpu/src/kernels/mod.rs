@@ -1,0 +1,21 @@
+//! The arithmetic, written once for every instruction set.
+//!
+//! A kernel's result for one row never depends on how many rows or strips it is given at once.
+
+#![expect(
+    clippy::needless_range_loop,
+    reason = "indexed loops over constants are what unrolls into registers"
+)]
+
+pub mod attend;
+mod float_dots;
+mod int_dots;
+mod math;
+pub mod norm;
+pub mod probes;
+pub mod product;
+pub mod quantize;
+pub mod rotate;
+
+/// How far ahead of each stream of weights to prefetch.
+const PREFETCH_BYTES: usize = 1024;

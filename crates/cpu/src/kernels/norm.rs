@@ -1,0 +1,31 @@
+//! The RMS norm.
+
+use crate::simd::{Kernel, Simd};
+
+/// Normalises each run of `weight.len()` values, in place. Only the first `width` of a run count
+/// towards the mean: the rest are padding, and zero.
+pub struct RmsNorm<'a> {
+    pub values: &'a mut [f32],
+    pub weight: &'a [f32],
+    pub width: usize,
+    pub epsilon: f32,
+}
+
+impl Kernel for RmsNorm<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        for run in self.values.chunks_exact_mut(self.weight.len()) {
+            let run = run.as_chunks_mut().0;
+            let mut squares = s.splat(0.0);
+            for values in &*run {
+                squares = s.fma(s.load(values), s.load(values), squares);
+            }
+            let scale = s.splat(1.0 / (s.sum_lanes(squares) / self.width as f32 + self.epsilon).sqrt());
+            for (values, weight) in run.iter_mut().zip(self.weight.as_chunks().0) {
+                s.store(s.mul(s.mul(s.load(values), scale), s.load(weight)), values);
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Kernels that do nothing but press on one limit of the machine.
+
+use std::hint::black_box;
+
+use super::PREFETCH_BYTES;
+use crate::simd::{Kernel, LANES, Simd};
+
+/// Touches every cache line of `bytes`, as several streams side by side.
+pub struct Read<'a> {
+    pub bytes: &'a [u8],
+    pub streams: usize,
+    pub prefetch: bool,
+}
+
+impl Kernel for Read<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let lines = self.bytes.as_chunks::<64>().0;
+        let apart = lines.len().div_ceil(self.streams);
+        let mut seen = 0;
+        for first in 0..apart {
+            let mut index = first;
+            while let Some(line) = lines.get(index) {
+                if self.prefetch {
+                    s.prefetch(line.as_ptr().wrapping_add(PREFETCH_BYTES));
+                }
+                seen ^= line[0];
+                index += apart;
+            }
+        }
+        black_box(seen);
+    }
+}
+
+/// Runs byte dot products from registers, and returns how many multiply-adds that was.
+pub struct MultiplyAdd {
+    pub rounds: usize,
+}
+
+impl Kernel for MultiplyAdd {
+    type Output = usize;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> usize {
+        if S::ROOMY { self.chains::<S, 16>(s) } else { self.chains::<S, 5>(s) }
+    }
+}
+
+impl MultiplyAdd {
+    #[inline(always)]
+    fn chains<S: Simd, const CHAINS: usize>(self, s: S) -> usize {
+        let (mut codes, inputs) = (s.splat_int(0x0102_0001), s.opaque(s.splat_int(0x0304_0506)));
+        let mut sums = [s.begin_dots(0); CHAINS];
+        for _ in 0..self.rounds {
+            for sum in &mut sums {
+                codes = s.opaque(codes);
+                *sum = s.dot(*sum, codes, inputs);
+            }
+        }
+        for sum in sums {
+            s.opaque(sum);
+        }
+        self.rounds * CHAINS * 4 * LANES
+    }
+}

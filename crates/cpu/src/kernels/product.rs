@@ -1,0 +1,167 @@
+//! Some bands of a matrix times every row of an input, cut into blocks that fit the registers.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use super::float_dots::float_dots;
+use super::int_dots::int_dots;
+use super::math::silu;
+use crate::buffer::{Buffer, SharedRows};
+use crate::layout::{BAND_STRIPS, Layout};
+use crate::matrix::Matrix;
+use crate::simd::{Kernel, LANES, Simd};
+
+/// What becomes of a product.
+#[derive(Clone, Copy)]
+pub enum Finish {
+    /// `out = product`
+    Store,
+    /// `out += product`
+    Add,
+    /// `out = silu(out) * product`
+    Gate,
+}
+
+/// A matrix, and where its product goes.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub matrix: &'a Matrix,
+    pub out: SharedRows<'a>,
+    pub finish: Finish,
+}
+
+pub struct Product<'a> {
+    target: Target<'a>,
+    strips: Range<usize>,
+    input: &'a Buffer,
+    records: &'a [u8],
+}
+
+impl<'a> Product<'a> {
+    /// `records` is `input` quantised for the matrix, unless that is a float one.
+    ///
+    /// # Safety
+    /// Nothing else may use these bands of the output until the kernel has run.
+    pub unsafe fn new(target: Target<'a>, bands: Range<usize>, input: &'a Buffer, records: &'a [u8]) -> Self {
+        let Matrix { layout, columns, .. } = *target.matrix;
+        assert_eq!(input.width(), columns);
+        assert!(layout.is_float() || records.len() >= layout.records().bytes(input.rows(), columns));
+        assert!(records.as_ptr().cast::<f32>().is_aligned());
+        Self { target, strips: bands.start * BAND_STRIPS..bands.end * BAND_STRIPS, input, records }
+    }
+
+    /// Takes as many tokens at a time as the registers hold, since they share the unpacking. The
+    /// wide passes come first, so that none straddles two panels.
+    #[inline(always)]
+    fn passes<S: Simd, const L: usize>(&self, s: S) {
+        let mut token = 0;
+        while token < self.input.rows() {
+            let left = self.input.rows() - token;
+            token += if S::ROOMY {
+                match left {
+                    1 => self.pass::<S, L, 4, 1>(s, token),
+                    2 => self.pass::<S, L, 4, 2>(s, token),
+                    3 => self.pass::<S, L, 4, 3>(s, token),
+                    4..8 => self.pass::<S, L, 4, 4>(s, token),
+                    _ => self.pass::<S, L, 2, 8>(s, token),
+                }
+            } else {
+                match left {
+                    1 => self.pass::<S, L, 2, 1>(s, token),
+                    2 => self.pass::<S, L, 1, 2>(s, token),
+                    3 => self.pass::<S, L, 1, 3>(s, token),
+                    _ => self.pass::<S, L, 1, 4>(s, token),
+                }
+            };
+        }
+    }
+
+    #[inline(always)]
+    fn pass<S: Simd, const L: usize, const R: usize, const N: usize>(
+        &self,
+        s: S,
+        first_token: usize,
+    ) -> usize {
+        s.enter(Pass::<L, R, N> { product: self, first_token });
+        N
+    }
+}
+
+impl Kernel for Product<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        macro_rules! by_layout {
+            ($($layout:ident),*) => {
+                match self.target.matrix.layout {
+                    $(Layout::$layout => self.passes::<S, { Layout::$layout as usize }>(s),)*
+                }
+            };
+        }
+        by_layout!(
+            Binary,
+            Ternary,
+            Ternary64,
+            Nibble,
+            NibbleWithMinimum,
+            Byte,
+            ByteWithMinimum,
+            Byte16,
+            F32,
+            F16,
+            Bf16
+        )
+    }
+}
+
+/// `N` tokens through all the strips of a product, `R` strips at a time.
+struct Pass<'a, const L: usize, const R: usize, const N: usize> {
+    product: &'a Product<'a>,
+    first_token: usize,
+}
+
+impl<const L: usize, const R: usize, const N: usize> Kernel for Pass<'_, L, R, N> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Product { target: Target { matrix, out, finish }, ref strips, input, records } = *self.product;
+        let (layout, columns) = (const { Layout::ALL[L] }, matrix.columns);
+        // The `R` strips lie far apart, so that each is part of one long stream for the prefetcher.
+        let apart = strips.len() / R;
+        for first in strips.start..strips.start + apart {
+            let tiles: [_; R] = from_fn(|r| matrix.strip(first + r * apart).as_ptr());
+            let mut totals = [[s.splat(0.0); R]; N];
+            if const { Layout::ALL[L].is_float() } {
+                let rows = from_fn(|n| input.row(self.first_token + n).as_ptr());
+                // SAFETY: strips and rows both have `columns` terms, as `Product::new` checked.
+                unsafe {
+                    float_dots::<S, L, R, N>(s, &mut totals, tiles, layout.tile_bytes(), rows, 0..columns)
+                };
+            } else {
+                let records = records[layout.records().token_offset(self.first_token, columns)..].as_ptr();
+                // SAFETY: `Product::new` checked the records, and `passes` keeps the tokens in one panel.
+                totals = unsafe { int_dots::<S, L, R, N>(s, tiles, records, columns / layout.span()) };
+            }
+            // Through memory, so that the finishing code is not repeated for every register.
+            let mut products = [[[0.0; LANES]; R]; N];
+            for n in 0..N {
+                for r in 0..R {
+                    s.store(totals[n][r], &mut products[n][r]);
+                }
+            }
+            for (index, product) in products.as_flattened().iter().enumerate() {
+                let (token, strip) = (self.first_token + index / R, first + index % R * apart);
+                // SAFETY: the strip is in the bands that `Product::new` was promised.
+                let out = &mut unsafe { out.part(token, strip * LANES, LANES) }.as_chunks_mut().0[0];
+                let result = match finish {
+                    Finish::Store => s.load(product),
+                    Finish::Add => s.add(s.load(out), s.load(product)),
+                    Finish::Gate => s.mul(silu(s, s.load(out)), s.load(product)),
+                };
+                s.store(result, out);
+            }
+        }
+    }
+}

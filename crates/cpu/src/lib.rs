@@ -1,0 +1,27 @@
+//! The CPU back end.
+//!
+//! Weights are repacked at load into [tiles](layout) in which each output row owns a SIMD lane, so
+//! nothing is ever summed across lanes. Each [kernel](kernels) is written once, over sixteen
+//! [virtual lanes](simd), and compiled for every instruction set. That is why they all agree.
+
+#![expect(unsafe_code, reason = "kernels, memory mapping and the thread pool")]
+#![expect(rustdoc::private_intra_doc_links, reason = "the crate is read, not published")]
+
+mod attention;
+mod backend;
+mod buffer;
+mod cores;
+mod isa;
+mod kernels;
+mod layout;
+mod limits;
+mod matmul;
+mod matrix;
+mod memory;
+mod pool;
+mod repack;
+mod simd;
+
+pub use backend::Cpu;
+pub use cores::default_threads;
+pub use isa::Isa;

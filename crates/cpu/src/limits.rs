@@ -1,0 +1,48 @@
+//! Measures the two ceilings on inference: reading the weights, and multiplying them.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use shohin_backend::Limits;
+
+use crate::isa::Tier;
+use crate::kernels::probes::{MultiplyAdd, Read};
+use crate::matrix::Matrix;
+use crate::pool::Pool;
+
+/// The best rate of several ways of reading, and of several tries at multiplying.
+pub fn measure(tier: Tier, pool: &mut Pool, matrices: &[&Matrix]) -> Limits {
+    let reads = [(1, false), (4, false), (8, false), (1, true), (2, true), (4, true), (8, true)];
+    Limits {
+        bytes_per_second: reads
+            .map(|(streams, prefetch)| read_rate(tier, pool, matrices, streams, prefetch))
+            .into_iter()
+            .fold(0.0, f64::max),
+        multiply_adds_per_second: (0..5).map(|_| multiply_rate(tier, pool)).fold(0.0, f64::max),
+    }
+}
+
+/// Threads do not wait for each other between matrices, as a model's must.
+fn read_rate(tier: Tier, pool: &mut Pool, matrices: &[&Matrix], streams: usize, prefetch: bool) -> f64 {
+    const PIECE_BYTES: usize = 4 << 20;
+    let pieces: Vec<&[u8]> =
+        matrices.iter().flat_map(|matrix| matrix.tiles.as_slice().chunks(PIECE_BYTES)).collect();
+    rate(pool, pieces.len(), |piece| {
+        tier.run(Read { bytes: pieces[piece], streams, prefetch });
+        pieces[piece].len()
+    })
+}
+
+fn multiply_rate(tier: Tier, pool: &mut Pool) -> f64 {
+    let deadline = Instant::now() + Duration::from_millis(40);
+    let burst = || (Instant::now() < deadline).then(|| tier.run(MultiplyAdd { rounds: 1 << 12 }));
+    rate(pool, pool.threads(), |_| std::iter::from_fn(burst).sum())
+}
+
+/// How much `work` reports having done in a second, on all threads.
+fn rate(pool: &mut Pool, units: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
+    let (done, start) = (AtomicUsize::new(0), Instant::now());
+    pool.split(units, 1, |range| _ = done.fetch_add(range.map(&work).sum(), Relaxed));
+    done.into_inner() as f64 / start.elapsed().as_secs_f64()
+}

@@ -1,0 +1,117 @@
+//! Zeroed memory straight from the system, which costs nothing until it is touched.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use memmap2::{MmapOptions, MmapRaw};
+use shohin_backend::{Error, Result};
+
+const CACHE_LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Memory with one owner, aligned to a cache line.
+pub struct Block {
+    mapping: Arc<MmapRaw>,
+    range: Range<usize>,
+}
+
+/// A type for which any bytes are a value.
+pub trait Plain: Copy {}
+impl Plain for u8 {}
+impl Plain for u16 {}
+impl Plain for f32 {}
+
+impl Block {
+    /// A block in ordinary pages, for what may stay mostly untouched.
+    pub fn new(bytes: usize) -> Result<Self> {
+        Ok(Self { mapping: Arc::new(map(bytes)?), range: 0..bytes })
+    }
+
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    pub fn as_slice<T: Plain>(&self) -> &[T] {
+        // SAFETY: the range is inside the mapping, aligned, initialised and part of no other block.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len() / size_of::<T>()) }
+    }
+
+    pub fn as_mut_slice<T: Plain>(&mut self) -> &mut [T] {
+        // SAFETY: as above, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len() / size_of::<T>()) }
+    }
+
+    /// # Safety
+    /// Nothing else may use these elements while the result lives, not even through `as_slice`.
+    #[expect(clippy::mut_from_ref, reason = "threads write different parts of blocks that they look up")]
+    pub unsafe fn part_mut<T: Plain>(&self, range: Range<usize>) -> &mut [T] {
+        assert!(range.end <= self.len() / size_of::<T>());
+        // SAFETY: the part is in bounds, and the caller vouches that it is not shared.
+        unsafe { std::slice::from_raw_parts_mut(self.start::<T>().add(range.start), range.len()) }
+    }
+
+    fn start<T>(&self) -> *mut T {
+        self.mapping.as_mut_ptr().wrapping_add(self.range.start).cast()
+    }
+}
+
+/// Hands out blocks side by side, so that matrices smaller than a huge page can share one.
+#[derive(Default)]
+pub struct Arena {
+    free: Option<Block>,
+}
+
+impl Arena {
+    const CHUNK: usize = 256 << 20;
+
+    pub fn take(&mut self, bytes: usize) -> Result<Block> {
+        let padded = bytes.next_multiple_of(CACHE_LINE);
+        let free = match &mut self.free {
+            Some(free) if free.len() >= padded => free,
+            exhausted => exhausted.insert(huge_block(padded.max(Self::CHUNK))?),
+        };
+        let start = free.range.start;
+        free.range.start += padded;
+        Ok(Block { mapping: free.mapping.clone(), range: start..start + bytes })
+    }
+}
+
+fn huge_block(bytes: usize) -> Result<Block> {
+    let mapping = map(bytes + HUGE_PAGE)?;
+    // Only a hint: without huge pages the weights stream a little slower.
+    #[cfg(target_os = "linux")]
+    let _ = mapping.advise(memmap2::Advice::HugePage);
+    let start = mapping.as_ptr().align_offset(HUGE_PAGE);
+    Ok(Block { mapping: Arc::new(mapping), range: start..start + bytes })
+}
+
+fn map(bytes: usize) -> Result<MmapRaw> {
+    MmapOptions::new().len(bytes.max(1)).map_anon().map(MmapRaw::from).map_err(|_| Error::OutOfMemory(bytes))
+}
+
+/// A slice that several threads write different parts of.
+#[derive(Clone, Copy)]
+pub struct Shared<'a, T> {
+    slice: NonNull<[T]>,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: it only gives access through `part`, whose callers keep the threads apart.
+unsafe impl<T: Send> Sync for Shared<'_, T> {}
+
+impl<'a, T> Shared<'a, T> {
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Self { slice: slice.into(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// Nothing else may use these `len` elements while the result lives.
+    #[inline(always)]
+    pub unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {
+        assert!(start <= self.slice.len() && len <= self.slice.len() - start);
+        // SAFETY: the part is in bounds, and the caller vouches that it is not shared.
+        unsafe { std::slice::from_raw_parts_mut(self.slice.cast::<T>().as_ptr().add(start), len) }
+    }
+}

@@ -1,0 +1,110 @@
+//! Sixteen virtual lanes, and the few operations the kernels need on them.
+//!
+//! Each operation has one exact meaning, which [`Portable`] spells out. An implementation may use
+//! one register or several, but never another rounding or another order.
+
+/// Implements [`Simd`] methods whose bodies call intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) $(-> $output)? {
+            // SAFETY: only `detect` makes a `Self`, so the processor has these instructions. Loads and
+            // stores go through references to arrays of the size they touch.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+#[cfg(target_arch = "x86_64")]
+pub use self::{avx2::Avx2, avx512::Avx512};
+pub use portable::Portable;
+
+pub const LANES: usize = 16;
+
+/// Code to be compiled once for each instruction set.
+pub trait Kernel {
+    type Output;
+
+    /// Must be `#[inline(always)]`, like everything it calls that takes `simd`, and must not put
+    /// vector operations in closures: only inlined code is compiled with the caller's instructions.
+    fn run<S: Simd>(self, simd: S) -> Self::Output;
+}
+
+/// An instruction set. Holding a value proves that the processor has it.
+pub trait Simd: Copy {
+    /// Sixteen `f32`.
+    type Floats: Copy;
+    /// Sixteen lanes of 32 bits, each an `i32`, four bytes or a running sum.
+    type Ints: Copy;
+
+    /// Whether there are 32 registers of sixteen lanes, rather than about 8.
+    const ROOMY: bool;
+
+    /// Runs `kernel` in a function of its own, compiled for this instruction set.
+    fn enter<K: Kernel>(self, kernel: K) -> K::Output;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &[f32; LANES]) -> Self::Floats;
+    fn load_f16(self, bits: &[u16; LANES]) -> Self::Floats;
+    fn load_bf16(self, bits: &[u16; LANES]) -> Self::Floats;
+    fn store(self, a: Self::Floats, out: &mut [f32; LANES]);
+    /// Rounds to the nearest, ties to even.
+    fn store_f16(self, a: Self::Floats, out: &mut [u16; LANES]);
+    /// The values must be whole and within ±127.
+    fn store_i8(self, a: Self::Floats, out: &mut [u8; LANES]);
+
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`, rounded once.
+    fn fma(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// `if a > b { a } else { b }`.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `if a < b { a } else { b }`.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn abs(self, a: Self::Floats) -> Self::Floats;
+    /// To a whole number, ties to even.
+    fn round(self, a: Self::Floats) -> Self::Floats;
+    /// `2^n`, for whole `n` from -126 to 127.
+    fn pow2(self, n: Self::Floats) -> Self::Floats;
+    /// `if a < b { 0.0 } else { value }`.
+    fn zero_if_less(self, a: Self::Floats, b: Self::Floats, value: Self::Floats) -> Self::Floats;
+    /// Adds lanes 8 apart, then 4, 2 and 1.
+    fn sum_lanes(self, a: Self::Floats) -> f32;
+    /// As [`sum_lanes`](Self::sum_lanes), with [`max`](Self::max).
+    fn max_lane(self, a: Self::Floats) -> f32;
+
+    fn splat_int(self, value: i32) -> Self::Ints;
+    fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::Ints;
+    fn to_floats(self, a: Self::Ints) -> Self::Floats;
+    /// Each byte shifted right by `shift` (left by one for -1), then masked. The mask must drop the
+    /// bits that the shift brings in.
+    fn field(self, bytes: Self::Ints, shift: i32, mask: u8) -> Self::Ints;
+
+    /// Begins a sum of [`dot`](Self::dot)s that is to come out `offset` higher.
+    fn begin_dots(self, offset: i32) -> Self::Ints;
+    /// Adds to each lane its four unsigned `codes` times its four signed `inputs`. Without VNNI the
+    /// sum is kept in two halves of 16 bits, so `codes * inputs` over a whole sum must stay in 17.
+    fn dot(self, sum: Self::Ints, codes: Self::Ints, inputs: Self::Ints) -> Self::Ints;
+    /// Makes `i32`s of a sum begun with the same `offset`.
+    fn end_dots(self, sum: Self::Ints, offset: i32) -> Self::Ints;
+
+    /// Begins a sum of [`signed_dot`](Self::signed_dot)s, given -128 times the sum of all its inputs.
+    fn begin_signed_dots(self, offset: i32) -> Self::Ints;
+    /// As [`dot`](Self::dot) for signed `codes`, with `inputs` above -128. After the last, the lanes
+    /// are the exact `i32` sums.
+    fn signed_dot(self, sum: Self::Ints, codes: Self::Ints, inputs: Self::Ints) -> Self::Ints;
+
+    /// The same value, but the optimiser cannot know that.
+    fn opaque(self, a: Self::Ints) -> Self::Ints;
+    /// Hints that `address`, which need not be valid, will be read soon.
+    fn prefetch(self, address: *const u8);
+}

@@ -1,0 +1,94 @@
+//! A model, as the rest of the engine sees it: run these tokens, then accept this many.
+
+mod blueprint;
+mod config;
+mod kv;
+mod rope;
+mod transformer;
+mod weights;
+
+use shohin_backend::Limits;
+
+pub use self::blueprint::Blueprint;
+pub use self::config::Config;
+pub use self::kv::Sequence;
+use crate::{Error, Result, Token};
+
+/// Tokens that continue a sequence: a chunk of a prompt, one decoded token, or a draft to verify.
+pub struct Span<'a> {
+    /// What they follow.
+    pub sequence: &'a mut Sequence,
+    /// The tokens.
+    pub tokens: &'a [Token],
+    /// How many of the last tokens need logits.
+    pub logits: usize,
+}
+
+/// Facts about a loaded model.
+#[derive(Clone, Debug)]
+pub struct ModelInfo {
+    /// Its shape.
+    pub config: Config,
+    /// The device and kernels it runs on.
+    pub device: String,
+    /// The most tokens a sequence may hold.
+    pub context: usize,
+    /// The most tokens in one step.
+    pub step_rows: usize,
+    /// The weights in its file.
+    pub parameters: u64,
+    /// The memory its matrices take.
+    pub weight_bytes: usize,
+    /// The part of that which a step with logits reads.
+    pub streamed_bytes: usize,
+}
+
+impl ModelInfo {
+    /// Checks tokens that would bring a sequence to `total` tokens.
+    pub(crate) fn check_tokens(&self, tokens: &[Token], total: usize) -> Result<()> {
+        let vocabulary = self.config.vocabulary;
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            return Err(Error::InvalidRequest(format!(
+                "token {token} is not in the vocabulary of {vocabulary}"
+            )));
+        }
+        if total > self.context {
+            return Err(Error::ContextExceeded { tokens: total, context: self.context });
+        }
+        Ok(())
+    }
+}
+
+/// A loaded model. A token's logits are the same bits however the tokens before it were cut into
+/// steps, whatever else was in those steps, and whatever was run and not accepted.
+pub trait Model: Send {
+    /// Facts about it.
+    fn info(&self) -> &ModelInfo;
+
+    /// One step: runs every span's tokens, at most [`ModelInfo::step_rows`] in all. They do not join
+    /// their sequences until they are [accepted](Self::accept).
+    fn run(&mut self, spans: &mut [Span<'_>]) -> Result<()>;
+
+    /// One row of the last step's logits. Rows are numbered through the spans, in order.
+    fn logits(&self, row: usize) -> &[f32];
+
+    /// Keeps the first `count` of the tokens last run for `sequence`, and forgets the rest.
+    fn accept(&mut self, sequence: &mut Sequence, count: usize);
+
+    /// Cuts a sequence down to `len` tokens, and frees what it no longer needs.
+    fn truncate(&mut self, sequence: &mut Sequence, len: usize);
+
+    /// Times the device on this model's weights.
+    fn measure_limits(&mut self) -> Limits;
+
+    /// Runs and accepts any number of tokens, in as many steps as that takes. Row 0 of the logits is
+    /// then the last token's.
+    fn extend(&mut self, sequence: &mut Sequence, tokens: &[Token]) -> Result<()> {
+        let mut chunks = tokens.chunks(self.info().step_rows).peekable();
+        while let Some(tokens) = chunks.next() {
+            self.run(&mut [Span { sequence, tokens, logits: chunks.peek().is_none().into() }])?;
+            self.accept(sequence, tokens.len());
+        }
+        Ok(())
+    }
+}

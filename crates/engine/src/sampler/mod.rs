@@ -1,0 +1,103 @@
+//! Choosing the next token.
+//!
+//! The choice is a pure function of the settings, the seed, the logits and the tokens so far. There
+//! is no random stream to keep in step, so it does not matter how or how often a position is reached.
+
+mod noise;
+mod overrides;
+mod ranking;
+mod settings;
+
+use std::collections::BTreeMap;
+
+pub use self::overrides::Overrides;
+use self::ranking::{Candidate, best};
+pub use self::ranking::{LogProbabilities, log_sum_exp};
+pub use self::settings::Sampling;
+use crate::Token;
+
+/// Chooses tokens for one request.
+pub struct Sampler {
+    settings: Sampling,
+    seed: u64,
+    adjusted: Vec<f32>,
+}
+
+impl Sampler {
+    /// Draws a seed if the settings have none.
+    pub fn new(settings: Sampling) -> Self {
+        Self { seed: settings.seed.unwrap_or_else(noise::fresh_seed), settings, adjusted: Vec::new() }
+    }
+
+    /// The seed in use.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// The token to follow `history`, which includes the prompt. The steps are in llama.cpp's order:
+    /// bias, penalties, top-k, top-p, min-p, and only then the temperature.
+    pub fn sample(&mut self, logits: &[f32], history: &[Token]) -> Token {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
+        let seed = self.seed;
+        let logits = self.adjust(logits, history);
+        if temperature == 0.0 {
+            return best(logits, 1)[0].token;
+        }
+        let mut candidates = match top_k {
+            0 => Candidate::all(logits).collect(),
+            _ => best(logits, top_k),
+        };
+        cut(&mut candidates, top_p, min_p);
+
+        // The largest of the scaled logits plus Gumbel noise is an exact draw from their softmax.
+        let noisy = |&Candidate { token, logit }: &Candidate| {
+            (f64::from(logit) / f64::from(temperature) + noise::gumbel(seed, 0, history.len(), token), token)
+        };
+        let winner = candidates.iter().map(noisy).max_by(|a, b| a.0.total_cmp(&b.0).then(b.1.cmp(&a.1)));
+        winner.expect("the best candidate survives every cut").1
+    }
+
+    /// Applies the bias and the penalties.
+    fn adjust<'a>(&'a mut self, logits: &'a [f32], history: &[Token]) -> &'a [f32] {
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, penalty_window, .. } =
+            self.settings;
+        let penalises = (repeat_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0);
+        if !penalises && self.settings.logit_bias.is_empty() {
+            return logits;
+        }
+        logits.clone_into(&mut self.adjusted);
+        for &(token, bias) in &self.settings.logit_bias {
+            self.adjusted[token as usize] += bias;
+        }
+        let mut counts = BTreeMap::new();
+        for &token in history.iter().rev().take(if penalises { penalty_window } else { 0 }) {
+            *counts.entry(token).or_insert(0.0) += 1.0;
+        }
+        for (token, count) in counts {
+            let logit = &mut self.adjusted[token as usize];
+            *logit = if *logit > 0.0 { *logit / repeat_penalty } else { *logit * repeat_penalty };
+            *logit -= count * frequency_penalty + presence_penalty;
+        }
+        &self.adjusted
+    }
+}
+
+/// Top-p and min-p. Each keeps some number of the best candidates, so min-p can go first and spare
+/// the sort, as long as top-p still measures against the mass of them all.
+fn cut(candidates: &mut Vec<Candidate>, top_p: f32, min_p: f32) {
+    let Some(&top) = candidates.iter().min() else { return };
+    let weight = |candidate: &Candidate| f64::from(libm::expf(candidate.logit - top.logit));
+    let wanted_mass = (top_p < 1.0).then(|| f64::from(top_p) * candidates.iter().map(weight).sum::<f64>());
+
+    let floor = top.logit + libm::logf(min_p);
+    candidates.retain(|candidate| candidate.logit >= floor || candidate.token == top.token);
+    if let Some(wanted_mass) = wanted_mass {
+        candidates.sort_unstable();
+        let mut mass = 0.0;
+        let last = candidates.iter().position(|candidate| {
+            mass += weight(candidate);
+            mass >= wanted_mass
+        });
+        candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
+    }
+}

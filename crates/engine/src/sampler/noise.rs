@@ -1,0 +1,28 @@
+//! Randomness as a function.
+
+use std::hash::{BuildHasher, RandomState};
+
+use crate::Token;
+
+/// Standard Gumbel noise for one token at one position of one of a request's choices.
+pub fn gumbel(seed: u64, choice: usize, position: usize, token: Token) -> f64 {
+    let hash = [choice as u64, position as u64, token.into()]
+        .into_iter()
+        .fold(mix(seed), |hash, part| mix(hash ^ part));
+    // The middles of 2^52 equal steps, so never 0 or 1.
+    let uniform = ((hash >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
+    -libm::log(-libm::log(uniform))
+}
+
+/// A step of SplitMix64.
+fn mix(x: u64) -> u64 {
+    let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}
+
+/// 31 bits, so that any client can read it back from JSON and send it again.
+pub fn fresh_seed() -> u64 {
+    RandomState::new().hash_one(()) >> 33
+}

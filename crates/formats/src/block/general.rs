@@ -1,0 +1,74 @@
+//! llama.cpp's general-purpose blocks, met in drafters and embeddings.
+
+use super::{Unpacked, f16_at};
+
+pub fn q8_0(block: &[u8], out: &mut Unpacked) {
+    out.scales.push(f16_at(block, 0));
+    out.codes.extend(block[2..].iter().map(|&byte| byte as i8));
+}
+
+pub fn q4_0(block: &[u8], out: &mut Unpacked) {
+    out.scales.push(f16_at(block, 0));
+    nibbles(&block[2..], 8, &mut out.codes);
+}
+
+pub fn q4_1(block: &[u8], out: &mut Unpacked) {
+    out.scales.push(f16_at(block, 0));
+    out.minimums.push(f16_at(block, 2));
+    nibbles(&block[4..], 0, &mut out.codes);
+}
+
+pub fn q4_k(block: &[u8], out: &mut Unpacked) {
+    k_scales(block, out);
+    for run in block[16..].chunks_exact(32) {
+        nibbles(run, 0, &mut out.codes);
+    }
+}
+
+pub fn q5_k(block: &[u8], out: &mut Unpacked) {
+    k_scales(block, out);
+    let (fifth_bits, low) = block[16..].split_at(32);
+    for span in 0..8 {
+        let low = &low[span / 2 * 32..][..32];
+        let code = |(low, high): (&u8, &u8)| (low >> (span % 2 * 4) & 15 | (high >> span & 1) << 4) as i8;
+        out.codes.extend(low.iter().zip(fifth_bits).map(code));
+    }
+}
+
+pub fn q6_k(block: &[u8], out: &mut Unpacked) {
+    let scale = f16_at(block, 208);
+    out.scales.extend(block[192..208].iter().map(|&factor| scale * f32::from(factor as i8)));
+    for half in 0..2 {
+        let high = &block[128 + half * 32..][..32];
+        for run in 0..4 {
+            let low = &block[half * 64 + run % 2 * 32..][..32];
+            let code = |(low, high): (&u8, &u8)| {
+                (low >> (run / 2 * 4) & 15 | (high >> (run * 2) & 3) << 4) as i8 - 32
+            };
+            out.codes.extend(low.iter().zip(high).map(code));
+        }
+    }
+}
+
+/// All the low nibbles, then all the high ones.
+fn nibbles(bytes: &[u8], zero: i8, codes: &mut Vec<i8>) {
+    for shift in [0, 4] {
+        codes.extend(bytes.iter().map(|byte| (byte >> shift & 15) as i8 - zero));
+    }
+}
+
+/// Eight 6-bit scales and minimums in 12 bytes. The last four keep their top bits in the first four's
+/// spare ones.
+fn k_scales(block: &[u8], out: &mut Unpacked) {
+    let (scale, minimum, packed) = (f16_at(block, 0), f16_at(block, 2), &block[4..16]);
+    for span in 0..8 {
+        let (scale_factor, minimum_factor) = if span < 4 {
+            (packed[span] & 63, packed[span + 4] & 63)
+        } else {
+            let low = packed[span + 4];
+            (low & 15 | packed[span - 4] >> 6 << 4, low >> 4 | packed[span] >> 6 << 4)
+        };
+        out.scales.push(scale * f32::from(scale_factor));
+        out.minimums.push(-minimum * f32::from(minimum_factor));
+    }
+}

@@ -1,0 +1,58 @@
+//! Encoders for the types that safetensors can be loaded as. They give llama.cpp's bytes.
+
+use half::{bf16, f16};
+
+use super::BlockType;
+
+impl BlockType {
+    /// The types that [`encode`](Self::encode) can write.
+    pub const ENCODABLE: [Self; 5] = [Self::Q8_0, Self::Q4_0, Self::F16, Self::BF16, Self::F32];
+
+    /// Fills `out` with the blocks nearest to `values`.
+    ///
+    /// # Panics
+    /// If the type is not [`ENCODABLE`](Self::ENCODABLE).
+    pub fn encode(self, values: &[f32], out: &mut [u8]) {
+        let blocks = values.chunks_exact(self.block_weights()).zip(out.chunks_exact_mut(self.block_bytes()));
+        match self {
+            Self::F32 => blocks.for_each(|(v, out)| out.copy_from_slice(&v[0].to_le_bytes())),
+            Self::F16 => blocks.for_each(|(v, out)| out.copy_from_slice(&f16::from_f32(v[0]).to_le_bytes())),
+            Self::BF16 => {
+                blocks.for_each(|(v, out)| out.copy_from_slice(&bf16::from_f32(v[0]).to_le_bytes()))
+            }
+            Self::Q8_0 => blocks.for_each(|(v, out)| q8_0(v, out)),
+            Self::Q4_0 => blocks.for_each(|(v, out)| q4_0(v, out)),
+            _ => panic!("{self} has no encoder"),
+        }
+    }
+}
+
+fn q8_0(values: &[f32], block: &mut [u8]) {
+    let inverse = write_scale(extreme(values).abs() / 127.0, block);
+    for (code, value) in block[2..].iter_mut().zip(values) {
+        // Rounds halves away from zero. `f32::round` would be a library call on baseline x86-64.
+        let scaled = value * inverse;
+        *code = (scaled + 0.5f32.next_down().copysign(scaled)) as i8 as u8;
+    }
+}
+
+fn q4_0(values: &[f32], block: &mut [u8]) {
+    let inverse = write_scale(extreme(values) / -8.0, block);
+    let code = |value: f32| ((value * inverse + 8.5) as u8).min(15);
+    for (i, byte) in block[2..].iter_mut().enumerate() {
+        *byte = code(values[i]) | code(values[i + 16]) << 4;
+    }
+}
+
+/// The first value of the largest magnitude; NaN if there is one, so that the scale shows it.
+fn extreme(values: &[f32]) -> f32 {
+    values
+        .iter()
+        .fold(0.0, |best: f32, &value| if value.abs() > best.abs() || value.is_nan() { value } else { best })
+}
+
+/// Returns the factor that turns values into codes.
+fn write_scale(scale: f32, block: &mut [u8]) -> f32 {
+    block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+    if scale == 0.0 { 0.0 } else { 1.0 / scale }
+}

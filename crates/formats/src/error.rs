@@ -1,0 +1,24 @@
+//! What can be wrong with a model file. Each message is one line: the cause, then the fix.
+
+/// A result whose error is a fault of a model file.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A fault of a model file.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The operating system refused.
+    #[error("cannot read {0}: {1}")]
+    Io(String, std::io::Error),
+    /// The file ends before its contents do.
+    #[error("the file is cut short: {0}; download it again")]
+    Truncated(String),
+    /// The file is something else; the text says what, and what to do.
+    #[error("{0}")]
+    NotAModel(String),
+    /// The file contradicts itself or its format.
+    #[error("{0}; the file is damaged or was badly converted, so download or convert it again")]
+    Malformed(String),
+    /// The file is sound but needs something shohin lacks; the text says what to use instead.
+    #[error("{0}")]
+    Unsupported(String),
+}

@@ -1,0 +1,50 @@
+//! Opening a weights file, and recognising what failed downloads leave under its name.
+
+use std::fs::File;
+use std::path::Path;
+
+use crate::tensor::read_at;
+use crate::{Error, Result};
+
+/// An open file with its length and its first bytes.
+pub struct Opened {
+    pub file: File,
+    pub length: u64,
+    pub start: Vec<u8>,
+}
+
+pub fn open(path: &Path) -> Result<Opened> {
+    let refused = |error: std::io::Error| match error.kind() {
+        std::io::ErrorKind::NotFound => Error::NotAModel(format!(
+            "there is no file {}; check the path, or name a hub repository with -hf",
+            path.file_name().unwrap_or_default().display()
+        )),
+        _ => Error::Io(path.display().to_string(), error),
+    };
+    let file = File::open(path).map_err(refused)?;
+    let length = file.metadata().map_err(refused)?.len();
+    let mut start = vec![0; length.min(256) as usize];
+    read_at(&file, 0, &mut start).map_err(refused)?;
+    match impostor(&start) {
+        Some(message) => Err(Error::NotAModel(message.to_owned())),
+        None => Ok(Opened { file, length, start }),
+    }
+}
+
+fn impostor(start: &[u8]) -> Option<&'static str> {
+    let text = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start().to_ascii_lowercase();
+    if start.is_empty() {
+        Some("the file is empty; download it again")
+    } else if text.starts_with(b"version https://git-lfs") {
+        Some("the file is a Git LFS pointer, not the model; run `git lfs pull`, or fetch it with -hf")
+    } else if [&b"<!doctype"[..], b"<html", b"<head", b"<?xml", b"<!--"]
+        .iter()
+        .any(|tag| text.starts_with(tag))
+    {
+        Some(
+            "the file is an HTML page, not a model; download the link with /resolve/ in it, not /blob/, or use -hf",
+        )
+    } else {
+        None
+    }
+}

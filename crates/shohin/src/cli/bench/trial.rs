@@ -1,0 +1,95 @@
+//! Timing a model.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use shohin_engine::{Model, ModelInfo, Sequence, Span, Token};
+
+use crate::cli::statistics::Samples;
+
+/// A prompt to read, or some steps to take, after `depth` tokens.
+#[derive(Clone, Copy)]
+pub struct Trial {
+    pub prompt: usize,
+    pub steps: usize,
+    pub rows: usize,
+    pub depth: usize,
+}
+
+/// One sample of each for every repetition.
+#[derive(Default)]
+pub struct Timings {
+    pub seconds: Samples,
+    pub bytes_per_second: Samples,
+    pub multiply_adds_per_second: Samples,
+}
+
+impl Trial {
+    pub fn tokens(self) -> usize {
+        self.prompt + self.steps * self.rows
+    }
+
+    /// The least it must read: the weights and the KV cache, once for a prompt and once for each step.
+    pub fn bytes(self, info: &ModelInfo) -> f64 {
+        let kv_bytes = (self.depth + self.steps / 2) * info.config.attention.kv_bytes_per_token();
+        (info.streamed_bytes + kv_bytes) as f64 * self.steps.max(1) as f64
+    }
+
+    /// Those in the weight matrices. A prompt needs the output head for its last token only.
+    pub fn multiply_adds(self, info: &ModelInfo) -> f64 {
+        let (blocks, head) = (info.config.block_weights(), info.config.width * info.config.vocabulary);
+        blocks as f64 * self.tokens() as f64 + head as f64 * (self.steps * self.rows).max(1) as f64
+    }
+
+    /// A step accepts one row however many it runs, so that all trials see the same depths.
+    fn run(self, model: &mut dyn Model, sequence: &mut Sequence, tokens: &[Token]) -> Result<()> {
+        model.extend(sequence, &tokens[..self.prompt])?;
+        for tokens in tokens.windows(self.rows).take(self.steps) {
+            model.run(&mut [Span { sequence, tokens, logits: self.rows }])?;
+            model.accept(sequence, 1);
+        }
+        Ok(())
+    }
+}
+
+/// The trials at one depth take turns with each other and with the measurement of the limits, so that
+/// a machine whose speed drifts treats them alike.
+pub fn time_all(model: &mut dyn Model, trials: &[Trial], repetitions: u32) -> Result<Vec<Timings>> {
+    let ModelInfo { context, step_rows, ref config, .. } = *model.info();
+    let longest = trials
+        .iter()
+        .map(|trial| trial.depth + trial.prompt + trial.steps + trial.rows - 1)
+        .max()
+        .unwrap_or(0);
+    ensure!(
+        longest <= context,
+        "the tests need {longest} tokens and the model's context is {context}; make them shorter"
+    );
+    ensure!(
+        trials.iter().all(|trial| trial.rows <= step_rows),
+        "a step has at most {step_rows} rows; raise -ub"
+    );
+    let tokens: Vec<_> = (1..=longest).map(|index| (index * 7919 % config.vocabulary) as Token).collect();
+
+    let (mut sequence, mut all) = (Sequence::default(), Vec::new());
+    for trials in trials.chunk_by(|a, b| a.depth == b.depth) {
+        let depth = trials[0].depth;
+        model.truncate(&mut sequence, 0);
+        // One token more, as a warm-up.
+        model.extend(&mut sequence, &tokens[..=depth])?;
+        let mut timings: Vec<Timings> = trials.iter().map(|_| Timings::default()).collect();
+        for _ in 0..repetitions {
+            for (trial, timings) in trials.iter().zip(&mut timings) {
+                let limits = model.measure_limits();
+                timings.bytes_per_second.0.push(limits.bytes_per_second);
+                timings.multiply_adds_per_second.0.push(limits.multiply_adds_per_second);
+                model.truncate(&mut sequence, depth);
+                let start = Instant::now();
+                trial.run(model, &mut sequence, &tokens)?;
+                timings.seconds.0.push(start.elapsed().as_secs_f64());
+            }
+        }
+        all.extend(timings);
+    }
+    Ok(all)
+}

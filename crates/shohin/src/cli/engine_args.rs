@@ -1,0 +1,100 @@
+//! The flags that `run` and `serve` share.
+
+use anyhow::Result;
+use clap::Args;
+use shohin_engine::{Engine, Overrides, Token};
+
+use super::model_args::ModelArgs;
+
+#[derive(Args)]
+pub struct EngineArgs {
+    /// Tokens of prompt and answer together; 0 is the model's own length. Memory is taken as used
+    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    ctx_size: usize,
+    /// Threads; -1 is one for each physical performance core
+    #[arg(short, long, value_name = "N", default_value_t = -1)]
+    threads: i64,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling (the model file's own values replace these defaults)")]
+struct SamplingArgs {
+    /// The most tokens in an answer; -1 is no limit
+    #[arg(short, long, alias = "predict", value_name = "N", default_value_t = -1)]
+    n_predict: i64,
+    /// Temperature; 0 always takes the likeliest token [default: 0.8]
+    #[arg(long, alias = "temperature", value_name = "T")]
+    temp: Option<f32>,
+    /// Keep the K likeliest tokens; 0 keeps all [default: 40]
+    #[arg(long, value_name = "K")]
+    top_k: Option<i64>,
+    /// Keep the fewest tokens that have probability P together [default: 0.95]
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Keep tokens with at least P times the likeliest one's probability [default: 0.05]
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Divide recent tokens' logits by this [default: 1]
+    #[arg(long, value_name = "X")]
+    repeat_penalty: Option<f32>,
+    /// Subtract this from recent tokens' logits [default: 0]
+    #[arg(long, value_name = "X")]
+    presence_penalty: Option<f32>,
+    /// Subtract this for each recent use of a token [default: 0]
+    #[arg(long, value_name = "X")]
+    frequency_penalty: Option<f32>,
+    /// How many tokens are recent; -1 is all [default: 64]
+    #[arg(long, value_name = "N")]
+    repeat_last_n: Option<i64>,
+    /// Raise or lower a token's logit, as in 15043+1 or 15043-inf; may be repeated
+    #[arg(short, long, value_name = "ID±BIAS", value_parser = parse_bias)]
+    logit_bias: Vec<(Token, f32)>,
+    /// End the answer at this text; may be repeated
+    #[arg(short = 'r', long, alias = "reverse-prompt", value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// The same seed gives the same text; -1 draws one for each answer
+    #[arg(short, long, value_name = "N")]
+    seed: Option<i64>,
+    /// Never let the model end its answer
+    #[arg(long)]
+    ignore_eos: bool,
+}
+
+impl EngineArgs {
+    /// The engine, with these flags as its defaults, and the model's name.
+    pub fn start(self) -> Result<(Engine, String)> {
+        let source = self.model.source.resolve()?;
+        let mut engine = self.model.load(&source, self.threads, self.ctx_size)?.start()?;
+        let flags = self.sampling;
+        let overrides = Overrides {
+            temperature: flags.temp,
+            top_k: flags.top_k,
+            top_p: flags.top_p,
+            min_p: flags.min_p,
+            repeat_penalty: flags.repeat_penalty,
+            presence_penalty: flags.presence_penalty,
+            frequency_penalty: flags.frequency_penalty,
+            repeat_last_n: flags.repeat_last_n,
+            seed: flags.seed,
+        };
+        engine.set_defaults(|defaults| {
+            overrides.apply(&mut defaults.sampling);
+            defaults.sampling.logit_bias = flags.logit_bias;
+            defaults.max_tokens = flags.n_predict.try_into().ok();
+            defaults.stop = flags.stop;
+            defaults.ignore_end = flags.ignore_eos;
+        })?;
+        Ok((engine, source.name))
+    }
+}
+
+fn parse_bias(text: &str) -> Result<(Token, f32), &'static str> {
+    let parts = text.find(['+', '-']).map(|sign| text.split_at(sign));
+    parts
+        .and_then(|(id, bias)| Some((id.parse().ok()?, bias.parse().ok()?)))
+        .ok_or("expected a token id, + or -, and a number")
+}

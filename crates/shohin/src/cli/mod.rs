@@ -1,0 +1,94 @@
+//! The command line. It is public only so that the binary can call it.
+
+mod bench;
+mod engine_args;
+mod flags;
+mod inspect;
+mod logger;
+mod model_args;
+mod perplexity;
+mod run;
+
+mod serve;
+mod statistics;
+mod text_input;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use self::model_args::SourceArgs;
+
+/// Runs the 1-bit and ternary Bonsai language models. Faster, never different.
+#[derive(Parser)]
+#[command(name = "shohin", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print errors and warnings only
+    #[arg(short, long, global = true, help_heading = "Log")]
+    quiet: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer one prompt, or chat
+    Run(run::Args),
+    /// Serve the OpenAI chat API and llama-server's /completion
+    Serve(serve::Args),
+    /// Time prefill and decoding, against this machine's limits
+    Bench(bench::Args),
+    /// Measure perplexity on a text, and KL divergence from another model or setting
+    Perplexity(perplexity::Args),
+    /// Show a model's metadata, true packing and memory needs
+    Inspect(inspect::Args),
+    /// Fetch a model into the hub cache, and print its path
+    Pull(PullArgs),
+}
+
+#[derive(clap::Args)]
+struct PullArgs {
+    /// The same as -hf
+    #[arg(value_name = "REPO[:TAG]", conflicts_with_all = ["model", "hf_repo"])]
+    name: Option<String>,
+    #[command(flatten)]
+    source: SourceArgs,
+}
+
+/// Runs the command that the process was started with.
+pub fn main() -> ExitCode {
+    let cli: Cli = flags::parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
+    logger::install(cli.quiet);
+    let outcome = match cli.command {
+        Command::Run(args) => run::main(args),
+        Command::Serve(args) => serve::main(args),
+        Command::Bench(args) => bench::main(&args),
+        Command::Perplexity(args) => perplexity::main(&args),
+        Command::Inspect(args) => inspect::main(args),
+        Command::Pull(args) => pull(args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has seen enough, as in `shohin inspect | head`.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) if error.is::<run::Interrupted>() => ExitCode::from(130),
+        Err(error) => {
+            log::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn pull(PullArgs { name, mut source }: PullArgs) -> Result<()> {
+    anyhow::ensure!(source.model.is_none(), "pull takes a hub name, not a file");
+    source.hf_repo = name.or(source.hf_repo);
+    Ok(writeln!(io::stdout(), "{}", source.resolve()?.path.display())?)
+}

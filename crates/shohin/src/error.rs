@@ -1,0 +1,69 @@
+//! The library's one error type.
+
+use std::path::Path;
+
+use shohin_engine::Error as EngineError;
+
+/// A result whose error comes from shohin.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failure. Its message is one line, naming the cause and the fix.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// What an [`Error`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The model could not be fetched.
+    Hub,
+    /// The model's file is unreadable, damaged or not supported.
+    Model,
+    /// The machine lacks the memory, threads or instructions asked for.
+    Device,
+    /// The prompt or a setting is not valid.
+    Request,
+    /// The prompt is longer than the context.
+    ContextExceeded,
+}
+
+impl Error {
+    /// What it is about.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    /// Not a `From`, which would make the engine's types part of the public interface.
+    pub(crate) fn of_engine(error: EngineError) -> Self {
+        let kind = match &error {
+            EngineError::File(_)
+            | EngineError::Backend(shohin_backend::Error::File(_))
+            | EngineError::NotFinite => ErrorKind::Model,
+            EngineError::Backend(_) | EngineError::Stopped => ErrorKind::Device,
+            EngineError::InvalidRequest(_) | EngineError::Text(shohin_text::Error::Template(_)) => {
+                ErrorKind::Request
+            }
+            EngineError::Text(_) => ErrorKind::Model,
+            EngineError::ContextExceeded { .. } => ErrorKind::ContextExceeded,
+        };
+        Self::new(kind, error)
+    }
+
+    /// As [`of_engine`](Self::of_engine), naming the file if it is at fault.
+    pub(crate) fn of_loading(path: &Path, error: impl Into<EngineError>) -> Self {
+        match Self::of_engine(error.into()) {
+            Self { kind: kind @ ErrorKind::Model, message } => {
+                Self::new(kind, format!("{}: {message}", path.display()))
+            }
+            other => other,
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Which of a repository's files are the model.
+//!
+//! The syntax is llama.cpp's, but its first-match rule picks the 16 GB F16 file, a drafter or the
+//! wrong packing from Bonsai's repositories. This never takes a drafter or projector, prefers a name
+//! that ends in the tag, and with no tag prefers few bits.
+
+use std::path::{Path, PathBuf};
+
+use super::{Error, Result, Wanted};
+
+/// With no tag, in this order. Files with none of these tags come next, and unquantised ones last.
+const PREFERRED_TAGS: [&str; 11] =
+    ["pq2_0", "q2_0_g64", "q2_g64", "q2_0", "ptq1_0", "q1_0", "tq2_0", "tq1_0", "q4_k_m", "q8_0", "q4_0"];
+const UNQUANTISED_TAGS: [&str; 3] = ["f16", "bf16", "f32"];
+const SAFETENSORS_COMPANIONS: [&str; 7] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "hadamard_packing.json",
+    "model.safetensors.index.json",
+];
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Choice<'a> {
+    Gguf(&'a str),
+    /// The weights come last, so a folder that has them is complete.
+    Safetensors(Vec<&'a str>),
+}
+
+impl<'a> Choice<'a> {
+    pub fn files(&self) -> &[&'a str] {
+        match self {
+            Self::Gguf(file) => std::slice::from_ref(file),
+            Self::Safetensors(files) => files,
+        }
+    }
+
+    /// What to load, once the files are in `snapshot`.
+    pub fn path_in(&self, snapshot: &Path) -> PathBuf {
+        match self {
+            Self::Gguf(file) => snapshot.join(file),
+            Self::Safetensors(_) => snapshot.to_owned(),
+        }
+    }
+}
+
+pub fn choose<'a>(paths: &[&'a str], wanted: &Wanted) -> Result<Choice<'a>> {
+    let models: Vec<_> = paths.iter().copied().filter(|path| is_gguf_model(path)).collect();
+    // Of equals, the shortest name has the fewest extras, such as an MTP block.
+    let best = |rank: &dyn Fn(&str) -> Option<usize>| {
+        let ranked = models.iter().filter_map(|&path| Some((rank(path)?, path.len(), path)));
+        ranked.min().map(|(.., path)| Choice::Gguf(path))
+    };
+    let choice = match (&wanted.file, &wanted.tag) {
+        (Some(file), _) => paths.iter().find(|&path| path == file).map(|path| Choice::Gguf(path)),
+        (None, Some(tag)) => best(&|path| tag_match(path, &tag.to_lowercase())),
+        (None, None) => best(&|path| Some(preference(path))).or_else(|| safetensors(paths)),
+    };
+    choice.ok_or_else(|| {
+        Error::NoSuchFile(if !models.is_empty() {
+            format!("the hub has no model file for {wanted}; choose one of {}", models.join(", "))
+        } else if safetensors(paths).is_some() {
+            format!(
+                "{} holds safetensors, not GGUF files; name it alone, and choose a type with --weight-type",
+                wanted.repo
+            )
+        } else {
+            format!("{} holds no GGUF or safetensors model; check the name", wanted.repo)
+        })
+    })
+}
+
+fn is_gguf_model(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
+    // `MTP` later in a name marks a whole model that has such a block as well.
+    let is_companion = name.starts_with("mtp-")
+        || ["mmproj", "imatrix", "dflash", "dspark", "eagle3"].iter().any(|word| name.contains(word));
+    name.ends_with(".gguf") && !is_companion
+}
+
+/// 0 if the name ends in `tag`, 1 if it has it as a part elsewhere.
+fn tag_match(path: &str, tag: &str) -> Option<usize> {
+    let path = path.to_lowercase();
+    let parts =
+        path.match_indices(tag).filter(|&(start, _)| start == 0 || path[..start].ends_with(['-', '.', '/']));
+    let rests =
+        parts.map(|(start, _)| &path[start + tag.len()..]).filter(|rest| rest.starts_with(['-', '.']));
+    rests.map(|rest| usize::from(rest != ".gguf")).min()
+}
+
+fn preference(path: &str) -> usize {
+    let position = |tags: &[&str]| tags.iter().position(|tag| tag_match(path, tag).is_some());
+    position(&PREFERRED_TAGS)
+        .unwrap_or_else(|| PREFERRED_TAGS.len() + position(&UNQUANTISED_TAGS).map_or(0, |at| at + 1))
+}
+
+fn safetensors<'a>(paths: &[&'a str]) -> Option<Choice<'a>> {
+    let is_weights =
+        |path: &&str| path.starts_with("model") && path.ends_with(".safetensors") && !path.contains('/');
+    let weights = paths.iter().copied().filter(is_weights);
+    let companions = SAFETENSORS_COMPANIONS.into_iter().filter(|name| paths.contains(name));
+    (paths.contains(&"config.json") && paths.iter().any(is_weights))
+        .then(|| Choice::Safetensors(companions.chain(weights).collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The tag that is chosen from a repository with these tags.
+    fn chosen(tags: &[&str], name: &str) -> String {
+        let paths: Vec<_> = tags.iter().map(|tag| format!("M-{tag}.gguf")).collect();
+        match choose(&paths.iter().map(String::as_str).collect::<Vec<_>>(), &Wanted::parse(name).unwrap()) {
+            Ok(choice) => choice.files()[0].trim_start_matches("M-").trim_end_matches(".gguf").to_owned(),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn first_generation_repositories() {
+        let tags = ["F16", "PQ2_0", "Q2_0", "Q2_0_g64", "dspark-Q4_1", "mmproj-Q8_0"];
+        assert_eq!(chosen(&tags, "o/r"), "PQ2_0");
+        assert_eq!(chosen(&tags, "o/r:q2_0"), "Q2_0");
+        assert_eq!(chosen(&tags, "o/r:Q2_0_g64"), "Q2_0_g64");
+        assert_eq!(chosen(&tags, "o/r:F16"), "F16");
+        let refusal = chosen(&tags, "o/r:Q4_1");
+        assert!(
+            refusal.contains("choose one of M-F16.gguf, M-PQ2_0.gguf") && !refusal.contains("dspark"),
+            "{refusal}"
+        );
+        assert_eq!(chosen(&["F16", "untagged"], "o/r"), "untagged");
+    }
+
+    #[test]
+    fn second_generation_repositories() {
+        let tags = ["DFlash2-Q8_0", "PQ2_0-MTP-Q8_0", "PQ2_0", "PTQ1_0", "Q2_0", "mmproj-BF16"];
+        assert_eq!(chosen(&tags, "o/r"), "PQ2_0");
+        assert_eq!(chosen(&tags, "o/r:PQ2_0"), "PQ2_0");
+        assert_eq!(chosen(&tags, "o/r:PQ2_0-MTP-Q8_0"), "PQ2_0-MTP-Q8_0");
+        assert!(chosen(&["DFlash2-Q8_0", "mmproj-BF16"], "o/r").contains("holds no GGUF"));
+    }
+
+    #[test]
+    fn safetensors_come_with_their_companions_and_nothing_else() {
+        let paths = [
+            "README.md",
+            "model.safetensors",
+            "onnx/model.onnx",
+            "config.json",
+            "tokenizer.json",
+            "vocab.json",
+        ];
+        let choice = choose(&paths, &Wanted::parse("o/r").unwrap()).unwrap();
+        assert_eq!(choice.files(), ["config.json", "tokenizer.json", "model.safetensors"]);
+        assert!(
+            choose(&paths, &Wanted::parse("o/r:Q8_0").unwrap())
+                .unwrap_err()
+                .to_string()
+                .contains("--weight-type")
+        );
+    }
+}

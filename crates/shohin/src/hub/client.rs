@@ -1,0 +1,167 @@
+//! The hub's HTTP interface.
+
+use std::io::Read;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use ureq::http::{Response, StatusCode, Uri};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+use super::{Error, Result};
+
+const MAX_REDIRECTS: usize = 10;
+const MAX_LISTING_PAGES: usize = 100;
+
+pub struct Client {
+    agent: Agent,
+    endpoint: String,
+    token: Option<String>,
+}
+
+/// A repository at the head of its main branch.
+pub struct Listing {
+    pub repo: String,
+    pub commit: String,
+    pub files: Vec<RemoteFile>,
+}
+
+#[derive(Deserialize)]
+pub struct RemoteFile {
+    pub path: String,
+    #[serde(default)]
+    pub size: u64,
+    #[serde(default)]
+    r#type: String,
+    #[serde(default)]
+    oid: String,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    oid: String,
+}
+
+impl RemoteFile {
+    /// A large file's SHA-256, or a small one's Git hash.
+    pub fn hash(&self) -> &str {
+        self.lfs.as_ref().map_or(&self.oid, |large| &large.oid)
+    }
+}
+
+/// Whether `text` is a hash, and so safe as a file name.
+pub fn is_hash(text: &str) -> bool {
+    [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+impl Client {
+    pub fn new(endpoint: &str, token: Option<String>) -> Self {
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(Arc::new(rustls_graviola::default_provider()));
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .user_agent(concat!("shohin/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_resolve(Some(Duration::from_secs(10)))
+            .timeout_connect(Some(Duration::from_secs(10)))
+            .timeout_recv_response(Some(Duration::from_secs(120)))
+            // This ends a stalled download. One that is merely long resumes where it was.
+            .timeout_recv_body(Some(Duration::from_secs(120)));
+        Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').to_owned(), token }
+    }
+
+    pub fn list(&self, repo: &str) -> Result<Listing> {
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+        }
+        let api = format!("{}/api/models/{repo}", self.endpoint);
+        let Revision { sha: commit } = json(self.get(repo, format!("{api}/revision/main"), 0)?)?;
+        if !is_hash(&commit) {
+            return Err(Error::BadAnswer(format!("{commit:.80?} is not a commit")));
+        }
+        let mut files: Vec<RemoteFile> = Vec::new();
+        let mut next = Some(format!("{api}/tree/{commit}?recursive=true"));
+        for _ in 0..MAX_LISTING_PAGES {
+            let Some(url) = next else { break };
+            let response = self.get(repo, url, 0)?;
+            next = next_page(&response);
+            files.extend(json::<Vec<_>>(response)?);
+        }
+        let stays_inside = |path: &str| {
+            path.split('/').all(|part| !["", ".", ".."].contains(&part) && !part.contains(['\\', ':']))
+        };
+        files.retain(|file| {
+            file.r#type != "directory" && stays_inside(&file.path) && !file.path.contains(char::is_control)
+        });
+        Ok(Listing { repo: repo.to_owned(), commit, files })
+    }
+
+    /// A file's bytes, and the offset they start at: `from`, or 0 if the server will not resume.
+    pub fn read(&self, listing: &Listing, file: &RemoteFile, from: u64) -> Result<(impl Read + use<>, u64)> {
+        let escape = |byte: u8| match byte {
+            b'-' | b'_' | b'.' | b'/' | b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' => {
+                char::from(byte).to_string()
+            }
+            _ => format!("%{byte:02X}"),
+        };
+        let path: String = file.path.bytes().map(escape).collect();
+        let url = format!("{}/{}/resolve/{}/{path}", self.endpoint, listing.repo, listing.commit);
+        let response = self.get(&listing.repo, url, from)?;
+        let start = if response.status() == StatusCode::PARTIAL_CONTENT { from } else { 0 };
+        Ok((response.into_body().into_reader(), start))
+    }
+
+    /// Follows redirects itself, so that the token goes to the hub and to no other server.
+    fn get(&self, repo: &str, mut url: String, from: u64) -> Result<Response<Body>> {
+        for _ in 0..MAX_REDIRECTS {
+            if url.starts_with("https:") && !graviola::util::is_cpu_supported() {
+                return Err(Error::NoTls);
+            }
+            let mut request = self.agent.get(&url);
+            if let Some(token) = self.token.as_ref().filter(|_| origin(&url) == origin(&self.endpoint)) {
+                request = request.header("Authorization", format!("Bearer {}", token.trim()));
+            }
+            if from > 0 {
+                request = request.header("Range", format!("bytes={from}-"));
+            }
+            let response = request.call().map_err(|error| Error::Unreachable(error.to_string()))?;
+            match (response.status().as_u16(), header(&response, "location")) {
+                (200..300, _) => return Ok(response),
+                (300..400, Some(path)) if path.starts_with('/') => url = origin(&url) + path,
+                (300..400, Some(elsewhere)) => url = elsewhere.to_owned(),
+                (status @ (408 | 429 | 500..), _) => {
+                    return Err(Error::Unreachable(format!("HTTP {status}")));
+                }
+                (status, _) => return Err(Error::Refused { repo: repo.to_owned(), status }),
+            }
+        }
+        Err(Error::BadAnswer("too many redirects".to_owned()))
+    }
+}
+
+/// Scheme, host and port.
+fn origin(url: &str) -> String {
+    let parts =
+        url.parse::<Uri>().map(Uri::into_parts).ok().and_then(|parts| parts.scheme.zip(parts.authority));
+    parts.map_or_else(String::new, |(scheme, authority)| format!("{scheme}://{authority}"))
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn next_page(response: &Response<Body>) -> Option<String> {
+    let link = header(response, "link")?.split(',').find(|link| link.contains(r#"rel="next""#))?;
+    Some(link.split_once('<')?.1.split_once('>')?.0.to_owned())
+}
+
+fn json<T: DeserializeOwned>(mut response: Response<Body>) -> Result<T> {
+    let bytes = response.body_mut().read_to_vec().map_err(|error| Error::Unreachable(error.to_string()))?;
+    serde_json::from_slice(&bytes).map_err(|error| Error::BadAnswer(error.to_string()))
+}

@@ -1,0 +1,140 @@
+//! Downloading one file: resumed, checked, and in the cache whole or not at all.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use sha2::Digest;
+
+use super::cache::{RepoCache, create_parent};
+use super::client::{Client, Listing, RemoteFile, is_hash};
+use super::{Error, Result};
+
+/// Tries in a row that may get no further.
+const MAX_FRUITLESS_TRIES: u32 = 3;
+const CHUNK_BYTES: usize = 1 << 18;
+
+pub fn fetch_file(client: &Client, cache: &RepoCache, listing: &Listing, file: &RemoteFile) -> Result<()> {
+    let is_whole = |path: &Path| fs::metadata(path).is_ok_and(|found| found.len() == file.size);
+    let entry = cache.snapshot(&listing.commit).join(&file.path);
+    if is_whole(&entry) {
+        return Ok(());
+    }
+    // The hub hides a gated repository's hashes from those who may not read it.
+    if !is_hash(file.hash()) {
+        return Err(Error::BadAnswer(format!("{} has no checksum; if it is gated, set HF_TOKEN", file.path)));
+    }
+    let _lock = cache.lock(file.hash())?;
+    if is_whole(&entry) {
+        return Ok(());
+    }
+    let blob = cache.blob(file.hash());
+    if !is_whole(&blob) {
+        let partial = blob.with_extension("downloadInProgress");
+        let had_a_start = partial.exists();
+        let download = Download { client, listing, file, path: &partial };
+        match download.complete() {
+            Err(Error::Checksum(_)) if had_a_start => {
+                log::warn!("the part of {} that was fetched earlier is damaged", file.path);
+                download.complete()
+            }
+            outcome => outcome,
+        }?;
+        fs::rename(&partial, &blob).map_err(Error::disk(&blob))?;
+    }
+    cache.link(file.hash(), &listing.commit, &file.path)
+}
+
+struct Download<'a> {
+    client: &'a Client,
+    listing: &'a Listing,
+    file: &'a RemoteFile,
+    path: &'a Path,
+}
+
+impl Download<'_> {
+    fn complete(&self) -> Result<()> {
+        let disk = Error::disk(self.path);
+        create_parent(self.path).map_err(&disk)?;
+        let mut out = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(self.path)
+            .map_err(&disk)?;
+        let progress = self.announce(out.metadata().map_err(&disk)?.len());
+
+        let (mut furthest, mut fruitless_tries) = (progress.position(), 0);
+        while progress.position() < self.file.size {
+            match self.append(&mut out, &progress) {
+                Err(Error::Unreachable(_)) if progress.position() > furthest => {
+                    (furthest, fruitless_tries) = (progress.position(), 0)
+                }
+                Err(Error::Unreachable(_)) if fruitless_tries + 1 < MAX_FRUITLESS_TRIES => {
+                    fruitless_tries += 1;
+                    std::thread::sleep(Duration::from_millis(500) * fruitless_tries);
+                }
+                outcome => outcome?,
+            }
+        }
+        if !self.hash(&mut out).map_err(&disk)?.eq_ignore_ascii_case(self.file.hash()) {
+            drop(out);
+            fs::remove_file(self.path).map_err(&disk)?;
+            return Err(Error::Checksum(self.file.path.clone()));
+        }
+        out.sync_all().map_err(&disk)
+    }
+
+    /// The bar also keeps the count of bytes on disk, whether or not it is shown.
+    fn announce(&self, have: u64) -> ProgressBar {
+        let RemoteFile { path, size, .. } = self.file;
+        let resuming =
+            if have > 0 { format!(", resuming after {}", HumanBytes(have)) } else { String::new() };
+        log::info!("fetching {}/{path} ({}{resuming})", self.listing.repo, HumanBytes(*size));
+        let style =
+            ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
+        let bar = ProgressBar::new(*size).with_style(style.expect("the template is valid"));
+        bar.with_position(have).with_finish(ProgressFinish::AndClear)
+    }
+
+    /// One request, for everything that is missing.
+    fn append(&self, out: &mut File, progress: &ProgressBar) -> Result<()> {
+        let disk = Error::disk(self.path);
+        let (body, start) = self.client.read(self.listing, self.file, progress.position())?;
+        out.set_len(start).and_then(|()| out.seek(io::SeekFrom::End(0))).map_err(&disk)?;
+        progress.set_position(start);
+        progress.reset_eta();
+
+        let (mut body, mut chunk) = (body.take(self.file.size - start), vec![0; CHUNK_BYTES]);
+        while body.limit() > 0 {
+            let count = match body.read(&mut chunk) {
+                Ok(0) => return Err(Error::Unreachable(format!("{} ended early", self.file.path))),
+                Ok(count) => count,
+                Err(error) => return Err(Error::Unreachable(error.to_string())),
+            };
+            out.write_all(&chunk[..count]).map_err(&disk)?;
+            progress.inc(count as u64);
+        }
+        Ok(())
+    }
+
+    /// The hash of what is on disk, of the kind that the hub lists.
+    fn hash(&self, file: &mut File) -> io::Result<String> {
+        file.rewind()?;
+        match self.file.hash().len() {
+            64 => digest(sha2::Sha256::new(), file),
+            _ => digest(sha1::Sha1::new_with_prefix(format!("blob {}\0", self.file.size)), file),
+        }
+    }
+}
+
+fn digest(mut hasher: impl Digest, file: &mut File) -> io::Result<String> {
+    let mut chunk = vec![0; CHUNK_BYTES];
+    while let count @ 1.. = file.read(&mut chunk)? {
+        hasher.update(&chunk[..count]);
+    }
+    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+}

@@ -1,0 +1,134 @@
+//! Fetching models from the Hugging Face hub into its standard cache.
+
+mod cache;
+mod choice;
+mod client;
+mod download;
+mod name;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use self::cache::RepoCache;
+use self::client::Client;
+pub use self::name::Wanted;
+
+const DEFAULT_MODEL: &str = "prism-ml/Ternary-Bonsai-1.7B-gguf";
+const SUBSTITUTE_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+
+type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0:?} is not a hub name; write it as OWNER/REPO or OWNER/REPO:TAG")]
+    BadName(String),
+    #[error(
+        "the hub refused {repo} (HTTP {status}); check the name, and set HF_TOKEN if it is private or gated"
+    )]
+    Refused { repo: String, status: u16 },
+    #[error("cannot reach the hub ({0}); check the network and HF_ENDPOINT, then run again to resume")]
+    Unreachable(String),
+    #[error(
+        "downloads need AVX2 and ADX, or Arm's crypto extensions; fetch the model another way and use -m"
+    )]
+    NoTls,
+    #[error("{0} is not in the cache; fetch it once while online")]
+    NotCached(String),
+    #[error("{0}")]
+    NoSuchFile(String),
+    #[error("the hub's answer is unusable ({0}); check HF_ENDPOINT")]
+    BadAnswer(String),
+    #[error(
+        "{0} does not have the checksum that the hub lists, and was discarded; run again to fetch it afresh"
+    )]
+    Checksum(String),
+    #[error("cannot write {}: {cause}; free some space, or set HF_HUB_CACHE to another folder", path.display())]
+    Disk { path: PathBuf, cause: io::Error },
+}
+
+impl Error {
+    fn disk(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Disk { path: path.to_owned(), cause }
+    }
+
+    /// In a few words, if this says that the hub will not or cannot give us the model.
+    fn unavailability(&self) -> Option<String> {
+        match self {
+            Self::Refused { repo, status } => Some(format!("the hub refused {repo} (HTTP {status})")),
+            Self::Unreachable(cause) => Some(format!("cannot reach the hub ({cause})")),
+            Self::NoTls => Some("this processor cannot make downloads".to_owned()),
+            Self::NotCached(name) => Some(format!("{name} is not in the cache")),
+            _ => None,
+        }
+    }
+}
+
+/// Fetches `OWNER/REPO` or `OWNER/REPO:TAG` from the Hugging Face hub, unless it is in the hub cache
+/// already, and returns the path to give to [`Model::load`](crate::Model::load).
+///
+/// It honours `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` and the cache's variables, and shows its
+/// progress if standard error is a terminal.
+pub fn pull(name: &str) -> crate::Result<PathBuf> {
+    let fetch = || Hub::new(None, false).fetch(&Wanted::parse(name)?);
+    fetch().map_err(|error| crate::Error::new(crate::ErrorKind::Hub, error))
+}
+
+pub struct Hub {
+    /// `None` when offline.
+    client: Option<Client>,
+}
+
+impl Hub {
+    /// The arguments go before what the environment says.
+    pub fn new(token: Option<String>, offline: bool) -> Self {
+        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+        let offline = offline || variable("HF_HUB_OFFLINE").is_some_and(is_on);
+        let token = token.or_else(|| variable("HF_TOKEN")).or_else(cache::saved_token);
+        let endpoint = variable("MODEL_ENDPOINT").or_else(|| variable("HF_ENDPOINT"));
+        Self {
+            client: (!offline)
+                .then(|| Client::new(endpoint.as_deref().unwrap_or("https://huggingface.co"), token)),
+        }
+    }
+
+    /// The path of a GGUF file, or of a folder of safetensors.
+    pub fn fetch(&self, wanted: &Wanted) -> Result<PathBuf> {
+        let cache = RepoCache::new(&wanted.repo);
+        let Some(client) = &self.client else {
+            return cache.find(wanted).ok_or_else(|| Error::NotCached(wanted.to_string()));
+        };
+        let listing = match client.list(&wanted.repo) {
+            Ok(listing) => listing,
+            Err(error) => {
+                let (Some(why), Some(path)) = (error.unavailability(), cache.find(wanted)) else {
+                    return Err(error);
+                };
+                log::warn!("{why}, so using the cached copy");
+                return Ok(path);
+            }
+        };
+        let paths: Vec<_> = listing.files.iter().map(|file| file.path.as_str()).collect();
+        let choice = choice::choose(&paths, wanted)?;
+        for file in
+            choice.files().iter().filter_map(|&path| listing.files.iter().find(|file| file.path == path))
+        {
+            download::fetch_file(client, &cache, &listing, file)?;
+        }
+        cache.set_main(&listing.commit)?;
+        Ok(choice.path_in(&cache.snapshot(&listing.commit)))
+    }
+
+    /// The model for those who name none, with its repository's name.
+    pub fn fetch_default(&self) -> Result<(PathBuf, Wanted)> {
+        let fetch = |name| Wanted::parse(name).and_then(|wanted| Ok((self.fetch(&wanted)?, wanted)));
+        fetch(DEFAULT_MODEL).or_else(|error| {
+            log::warn!("{}, so using {SUBSTITUTE_MODEL} instead", error.unavailability().ok_or(error)?);
+            fetch(SUBSTITUTE_MODEL)
+        })
+    }
+}
+
+/// An environment variable that is set to something.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}

@@ -1,0 +1,5 @@
+//! The `shohin` command.
+
+fn main() -> std::process::ExitCode {
+    shohin::cli::main()
+}

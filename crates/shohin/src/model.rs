@@ -1,0 +1,90 @@
+//! A loaded model, and what it can be asked.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+use shohin_engine::{Engine, Request, Sampling, Token};
+use shohin_text::Specials;
+
+use crate::{Error, Options, Reply, Result, loading};
+
+/// A model, running on threads of its own. It can be shared, and answers one request at a time.
+pub struct Model {
+    engine: Engine,
+}
+
+/// How to answer. Start from [`Model::settings`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// How tokens are chosen.
+    pub sampling: Sampling,
+    /// The most tokens in the answer. The context is a limit in any case.
+    pub max_tokens: Option<usize>,
+    /// Texts that end the answer, and are left out of it.
+    pub stop: Vec<String>,
+}
+
+/// One turn of a chat.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    role: &'static str,
+    content: String,
+}
+
+impl Message {
+    /// Instructions for the whole chat.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self { role: "system", content: content.into() }
+    }
+
+    /// What the user said.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self { role: "user", content: content.into() }
+    }
+
+    /// What the model answered.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self { role: "assistant", content: content.into() }
+    }
+
+    fn to_json(&self) -> Value {
+        json!({"role": self.role, "content": self.content})
+    }
+}
+
+impl Model {
+    /// Loads a GGUF file or a folder of safetensors.
+    pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        loading::load(path.as_ref(), options)?.start().map(Self::new)
+    }
+
+    pub(crate) fn new(engine: Engine) -> Self {
+        Self { engine }
+    }
+
+    /// The settings that the model's file recommends, and llama.cpp's where it is silent.
+    pub fn settings(&self) -> Settings {
+        let Request { sampling, max_tokens, stop, .. } = self.engine.request(Vec::new());
+        Settings { sampling, max_tokens, stop }
+    }
+
+    /// Answers a chat, through the model's chat template. Give the whole chat each time: what the last
+    /// request had in common with it is not read again.
+    pub fn chat(&self, messages: &[Message], settings: &Settings) -> Result<Reply<'_>> {
+        let messages = messages.iter().map(Message::to_json).collect();
+        self.answer(self.engine.language().encode_chat(messages, Map::new()), settings)
+    }
+
+    /// Continues a text, with no template. Control tokens may be spelled out in it.
+    pub fn complete(&self, prompt: &str, settings: &Settings) -> Result<Reply<'_>> {
+        self.answer(self.engine.language().encode(prompt, Specials::Parse), settings)
+    }
+
+    fn answer(&self, prompt: shohin_engine::Result<Vec<Token>>, settings: &Settings) -> Result<Reply<'_>> {
+        let Settings { sampling, max_tokens, stop } = settings.clone();
+        let request =
+            Request { sampling, max_tokens, stop, ..self.engine.request(prompt.map_err(Error::of_engine)?) };
+        Reply::start(&self.engine, request)
+    }
+}

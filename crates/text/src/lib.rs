@@ -1,0 +1,29 @@
+//! Text on its way into and out of a model: tokenizers, chat templates, and streamed output.
+
+mod stream;
+mod template;
+mod tokenizer;
+
+pub use stream::TextStream;
+pub use template::ChatTemplate;
+pub use tokenizer::{Specials, TokenKind, Tokenizer, Vocabulary, byte_char};
+
+/// An index into a vocabulary.
+pub type Token = u32;
+
+/// A result whose error is about text.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why text could not be prepared.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The vocabulary names a way of cutting text into words that we lack.
+    #[error("the pre-tokenizer {0:?} is not supported; use a model with qwen2, qwen35, smollm or llama-bpe")]
+    UnknownSplit(String),
+    /// The vocabulary contradicts itself.
+    #[error("the vocabulary is damaged: {0}; download or convert the model again")]
+    Vocabulary(String),
+    /// The template is not valid Jinja, or it refused the messages.
+    #[error("the chat template failed: {0}")]
+    Template(String),
+}

@@ -1,0 +1,86 @@
+//! Turning tokens' bytes into text that can be shown at once.
+
+/// Holds back half a character, and whatever may turn out to begin a stop string.
+#[derive(Debug)]
+pub struct TextStream {
+    stops: Vec<String>,
+    partial_character: Vec<u8>,
+    held: String,
+    stopped_at: Option<usize>,
+}
+
+impl TextStream {
+    /// A stream that ends at the first of `stops`. Empty ones are ignored.
+    pub fn new(mut stops: Vec<String>) -> Self {
+        stops.retain(|stop| !stop.is_empty());
+        Self { stops, partial_character: Vec::new(), held: String::new(), stopped_at: None }
+    }
+
+    /// Takes a token's bytes, and returns the text that is now certain. Invalid UTF-8 becomes U+FFFD.
+    pub fn push(&mut self, bytes: &[u8]) -> String {
+        self.partial_character.extend(bytes);
+        let unfinished = self.partial_character.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let could_finish = std::str::from_utf8(unfinished).is_err_and(|error| error.error_len().is_none());
+        let complete = self.partial_character.len() - if could_finish { unfinished.len() } else { 0 };
+        self.held += &String::from_utf8_lossy(self.partial_character.drain(..complete).as_slice());
+
+        let found =
+            self.stops.iter().enumerate().filter_map(|(index, stop)| Some((self.held.find(stop)?, index)));
+        if let Some((start, index)) = found.min() {
+            self.stopped_at = Some(index);
+            self.held.truncate(start);
+            return std::mem::take(&mut self.held);
+        }
+        let may_begin_stop =
+            |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[start..]));
+        let certain =
+            self.held.char_indices().map(|(start, _)| start).find(may_begin_stop).unwrap_or(self.held.len());
+        self.held.drain(..certain).collect()
+    }
+
+    /// The stop string that ended the text, once one has.
+    pub fn stop(&self) -> Option<&str> {
+        self.stopped_at.map(|index| self.stops[index].as_str())
+    }
+
+    /// What was held back for a stop string that never came. Half a character is dropped.
+    pub fn flush(&mut self) -> String {
+        std::mem::take(&mut self.held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stream(stops: &[&str]) -> TextStream {
+        TextStream::new(stops.iter().map(|&stop| stop.into()).collect())
+    }
+
+    #[test]
+    fn a_character_comes_out_when_its_last_byte_arrives() {
+        let mut text = stream(&[]);
+        let pieces: Vec<_> = "a🌳é".bytes().map(|byte| text.push(&[byte])).collect();
+        assert_eq!(pieces, ["a", "", "", "", "🌳", "", "é"]);
+        assert_eq!(text.push(b"\xf0\x9fx\xff"), "\u{fffd}x\u{fffd}");
+        assert_eq!(text.push(b"\xe2\x82") + &text.flush(), "");
+    }
+
+    #[test]
+    fn a_stop_string_is_found_across_tokens_and_never_shown() {
+        let mut text = stream(&["", "END", "ND!"]);
+        assert_eq!(
+            [&b"the E"[..], b"N", b"x EE", b"ND! more"].map(|bytes| text.push(bytes)),
+            ["the ", "", "ENx E", ""]
+        );
+        assert_eq!(text.stop(), Some("END"));
+        assert_eq!(text.flush(), "");
+    }
+
+    #[test]
+    fn a_false_start_is_released_at_the_end() {
+        let mut text = stream(&["élan"]);
+        assert_eq!(text.push("un él".as_bytes()), "un ");
+        assert_eq!((text.flush().as_str(), text.stop()), ("él", None));
+    }
+}

@@ -1,0 +1,148 @@
+//! Jinja chat templates, rendered the way `transformers` sets Python's Jinja up to render them.
+
+use std::fmt::Write;
+use std::io;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, Serde};
+use minijinja::{Environment, ErrorKind, Value};
+use serde::Serialize;
+use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+use serde_json::{Map, Value as Json};
+
+use crate::{Error, Result};
+
+const NAME: &str = "chat template";
+/// A template comes from a file, and must not be able to loop for ever.
+const MAX_INSTRUCTIONS: u64 = 20_000_000;
+
+/// A compiled chat template.
+pub struct ChatTemplate(Environment<'static>);
+
+impl ChatTemplate {
+    /// The format of every Bonsai model, for files that have no template of their own.
+    pub const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n\
+        {{ message.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+    /// Compiles `source`, which may use the spellings of the first and last token.
+    pub fn new(source: &str, bos_token: &str, eos_token: &str) -> Result<Self> {
+        let mut jinja = Environment::new();
+        jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        jinja.set_fuel(Some(MAX_INSTRUCTIONS));
+        jinja.add_filter("tojson", to_json);
+        jinja.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+        jinja.add_function("strftime_now", strftime_now);
+        jinja.add_global("bos_token", bos_token);
+        jinja.add_global("eos_token", eos_token);
+        // Python's Jinja reads every kind of line break in a template as "\n".
+        jinja.add_template_owned(NAME, source.replace("\r\n", "\n"))?;
+        Ok(Self(jinja))
+    }
+
+    /// The prompt for the assistant's next turn. `variables` are such as `enable_thinking`.
+    pub fn render(&self, messages: Vec<Json>, mut variables: Map<String, Json>) -> Result<String> {
+        variables.insert("messages".to_owned(), messages.into());
+        variables.entry("add_generation_prompt").or_insert(true.into());
+        Ok(self.0.get_template(NAME)?.render(Serde(variables))?)
+    }
+}
+
+impl From<minijinja::Error> for Error {
+    fn from(error: minijinja::Error) -> Self {
+        Self::Template(error.to_string().replace('\n', " "))
+    }
+}
+
+fn invalid(message: impl ToString) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, message.to_string())
+}
+
+fn strftime_now(format: &str) -> std::result::Result<String, minijinja::Error> {
+    let mut text = String::new();
+    write!(text, "{}", chrono::Utc::now().format(format)).map_err(|_| invalid("invalid time format"))?;
+    Ok(text)
+}
+
+/// Python's `json.dumps`: spaces after separators, and no escaping of HTML.
+fn to_json(value: &Value, options: Kwargs) -> std::result::Result<String, minijinja::Error> {
+    let mut json = Vec::new();
+    match options.get::<Option<u8>>("indent")? {
+        Some(width) => {
+            let indent = vec![b' '; width.into()];
+            value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(&indent)))
+        }
+        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
+    }
+    .map_err(invalid)?;
+    let json = String::from_utf8(json).map_err(invalid)?;
+    let only_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
+    options.assert_all_used()?;
+    let escape =
+        |unit: u16| if unit < 0x80 { char::from(unit as u8).to_string() } else { format!("\\u{unit:04x}") };
+    Ok(if only_ascii { json.encode_utf16().map(escape).collect() } else { json })
+}
+
+struct Spaced;
+
+impl Formatter for Spaced {
+    fn begin_array_value<W: ?Sized + io::Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        if first { Ok(()) } else { out.write_all(b", ") }
+    }
+
+    fn begin_object_key<W: ?Sized + io::Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        self.begin_array_value(out, first)
+    }
+
+    fn begin_object_value<W: ?Sized + io::Write>(&mut self, out: &mut W) -> io::Result<()> {
+        out.write_all(b": ")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn render(source: &str, content: Json) -> Result<String> {
+        ChatTemplate::new(source, "<s>", "</s>")?
+            .render(vec![json!({"role": "user", "content": content})], Map::new())
+    }
+
+    #[test]
+    fn chatml_opens_the_assistants_turn() {
+        let prompt = render(ChatTemplate::CHATML, json!("Hi")).unwrap();
+        assert_eq!(prompt, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n");
+    }
+
+    #[test]
+    fn python_habits_work() {
+        let source = "{{ bos_token }}{% for m in messages[::-1] %}\r\n  {% if m.content.startswith(' a') %}\r\n\
+            {{ m.content.split('|')[0].lstrip() }}{% endif %}{% endfor %}{{ eos_token }}";
+        assert_eq!(render(source, json!(" a<b|c")).unwrap(), "<s>a<b</s>");
+    }
+
+    #[test]
+    fn tojson_writes_as_python_does() {
+        let json = |filter: &str| {
+            render(&format!("{{{{ messages[0].content | {filter} }}}}"), json!({"z": ["<é'", 1], "a": null}))
+        };
+        assert_eq!(json("tojson").unwrap(), r#"{"z": ["<é'", 1], "a": null}"#);
+        assert_eq!(json("tojson(ensure_ascii=true)").unwrap(), r#"{"z": ["<\u00e9'", 1], "a": null}"#);
+        assert_eq!(json("tojson(indent=1)").unwrap(), "{\n \"z\": [\n  \"<é'\",\n  1\n ],\n \"a\": null\n}");
+    }
+
+    #[test]
+    fn refusals_and_endless_loops_are_errors() {
+        let message = |source| render(source, json!("")).unwrap_err().to_string();
+        assert!(
+            message("{{ raise_exception('no system message here') }}").contains("no system message here")
+        );
+        assert!(
+            message("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
+                .contains("fuel")
+        );
+        assert!(message("{% if %}").contains("syntax"));
+    }
+}
