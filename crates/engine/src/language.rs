@@ -56,14 +56,17 @@ impl Language {
         })
     }
 
-    /// The tokens of a whole prompt, opened as the model expects.
+    /// The tokens of `text` alone.
     pub fn encode(&self, text: &str, specials: Specials) -> Result<Vec<Token>> {
-        let Some(tokenizer) = &self.tokenizer else {
-            return Err(Error::InvalidRequest(
-                "the model file has no tokenizer; give the prompt as token ids".to_owned(),
-            ));
+        let missing = || {
+            Error::InvalidRequest("the model file has no tokenizer; give the prompt as token ids".to_owned())
         };
-        let mut tokens = tokenizer.encode(text, specials);
+        Ok(self.tokenizer.as_ref().ok_or_else(missing)?.encode(text, specials))
+    }
+
+    /// The tokens of a whole prompt, opened as the model expects.
+    pub fn encode_prompt(&self, text: &str, specials: Specials) -> Result<Vec<Token>> {
+        let mut tokens = self.encode(text, specials)?;
         // A chat template may have written the opening token itself.
         if let Some(opening) = self.opening.filter(|opening| tokens.first() != Some(opening)) {
             tokens.insert(0, opening);
@@ -77,7 +80,7 @@ impl Language {
             return Err(Error::InvalidRequest("a chat needs at least one message".to_owned()));
         }
         let template = self.template.as_ref().map_err(Clone::clone)?;
-        self.encode(&template.render(messages, variables)?, Specials::Parse)
+        self.encode_prompt(&template.render(messages, variables)?, Specials::Parse)
     }
 
     /// The bytes that a token adds to the output.

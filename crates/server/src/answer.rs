@@ -11,8 +11,8 @@ use serde_json::Value;
 use shohin_engine::{Engine, Error, Event, GeneratedToken, Request, Summary, Ticket};
 use tokio::sync::mpsc;
 
-use crate::App;
 use crate::error::{ApiError, Result};
+use crate::{App, off_thread};
 
 /// How one route words an answer.
 pub trait Wording: Send + 'static {
@@ -31,7 +31,6 @@ pub struct Answer {
 }
 
 impl Answer {
-    /// Runs `prepare` off the server's thread, since tokenizing a long prompt takes a while.
     pub async fn start(
         app: App,
         prepare: impl FnOnce(&Engine) -> Result<Request> + Send + 'static,
@@ -47,7 +46,7 @@ impl Answer {
             })?;
             Ok(Self { events, _ticket: ticket })
         };
-        tokio::task::spawn_blocking(submit).await.map_err(|_| Error::Stopped)?
+        off_thread(submit).await
     }
 
     pub async fn respond(self, wording: impl Wording, streamed: bool) -> Result<Response> {

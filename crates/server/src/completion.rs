@@ -34,7 +34,7 @@ pub async fn handle(State(app): State<App>, body: Body) -> Result<Response> {
     let Fields { prompt, stream, n_probs, return_tokens } = body.fields()?;
     let answer = Answer::start(app.clone(), move |engine| {
         let prompt = match prompt {
-            Prompt::Text(text) => engine.language().encode(&text, Specials::Parse)?,
+            Prompt::Text(text) => engine.language().encode_prompt(&text, Specials::Parse)?,
             Prompt::Tokens(tokens) => tokens,
         };
         body.request(engine, prompt, (n_probs > 0).then_some(n_probs))

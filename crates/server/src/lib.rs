@@ -7,6 +7,7 @@ mod chat;
 mod completion;
 mod error;
 mod report;
+mod tokenize;
 
 use std::io;
 use std::net::TcpListener;
@@ -21,7 +22,7 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 use shohin_engine::Engine;
 
-use self::error::ApiError;
+use self::error::{ApiError, Result};
 
 /// Room for the longest context, spelled in JSON escapes.
 const MAX_BODY_BYTES: usize = 32 << 20;
@@ -42,6 +43,7 @@ pub fn serve(listener: TcpListener, engine: Engine, name: String) -> io::Result<
         .route("/v1/models", get(models))
         .route("/v1/chat/completions", post(chat::handle))
         .route("/completion", post(completion::handle))
+        .route("/tokenize", post(tokenize::handle))
         .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
         .method_not_allowed_fallback(async |method, uri| {
             no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
@@ -80,8 +82,14 @@ async fn models(State(app): State<App>) -> Json<Value> {
 }
 
 fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> ApiError {
-    let routes = "GET /health, GET /v1/models, POST /v1/chat/completions and POST /completion";
+    let routes = "GET /health, /v1/models and POST /v1/chat/completions, /completion, /tokenize";
     ApiError::new(status, format!("there is no route {method} {}; the routes are {routes}", uri.path()))
+}
+
+/// For work such as tokenizing a long prompt, which would hold up every stream.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let outcome = tokio::task::spawn_blocking(work).await;
+    outcome.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
 }
 
 fn unix_time() -> u64 {

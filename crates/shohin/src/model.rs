@@ -78,7 +78,7 @@ impl Model {
 
     /// Continues a text, with no template. Control tokens may be spelled out in it.
     pub fn complete(&self, prompt: &str, settings: &Settings) -> Result<Reply<'_>> {
-        self.answer(self.engine.language().encode(prompt, Specials::Parse), settings)
+        self.answer(self.engine.language().encode_prompt(prompt, Specials::Parse), settings)
     }
 
     fn answer(&self, prompt: shohin_engine::Result<Vec<Token>>, settings: &Settings) -> Result<Reply<'_>> {

@@ -1,1 +1,17 @@
-//! x
+//! Small models that the tests write for themselves. Everything here is a function of its seed, the
+//! same on every machine.
+
+mod blocks;
+mod gguf;
+mod random;
+mod tiny;
+
+pub use blocks::{pack_ternary, random_blocks};
+pub use gguf::{GgufFile, RawTensor};
+pub use random::Random;
+pub use tiny::TinyModel;
+
+/// The exact bits of some floats, for comparing.
+pub fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}

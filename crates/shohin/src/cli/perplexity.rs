@@ -51,7 +51,7 @@ pub fn main(args: &Args) -> Result<()> {
     let reference = args.kl_against.as_deref().map(|given| reference_args(given, &args.model)).transpose()?;
     let load = |model: &ModelArgs| -> Result<_> {
         let loaded = model.load(&model.source.resolve()?, args.threads, length)?;
-        let tokens = loaded.language.encode(&text, Specials::Literal)?;
+        let tokens = loaded.language.encode_prompt(&text, Specials::Literal)?;
         Ok((
             Reader { model: loaded.model, sequence: Sequence::default() },
             tokens,

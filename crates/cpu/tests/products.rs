@@ -1,0 +1,169 @@
+//! Every matrix kernel, on every tier the host has, against the plain formula and to the bit.
+
+use shohin_backend::Backend;
+use shohin_cpu::{Cpu, Isa};
+use shohin_formats::BlockType::{self, *};
+use shohin_formats::{Tensor, Unpacked};
+use shohin_testkit::{GgufFile, Random, bits, pack_ternary, random_blocks};
+
+const COLUMNS: usize = 512;
+/// More than two bands, and not whole strips.
+const ROWS: usize = 147;
+
+/// The plain twin of the product kernels: one row of a file times one token. Integer sums run over
+/// `span` columns.
+fn plain_product(block_type: BlockType, row: &[u8], input: &[f32], span: usize) -> f32 {
+    if block_type.is_float() {
+        return block_type
+            .decode(row)
+            .iter()
+            .zip(input)
+            .fold(0.0, |total, (weight, x)| weight.mul_add(*x, total));
+    }
+    let mut weights = Unpacked::default();
+    block_type.unpack(row, &mut weights);
+    let group = if block_type.scale_span() >= 64 { 128 } else { 32 };
+    let (mut total, mut column) = (0.0f32, 0);
+    for inputs in input.chunks(group) {
+        let largest = inputs.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
+        let (scale, inverse) = if largest < 1e-30 { (0.0, 0.0) } else { (largest / 127.0, 127.0 / largest) };
+        for inputs in inputs.chunks(span) {
+            let codes: Vec<_> = inputs.iter().map(|x| (x * inverse).round_ties_even() as i32).collect();
+            let sum: i32 =
+                codes.iter().zip(&weights.codes[column..]).map(|(x, &weight)| x * i32::from(weight)).sum();
+            let index = column / block_type.scale_span();
+            total = (sum as f32).mul_add(weights.scales[index] * scale, total);
+            if let Some(minimum) = weights.minimums.get(index) {
+                total = minimum.mul_add(codes.iter().sum::<i32>() as f32 * scale, total);
+            }
+            column += span;
+        }
+    }
+    total
+}
+
+fn tensor(block_type: BlockType, columns: usize, data: &[u8]) -> Tensor {
+    let mut file = GgufFile::default();
+    if block_type == TQ2_0_G128 {
+        file.metadata.insert("oxibonsai.quant_format", "TQ2_0_G128");
+    }
+    file.add("matrix", &[columns, data.len() / block_type.bytes(columns)], block_type, data.to_vec());
+    file.open().unwrap().tensors.remove("matrix").unwrap()
+}
+
+/// Random tokens, and then the awkward ones.
+fn inputs(columns: usize, random: &mut Random) -> Vec<f32> {
+    let mut tokens: Vec<_> = (0..15).map(|_| random.floats(columns, -3.0, 3.0)).collect();
+    tokens[1][..128].fill(0.0);
+    tokens[2][64..].fill(1e-41);
+    tokens[3][7] = 1e6;
+    tokens.extend([vec![1.0; columns], vec![-1.0; columns], vec![0.0; columns]]);
+    // Exact halves, which must round to even.
+    tokens.push((0..columns).map(|i| if i % 32 == 0 { 127.0 } else { i as f32 % 64.0 - 31.5 }).collect());
+    tokens.rotate_right(random.below(19));
+    tokens.concat()
+}
+
+/// Random blocks, with some rows of the most extreme codes.
+fn weights(block_type: BlockType, random: &mut Random) -> Vec<u8> {
+    let mut data = random_blocks(block_type, ROWS * COLUMNS, 0.05, random);
+    let codes = match block_type {
+        F32 | F16 | BF16 => return data,
+        Q4_1 | Q4_K | Q5_K => 4..block_type.block_bytes(),
+        Q8_0 | Q4_0 | Q1_0 | Q2_0 | Q2_0_G128 | PQ2_0 => 2..block_type.block_bytes(),
+        _ => 0..block_type.block_bytes() - 2,
+    };
+    for (row, byte) in
+        data.chunks_mut(block_type.bytes(COLUMNS)).step_by(9).zip([0x00, 0xff, 0x80, 0x7f, 0x55])
+    {
+        row.chunks_mut(block_type.block_bytes()).for_each(|block| block[codes.clone()].fill(byte));
+    }
+    data
+}
+
+fn check(block_type: BlockType, columns: usize, data: &[u8], span: usize, random: &mut Random) {
+    let (tensor, inputs) = (tensor(block_type, columns, data), inputs(columns, random));
+    assert_eq!(tensor.block_type, block_type);
+    let rows = || data.chunks(tensor.row_bytes());
+    let expected: Vec<Vec<_>> = inputs
+        .chunks(columns)
+        .map(|input| rows().map(|row| plain_product(block_type, row, input, span)).collect())
+        .collect();
+
+    for isa in Isa::available() {
+        let mut cpu = Cpu::new(Some(isa), 1 + random.below(3)).unwrap();
+        let matrix = cpu.load_matrix(&tensor).unwrap();
+        let (mut input, mut out) =
+            (cpu.new_buffer(ROWS, columns).unwrap(), cpu.new_buffer(19, ROWS).unwrap());
+        for tokens in [1, 2, 3, 4, 7, 8, 13, 19] {
+            cpu.write(&inputs[..tokens * columns], &mut input);
+            cpu.project(&input, [(&matrix, &mut out)]);
+            for (token, expected) in expected[..tokens].iter().enumerate() {
+                assert_eq!(
+                    bits(cpu.read(&out, token)),
+                    bits(expected),
+                    "{block_type} on {isa}, token {token} of {tokens}"
+                );
+            }
+        }
+        cpu.embed(&matrix, &Vec::from_iter(0..ROWS as u32), &mut input);
+        for (index, row) in rows().enumerate() {
+            assert_eq!(
+                cpu.read(&input, index),
+                block_type.decode(row),
+                "{block_type}, looking up row {index}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_type_follows_its_formula() {
+    println!("tiers on this host: {:?}", Isa::available());
+    for (block_type, seed) in BlockType::ALL.into_iter().zip(0..) {
+        let mut random = Random::new(seed);
+        // Random group-64 blocks have scales that differ, and so stay apart.
+        check(
+            block_type,
+            COLUMNS,
+            &weights(block_type, &mut random),
+            block_type.scale_span().min(128),
+            &mut random,
+        );
+    }
+}
+
+#[test]
+fn group_64_blocks_merge_only_if_every_pair_of_scales_is_equal() {
+    let mut random = Random::new(7);
+    let codes: Vec<_> = (0..ROWS * COLUMNS).map(|_| random.below(4) as i8 - 1).collect();
+    let mut data = pack_ternary(Q2_0, &codes, &random.floats(codes.len() / 128, 0.01, 0.04), 128);
+    check(Q2_0, COLUMNS, &data, 128, &mut random);
+
+    let last_scale = data.len() - Q2_0.block_bytes();
+    data[last_scale] ^= 1;
+    check(Q2_0, COLUMNS, &data, 64, &mut random);
+}
+
+#[test]
+fn rows_need_not_be_whole_groups() {
+    let mut random = Random::new(8);
+    for (block_type, columns) in [(Q2_0, 192), (Q8_0, 160), (F16, 131)] {
+        let data = random_blocks(block_type, ROWS * columns, 0.05, &mut random);
+        check(block_type, columns, &data, block_type.scale_span(), &mut random);
+    }
+}
+
+#[test]
+fn a_scale_or_weight_that_is_not_finite_is_refused() {
+    for block_type in BlockType::ALL {
+        let mut data = weights(block_type, &mut Random::new(9));
+        let last_block = data.len() - block_type.block_bytes();
+        data[last_block..].fill(0xff);
+        let refusal = Cpu::new(None, 2).unwrap().load_matrix(&tensor(block_type, COLUMNS, &data)).err();
+        assert!(
+            refusal.is_some_and(|error| error.to_string().contains("tensor matrix has a NaN")),
+            "{block_type}"
+        );
+    }
+}

@@ -1,0 +1,22 @@
+use shohin_cpu::{Cpu, Isa};
+use shohin_engine::{Blueprint, Model, Sequence, Span, Token};
+use shohin_formats::ModelFile;
+use shohin_testkit::TinyModel;
+
+pub fn load(file: &ModelFile, isa: Option<Isa>, threads: usize) -> Box<dyn Model> {
+    let cpu = Cpu::new(isa, threads).unwrap();
+    Blueprint::new(file).unwrap().load(cpu, TinyModel::CONTEXT, TinyModel::CONTEXT).unwrap()
+}
+
+/// Every token's logits, from a cold run of one token at a time.
+pub fn logits_one_by_one(model: &mut dyn Model, tokens: &[Token]) -> Vec<Vec<f32>> {
+    let mut sequence = Sequence::default();
+    let mut logits = Vec::new();
+    for tokens in tokens.chunks(1) {
+        model.run(&mut [Span { sequence: &mut sequence, tokens, logits: 1 }]).unwrap();
+        model.accept(&mut sequence, 1);
+        logits.push(model.logits(0).to_vec());
+    }
+    model.truncate(&mut sequence, 0);
+    logits
+}

@@ -1,0 +1,142 @@
+//! The promise: a token's logits are the same bits however they were come by.
+
+mod common;
+
+use common::{load, logits_one_by_one};
+use shohin_cpu::Isa;
+use shohin_engine::{Model, Sequence, Span, Token};
+use shohin_formats::BlockType::{self, *};
+use shohin_testkit::{Random, TinyModel, bits};
+
+/// Between them: every weight type, both architectures, and heads shared by 1, 2, 3 and 6 queries.
+fn models() -> Vec<TinyModel> {
+    let every_type =
+        BlockType::ALL.into_iter().filter(|kind| ![Q2_0_G128, TQ2_0_G128].contains(kind)).collect();
+    vec![
+        TinyModel::new(Q2_0),
+        TinyModel { heads: 2, kv_heads: 2, head_size: 128, tied_head: false, ..TinyModel::new(Q1_0) },
+        TinyModel { types: every_type, ..TinyModel::new(F32) },
+        TinyModel {
+            architecture: "llama",
+            width: 96,
+            ffn_width: 160,
+            heads: 6,
+            head_size: 48,
+            ..TinyModel::new(Q8_0)
+        },
+        TinyModel {
+            architecture: "llama",
+            width: 40,
+            ffn_width: 72,
+            heads: 6,
+            kv_heads: 1,
+            head_size: 16,
+            ..TinyModel::new(F16)
+        },
+    ]
+}
+
+/// A text, the logits it must give, and a sequence somewhere along it.
+struct Reader<'a> {
+    tokens: &'a [Token],
+    expected: &'a [Vec<f32>],
+    sequence: Sequence,
+}
+
+/// One step of every reader: some right tokens, perhaps followed by wrong drafts, of which some right
+/// ones are accepted. Now and then a reader is cut back.
+fn random_step(model: &mut dyn Model, readers: &mut [Reader<'_>], random: &mut Random, context: &str) {
+    let mut plans = Vec::new();
+    for reader in &*readers {
+        let start = reader.sequence.len();
+        let longest = [1, 4, 20, 140][random.below(4)];
+        let right = random.below(longest + 1).min(reader.tokens.len() - start);
+        let wrong = random.below(2) * random.below(6);
+        let tokens =
+            [&reader.tokens[start..start + right], &random.tokens(wrong, TinyModel::VOCABULARY)].concat();
+        let logits = if random.below(3) == 0 { random.below(tokens.len() + 1) } else { tokens.len() };
+        plans.push((tokens, right, logits));
+    }
+    let mut spans: Vec<_> = (readers.iter_mut().zip(&plans))
+        .map(|(reader, (tokens, _, logits))| Span { sequence: &mut reader.sequence, tokens, logits: *logits })
+        .collect();
+    model.run(&mut spans).unwrap();
+
+    let mut row = 0;
+    for (reader, (tokens, right, logits)) in readers.iter_mut().zip(plans) {
+        for offset in tokens.len() - logits..tokens.len() {
+            let position = reader.sequence.len() + offset;
+            assert!(
+                offset >= right || bits(model.logits(row)) == bits(&reader.expected[position]),
+                "{context}, position {position}"
+            );
+            row += 1;
+        }
+        model
+            .accept(&mut reader.sequence, if random.below(4) == 0 { random.below(right + 1) } else { right });
+        if random.below(12) == 0 {
+            let len = reader.sequence.len().saturating_sub(random.below(60));
+            model.truncate(&mut reader.sequence, len);
+        }
+    }
+}
+
+#[test]
+fn tiers_threads_cuts_neighbours_and_rejected_drafts_change_no_bit() {
+    for (tiny, seed) in models().into_iter().zip(0..) {
+        let (file, mut random) = (tiny.gguf().open().unwrap(), Random::new(seed));
+        let texts = [270, 131].map(|length| random.tokens(length, TinyModel::VOCABULARY));
+        let mut plain = load(&file, Some(Isa::Portable), 1);
+        let expected = texts.each_ref().map(|tokens| logits_one_by_one(&mut *plain, tokens));
+
+        for isa in Isa::available() {
+            for threads in [1, 2, 5] {
+                let mut model = load(&file, Some(isa), threads);
+                let mut readers = [0, 1].map(|i| Reader {
+                    tokens: &texts[i],
+                    expected: &expected[i],
+                    sequence: Sequence::default(),
+                });
+                while readers[0].sequence.len() < texts[0].len() {
+                    random_step(
+                        &mut *model,
+                        &mut readers,
+                        &mut random,
+                        &format!("model {seed}, {isa}, {threads} threads"),
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn every_packing_of_one_model_gives_the_same_bits() {
+    let tokens = Random::new(0).tokens(20, TinyModel::VOCABULARY);
+    let logits = |packing| {
+        let file = TinyModel::new(packing).gguf().open().unwrap();
+        assert_eq!(file.tensors_by_type()[0].0, packing);
+        bits(&logits_one_by_one(&mut *load(&file, None, 2), &tokens).concat())
+    };
+    let expected = logits(Q2_0);
+    for packing in [Q2_0_G128, TQ2_0_G128, PQ2_0, PTQ1_0] {
+        assert!(logits(packing) == expected, "{packing}");
+    }
+}
+
+/// This ties together machines that can never run the test above side by side. It changes only when
+/// the arithmetic is changed on purpose.
+#[test]
+fn the_bits_are_the_same_on_every_machine() {
+    const PINNED: u64 = 0x21de_0069_09de_aec4;
+    let tokens = Random::new(0).tokens(140, TinyModel::VOCABULARY);
+    for isa in Isa::available() {
+        let logits = |tiny: TinyModel| {
+            logits_one_by_one(&mut *load(&tiny.gguf().open().unwrap(), Some(isa), 2), &tokens)
+        };
+        let all: Vec<f32> = models().into_iter().flat_map(logits).flatten().collect();
+        let fnv = |hash: u64, word: u32| (hash ^ u64::from(word)).wrapping_mul(0x0100_0000_01b3);
+        let hash = bits(&all).into_iter().fold(0xcbf2_9ce4_8422_2325, fnv);
+        assert_eq!(hash, PINNED, "{isa} gives {hash:#x}");
+    }
+}

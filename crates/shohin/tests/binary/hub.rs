@@ -1,0 +1,147 @@
+//! `-hf`, `pull` and the default model.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::json;
+use sha2::Digest;
+use shohin_formats::BlockType;
+use shohin_testkit::TinyModel;
+
+use crate::mock_hub::{COMMIT, MockHub, hex};
+use crate::safetensors;
+use crate::support::Sandbox;
+
+const BONSAI: &str = "prism-ml/Ternary-Bonsai-1.7B-gguf";
+const SMOLLM: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+const FILE: &str = "Ternary-Bonsai-1.7B-PQ2_0.gguf";
+
+fn model() -> Vec<u8> {
+    TinyModel::new(BlockType::PQ2_0).gguf().to_bytes()
+}
+
+fn connect(hub: MockHub) -> (MockHub, Sandbox) {
+    let mut sandbox = Sandbox::new();
+    sandbox.variables = vec![("HF_ENDPOINT", hub.url())];
+    (hub, sandbox)
+}
+
+fn bonsai_hub() -> (MockHub, Sandbox) {
+    let others = [
+        "README.md",
+        "Ternary-Bonsai-1.7B-F16.gguf",
+        "Ternary-Bonsai-1.7B-Q2_0.gguf",
+        "Ternary-Bonsai-1.7B-Q2_0_g64.gguf",
+    ];
+    let files =
+        others.map(|name| (name.to_owned(), name.into())).into_iter().chain([(FILE.to_owned(), model())]);
+    connect(MockHub::start(BONSAI, files.collect()))
+}
+
+fn cached(sandbox: &Sandbox, path: &str) -> PathBuf {
+    sandbox.path("hf/hub/models--prism-ml--Ternary-Bonsai-1.7B-gguf").join(path)
+}
+
+fn blob(sandbox: &Sandbox) -> PathBuf {
+    cached(sandbox, "blobs").join(hex(&sha2::Sha256::digest(model())))
+}
+
+fn offsets(hub: &MockHub) -> Vec<usize> {
+    hub.state().downloads.drain(..).map(|(_, from, _)| from).collect()
+}
+
+#[test]
+fn bare_serve_fetches_bonsai_once_into_the_standard_cache() {
+    let (hub, sandbox) = bonsai_hub();
+    for _ in 0..2 {
+        let body = json!({"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1});
+        assert_eq!(sandbox.serve("").post("/v1/chat/completions", &body)["model"], FILE);
+    }
+    assert_eq!(hub.state().downloads, [(FILE.to_owned(), 0, false)]);
+    assert_eq!(fs::read_to_string(cached(&sandbox, "refs/main")).unwrap(), COMMIT);
+    let entry = cached(&sandbox, &format!("snapshots/{COMMIT}/{FILE}"));
+    assert_eq!(entry.canonicalize().unwrap(), blob(&sandbox).canonicalize().unwrap());
+    assert_eq!(sandbox.succeed("pull").stdout.trim(), entry.to_str().unwrap());
+}
+
+#[test]
+fn only_the_default_model_is_ever_swapped() {
+    let (_hub, sandbox) =
+        connect(MockHub::start(SMOLLM, safetensors::folder(&TinyModel::new(BlockType::F32))));
+    let server = sandbox.serve("");
+    let notices: Vec<_> = server.log.lines().filter(|line| line.contains(BONSAI)).collect();
+    assert!(matches!(notices[..], [line] if line.contains("403") && line.contains(SMOLLM)), "{}", server.log);
+    assert!(server.call("/v1/models", None).1.contains(SMOLLM));
+    sandbox.assert_refused(&format!("serve --port 0 -hf {BONSAI}"), &[BONSAI, "403", "HF_TOKEN"]);
+}
+
+#[test]
+fn tags_and_exact_names_choose_the_file() {
+    let (_hub, sandbox) = bonsai_hub();
+    assert!(sandbox.succeed(&format!("pull {BONSAI}:q2_0")).stdout.ends_with("-Q2_0.gguf\n"));
+    assert!(
+        sandbox
+            .succeed(&format!("pull -hf {BONSAI} -hff Ternary-Bonsai-1.7B-F16.gguf"))
+            .stdout
+            .ends_with("-F16.gguf\n")
+    );
+    sandbox.assert_refused(&format!("pull {BONSAI}:Q4_K_M"), &["Q4_K_M", "choose one of", FILE]);
+    sandbox.assert_refused("pull ../outside", &["OWNER/REPO"]);
+}
+
+#[test]
+fn a_cut_download_resumes_at_once_and_in_a_later_run() {
+    let (hub, sandbox) = bonsai_hub();
+    hub.state().cuts = vec![1000, 2000, 0, 0, 0];
+    sandbox.assert_refused(&format!("pull {BONSAI}"), &["run again to resume"]);
+    assert_eq!(offsets(&hub), [0, 1000, 3000, 3000, 3000]);
+    sandbox.assert_refused(&format!("pull {BONSAI} --offline"), &["not in the cache"]);
+
+    assert!(sandbox.succeed(&format!("pull {BONSAI}")).stderr.contains("resuming"));
+    assert_eq!(offsets(&hub), [3000]);
+    assert!(fs::read(blob(&sandbox)).unwrap() == model());
+}
+
+#[test]
+fn a_server_that_cannot_resume_starts_the_file_again() {
+    let (hub, sandbox) = bonsai_hub();
+    hub.state().ignores_ranges = true;
+    hub.state().cuts = vec![1000];
+    sandbox.succeed("pull");
+    assert!(fs::read(blob(&sandbox)).unwrap() == model());
+}
+
+#[test]
+fn wrong_bytes_never_reach_the_cache() {
+    let (hub, sandbox) = bonsai_hub();
+    hub.state().corrupts = true;
+    sandbox.assert_refused("pull", &[FILE, "checksum"]);
+    assert_eq!(fs::read_dir(cached(&sandbox, "blobs")).unwrap().count(), 0);
+
+    hub.state().corrupts = false;
+    sandbox.write(blob(&sandbox).with_extension("downloadInProgress"), "not the start of the file");
+    sandbox.succeed("pull");
+    assert_eq!(offsets(&hub), [0, 25, 0]);
+    assert!(fs::read(blob(&sandbox)).unwrap() == model());
+}
+
+#[test]
+fn the_token_goes_to_the_hub_and_not_to_where_it_redirects() {
+    let (hub, mut sandbox) = bonsai_hub();
+    hub.state().required_token = Some("secret".into());
+    sandbox.assert_refused(&format!("pull {BONSAI}"), &["401", "HF_TOKEN"]);
+    sandbox.variables.push(("HF_TOKEN", "secret".into()));
+    sandbox.succeed(&format!("pull {BONSAI}"));
+    assert_eq!(hub.state().downloads, [(FILE.to_owned(), 0, false)]);
+}
+
+#[test]
+fn a_cached_model_runs_offline_or_with_the_hub_gone() {
+    let (hub, sandbox) = bonsai_hub();
+    let path = sandbox.succeed("pull").stdout;
+    hub.state().repo = "someone/else".into();
+    let offline = sandbox.succeed("pull --offline");
+    assert_eq!((&offline.stdout, offline.stderr.as_str()), (&path, ""));
+    let refused = sandbox.succeed(&format!("pull {BONSAI}:PQ2_0"));
+    assert!(refused.stdout == path && refused.stderr.contains("using the cached copy"));
+}

@@ -1,0 +1,9 @@
+//! The `shohin` binary, used as a person would use it.
+
+mod bad_files;
+mod commands;
+mod hub;
+mod mock_hub;
+mod safetensors;
+mod server;
+mod support;

@@ -1,0 +1,124 @@
+//! Starting the binary.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use serde_json::Value;
+use shohin_formats::BlockType;
+use shohin_testkit::{GgufFile, TinyModel};
+use tempfile::TempDir;
+
+/// A folder to work in, which holds the hub cache and a small `model.gguf`.
+pub struct Sandbox {
+    folder: TempDir,
+    pub variables: Vec<(&'static str, String)>,
+}
+
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self::with_model(&TinyModel::new(BlockType::Q2_0).gguf())
+    }
+
+    pub fn with_model(model: &GgufFile) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        model.write_in(folder.path());
+        // No test may reach the real hub.
+        Self { folder, variables: vec![("HF_HUB_OFFLINE", "1".into())] }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: impl AsRef<Path>, bytes: impl AsRef<[u8]>) {
+        let path = self.folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, bytes).unwrap();
+    }
+
+    pub fn spawn(&self, line: &str) -> Child {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_shohin"));
+        command.args(shlex::split(line).unwrap()).current_dir(&self.folder);
+        command.env_clear().env("HF_HOME", self.path("hf")).envs(self.variables.clone());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    pub fn run_with_input(&self, line: &str, input: &[u8]) -> Outcome {
+        let mut child = self.spawn(line);
+        child.stdin.take().unwrap().write_all(input).unwrap();
+        let output = child.wait_with_output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Outcome { code: output.status.code(), stdout, stderr }
+    }
+
+    #[track_caller]
+    pub fn succeed(&self, line: &str) -> Outcome {
+        let outcome = self.run_with_input(line, b"");
+        assert_eq!(outcome.code, Some(0), "{line}: {}", outcome.stderr);
+        outcome
+    }
+
+    /// The command must fail with a single line that has all these `words`.
+    #[track_caller]
+    pub fn assert_refused(&self, line: &str, words: &[&str]) {
+        let Outcome { code, stderr, .. } = self.run_with_input(&format!("-q {line}"), b"");
+        assert_eq!((code, stderr.lines().count()), (Some(1), 1), "{line}: {stderr}");
+        assert!(words.iter().all(|word| stderr.contains(word)), "{line}: {stderr} lacks one of {words:?}");
+    }
+
+    pub fn serve(&self, flags: &str) -> Server {
+        let mut server = Server {
+            child: self.spawn(&format!("serve --port 0 {flags}")),
+            url: String::new(),
+            log: String::new(),
+        };
+        let mut lines = BufReader::new(server.child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        while server.url.is_empty() {
+            let line = lines.next().unwrap_or_else(|| panic!("the server did not start: {}", server.log));
+            server.url.extend(line.strip_prefix("listening on "));
+            server.log += &(line + "\n");
+        }
+        std::thread::spawn(move || lines.count());
+        server
+    }
+}
+
+pub struct Server {
+    child: Child,
+    pub url: String,
+    /// What it printed until it was ready.
+    pub log: String,
+}
+
+impl Server {
+    /// A POST if there is a body. Returns the status and the text.
+    pub fn call(&self, route: &str, body: Option<&str>) -> (u16, String) {
+        let agent: ureq::Agent =
+            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        let url = format!("{}{route}", self.url);
+        let mut response =
+            body.map_or_else(|| agent.get(&url).call(), |body| agent.post(&url).send(body)).unwrap();
+        (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
+    }
+
+    #[track_caller]
+    pub fn post(&self, route: &str, body: &Value) -> Value {
+        let (status, text) = self.call(route, Some(&body.to_string()));
+        assert_eq!(status, 200, "{text}");
+        serde_json::from_str(&text).unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+}
