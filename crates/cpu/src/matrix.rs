@@ -23,17 +23,12 @@ impl Matrix {
         BAND_STRIPS * self.layout.strip_bytes(self.columns)
     }
 
-    #[inline(always)]
-    pub(crate) fn strip(&self, strip: usize) -> &[u8] {
-        let bytes = self.layout.strip_bytes(self.columns);
-        &self.tiles.as_slice()[strip * bytes..][..bytes]
-    }
-
     /// Reads a row back out of the tiles, so that a tied embedding needs no copy of its own.
     pub(crate) fn decode_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows && out.len() == self.columns);
         let (layout, lane) = (self.layout, row % LANES);
-        let tiles = self.strip(row / LANES).chunks_exact(layout.tile_bytes());
+        let strip = &self.tiles.as_slice()[row / LANES * layout.strip_bytes(self.columns)..];
+        let tiles = strip.chunks_exact(layout.tile_bytes());
         for (tile, out) in tiles.zip(out.chunks_exact_mut(layout.span())) {
             match layout {
                 Layout::F32 => out[0] = f32::from_le_bytes(tile.as_chunks().0[lane]),

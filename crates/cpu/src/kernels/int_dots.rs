@@ -4,6 +4,20 @@ use super::PREFETCH_BYTES;
 use crate::layout::{Layout, WORD_BYTES};
 use crate::simd::Simd;
 
+/// A loop of up to eight turns, written out. The optimiser leaves long bodies rolled, and then shifts
+/// by a register, which takes two more operations each time.
+macro_rules! unrolled {
+    ($index:ident below $end:expr => $body:block) => {
+        unrolled!($index, $end, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($index:ident, $end:expr, $body:block, $($value:literal)*) => {{$(
+        if const { $value < $end } {
+            let $index: usize = $value;
+            $body
+        }
+    )*}};
+}
+
 /// `R` strips in layout number `L`, times `N` tokens.
 ///
 /// Within a span the sum is of integers, so it is exact. Spans then add up in column order, as
@@ -66,7 +80,6 @@ unsafe fn span_sums<S: Simd, const L: usize, const R: usize, const N: usize>(
 ) -> [[S::Ints; R]; N] {
     let layout = const { Layout::ALL[L] };
     let (bits, format) = (layout.bits(), layout.records());
-    let fields = 8 / bits;
     // SAFETY: `index` is at most that of the offset, which follows the codes.
     let record_word =
         |n: usize, index: usize| unsafe { *records.add(n * format.record_bytes()).cast::<i32>().add(index) };
@@ -84,7 +97,7 @@ unsafe fn span_sums<S: Simd, const L: usize, const R: usize, const N: usize>(
             // SAFETY: the word is among the tile's codes.
             packed[r] = s.load_bytes(unsafe { &*address.cast() });
         }
-        for field in 0..fields {
+        unrolled!(field below 8 / Layout::ALL[L].bits() => {
             let mut codes = packed;
             for r in 0..R {
                 codes[r] = match bits {
@@ -94,17 +107,15 @@ unsafe fn span_sums<S: Simd, const L: usize, const R: usize, const N: usize>(
                 };
             }
             for n in 0..N {
-                let inputs = s.splat_int(record_word(n, word * fields + field));
+                let inputs = s.splat_int(record_word(n, word * (8 / bits) + field));
                 for r in 0..R {
-                    let sum = sums[n][r];
-                    sums[n][r] = if bits == 8 {
-                        s.signed_dot(sum, codes[r], inputs)
-                    } else {
-                        s.dot(sum, codes[r], inputs)
+                    sums[n][r] = match bits {
+                        8 => s.signed_dot(sums[n][r], codes[r], inputs),
+                        _ => s.dot(sums[n][r], codes[r], inputs),
                     };
                 }
             }
-        }
+        });
     }
     if bits < 8 {
         for n in 0..N {

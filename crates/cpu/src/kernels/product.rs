@@ -130,8 +130,13 @@ impl<const L: usize, const R: usize, const N: usize> Kernel for Pass<'_, L, R, N
         let (layout, columns) = (const { Layout::ALL[L] }, matrix.columns);
         // The `R` strips lie far apart, so that each is part of one long stream for the prefetcher.
         let apart = strips.len() / R;
+        let (strip_bytes, all_tiles) = (layout.strip_bytes(columns), matrix.tiles.as_slice::<u8>());
+        assert!(strips.end * strip_bytes <= all_tiles.len());
         for first in strips.start..strips.start + apart {
-            let tiles: [_; R] = from_fn(|r| matrix.strip(first + r * apart).as_ptr());
+            let mut tiles = [all_tiles.as_ptr(); R];
+            for r in 0..R {
+                tiles[r] = tiles[r].wrapping_add((first + r * apart) * strip_bytes);
+            }
             let mut totals = [[s.splat(0.0); R]; N];
             if const { Layout::ALL[L].is_float() } {
                 let rows = from_fn(|n| input.row(self.first_token + n).as_ptr());
