@@ -76,6 +76,15 @@ impl Arena {
         free.range.start += padded;
         Ok(Block { mapping: free.mapping.clone(), range: start..start + bytes })
     }
+
+    /// Undoes the last [`take`](Self::take).
+    pub fn give_back(&mut self, mut block: Block) {
+        block.as_mut_slice::<u8>().fill(0);
+        let free = self.free.as_mut().expect("the block was taken");
+        let end = block.range.end.next_multiple_of(CACHE_LINE);
+        assert!(Arc::ptr_eq(&free.mapping, &block.mapping) && end == free.range.start);
+        free.range.start = block.range.start;
+    }
 }
 
 fn huge_block(bytes: usize) -> Result<Block> {

@@ -29,7 +29,10 @@ pub fn repack(tensor: &Tensor, arena: &mut Arena, pool: &mut Pool) -> Result<Mat
         let mut tiles = arena.take(layout.matrix_bytes(rows, columns))?;
         match fill(tensor, layout, tiles.as_mut_slice(), pool) {
             Ok(()) => return Ok(Matrix { layout, rows, columns, tiles }),
-            Err(Fault::ScalesDiffer) => layout = Layout::Ternary64,
+            Err(Fault::ScalesDiffer) => {
+                arena.give_back(tiles);
+                layout = Layout::Ternary64;
+            }
             Err(Fault::NotFinite) => return Err(tensor.not_finite().into()),
             Err(Fault::Unreadable(error)) => return Err(error.into()),
         }

@@ -95,13 +95,19 @@ impl Body {
     /// Ignoring these would give an answer that looks right and is not what was asked for.
     fn refuse_unsupported(&self) -> Result<()> {
         let body = &self.0;
+        let differs = |field, neutral| body.get(field).is_some_and(|value| value.as_f64() != Some(neutral));
         let asked = [
             (
                 "tools",
                 body["tools"].as_array().is_some_and(|tools| !tools.is_empty())
                     && body["tool_choice"] != "none",
             ),
-            ("n", body.get("n").is_some_and(|choices| choices != 1)),
+            ("functions", body["functions"].as_array().is_some_and(|functions| !functions.is_empty())),
+            ("n", differs("n", 1.0)),
+            ("n_cmpl", differs("n_cmpl", 1.0)),
+            ("mirostat", differs("mirostat", 0.0)),
+            ("typical_p", differs("typical_p", 1.0)),
+            ("post_sampling_probs", body["post_sampling_probs"] == true),
             ("response_format", body["response_format"].get("type").is_some_and(|kind| kind != "text")),
             ("json_schema", body.get("json_schema").is_some()),
             ("grammar", body.get("grammar").is_some_and(|grammar| grammar != "")),

@@ -10,7 +10,7 @@ use shohin_engine::{Finish, GeneratedToken, Summary};
 
 use crate::answer::{Answer, Wording};
 use crate::body::Body;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::{App, report, unix_time};
 
 #[derive(Deserialize)]
@@ -86,6 +86,12 @@ impl Message {
 pub async fn handle(State(app): State<App>, body: Body) -> Result<Response> {
     let Fields { messages, chat_template_kwargs, stream, stream_options, logprobs, top_logprobs } =
         body.fields()?;
+    let is_empty = |message: &Message| message.content.is_none() && !matches!(message.role, Role::Assistant);
+    if let Some(index) = messages.iter().position(is_empty) {
+        return Err(ApiError::invalid(format!(
+            "messages[{index}].content: only the assistant may leave it out"
+        )));
+    }
     let answer = Answer::start(app.clone(), move |engine| {
         let messages = messages.into_iter().map(Message::for_template).collect();
         let prompt = engine.language().encode_chat(messages, chat_template_kwargs)?;

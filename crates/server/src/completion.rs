@@ -75,7 +75,7 @@ impl Wording for Completion {
         json["truncated"] = (summary.finish == Finish::ContextFull).into();
         json["tokens_evaluated"] = summary.prompt_tokens().into();
         json["tokens_predicted"] = summary.generated_tokens.into();
-        json["generation_settings"] = json!({"seed": summary.seed});
+        json["generation_settings"] = json!({"seed": summary.seed.cast_signed()});
         json["timings"] = report::timings(summary);
         json
     }

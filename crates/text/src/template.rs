@@ -6,6 +6,7 @@ use std::io;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, ErrorKind, Value};
+use regex::{Captures, Regex};
 use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 use serde_json::{Map, Value as Json};
@@ -36,7 +37,14 @@ impl ChatTemplate {
         jinja.add_global("bos_token", bos_token);
         jinja.add_global("eos_token", eos_token);
         // Python's Jinja reads every kind of line break in a template as "\n".
-        jinja.add_template_owned(NAME, source.replace("\r\n", "\n"))?;
+        let source = source.replace("\r\n", "\n");
+        // `generation` blocks only mark the assistant's text for training.
+        let marks =
+            Regex::new(r"(\{%[-+]?\s*)(?:(end)generation|generation)(\s*[-+]?%\})").expect("it is valid");
+        let source = marks.replace_all(&source, |tag: &Captures<'_>| {
+            [&tag[1], if tag.get(2).is_some() { "endif" } else { "if true" }, &tag[3]].concat()
+        });
+        jinja.add_template_owned(NAME, source.into_owned())?;
         Ok(Self(jinja))
     }
 
@@ -121,6 +129,11 @@ mod tests {
         let source = "{{ bos_token }}{% for m in messages[::-1] %}\r\n  {% if m.content.startswith(' a') %}\r\n\
             {{ m.content.split('|')[0].lstrip() }}{% endif %}{% endfor %}{{ eos_token }}";
         assert_eq!(render(source, json!(" a<b|c")).unwrap(), "<s>a<b</s>");
+    }
+
+    #[test]
+    fn generation_marks_leave_their_text() {
+        assert_eq!(render("a {%- generation %}b {%- endgeneration %}", json!("")).unwrap(), "ab");
     }
 
     #[test]

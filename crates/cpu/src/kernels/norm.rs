@@ -22,7 +22,9 @@ impl Kernel for RmsNorm<'_> {
             for values in &*run {
                 squares = s.fma(s.load(values), s.load(values), squares);
             }
-            let scale = s.splat(1.0 / (s.sum_lanes(squares) / self.width as f32 + self.epsilon).sqrt());
+            let mean = s.sum_lanes(squares) / self.width as f32;
+            // An overflow must show, and would otherwise scale everything to a harmless-looking zero.
+            let scale = s.splat(if mean.is_finite() { 1.0 / (mean + self.epsilon).sqrt() } else { f32::NAN });
             for (values, weight) in run.iter_mut().zip(self.weight.as_chunks().0) {
                 s.store(s.mul(s.mul(s.load(values), scale), s.load(weight)), values);
             }

@@ -5,6 +5,15 @@ use shohin_formats::{Error, FromValue, Metadata, ModelFile, Result};
 
 use super::rope::Rope;
 
+/// Keys that would change the output, each with the value at which it does not.
+const UNIMPLEMENTED_SETTINGS: [(&str, f32); 5] = [
+    ("attention.sliding_window", 0.0),
+    ("rope.scaling.yarn_attn_factor", 1.0),
+    ("rope.scaling.yarn_beta_fast", 32.0),
+    ("rope.scaling.yarn_beta_slow", 1.0),
+    ("rope.scaling.yarn_log_multiplier", 0.0),
+];
+
 /// A model's shape.
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -62,6 +71,13 @@ impl Config {
             return Err(Error::Unsupported(
                 "mixture-of-experts models are not supported; use a dense one".to_owned(),
             ));
+        }
+        for (key, neutral) in UNIMPLEMENTED_SETTINGS {
+            if let Some(value) = keys.get::<f32>(key)?.filter(|&value| value != neutral) {
+                return Err(Error::Unsupported(format!(
+                    "{architecture}.{key} is {value}, which is not supported; use a model without it"
+                )));
+            }
         }
         let width = keys.positive("embedding_length", None)?;
         let attention = attention_shape(&keys, width)?;

@@ -8,7 +8,6 @@ mod logger;
 mod model_args;
 mod perplexity;
 mod run;
-
 mod serve;
 mod statistics;
 mod text_input;
@@ -79,7 +78,7 @@ pub fn main() -> ExitCode {
         {
             ExitCode::SUCCESS
         }
-        Err(error) if error.is::<run::Interrupted>() => ExitCode::from(130),
+        Err(error) if error.is::<run::Interrupted>() => ExitCode::from(run::Interrupted::STATUS),
         Err(error) => {
             log::error!("{error:#}");
             ExitCode::FAILURE

@@ -100,6 +100,18 @@ struct IgnoredArgs {
     /// Weights are always read into memory
     #[arg(long)]
     no_mmap: bool,
+    /// Weights are never locked in memory
+    #[arg(long)]
+    mlock: bool,
+    /// [-tb] Prompts are read on the threads of -t
+    #[arg(long, alias = "tb", value_name = "N")]
+    threads_batch: Option<i64>,
+    /// There is no warm-up
+    #[arg(long)]
+    no_warmup: bool,
+    /// Sampling always runs on the CPU
+    #[arg(long)]
+    backend_sampling: bool,
 }
 
 impl ModelArgs {
@@ -107,7 +119,7 @@ impl ModelArgs {
     pub fn load(&self, source: &Source, threads: i64, context: usize) -> Result<Loaded> {
         let options = Options {
             context: (context > 0).then_some(context),
-            threads: usize::try_from(threads).ok().filter(|&threads| threads > 0),
+            threads: Some(thread_count(threads)),
             isa: self.isa,
             step_tokens: self.ubatch_size,
             weight_type: self.weight_type,
@@ -149,7 +161,15 @@ impl IgnoredArgs {
         {
             log::warn!("the KV cache is f16, not {kind}, which is not supported");
         }
+        if self.mlock {
+            log::warn!("--mlock has no effect, so the system may swap the weights out");
+        }
     }
+}
+
+/// The threads that `-t` asks for.
+pub fn thread_count(flag: i64) -> usize {
+    usize::try_from(flag).ok().filter(|&threads| threads > 0).unwrap_or_else(shohin_cpu::default_threads)
 }
 
 fn weight_type_parser() -> impl TypedValueParser<Value = WeightType> {

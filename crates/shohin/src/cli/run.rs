@@ -7,21 +7,26 @@ use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
 
 use super::engine_args::EngineArgs;
 use super::text_input;
-use crate::{ErrorKind, Message, Model, Reply};
+use crate::{ErrorKind, Finish, Message, Model, Reply};
 
 /// How often a waiting answer looks for Ctrl-C.
 const INTERRUPT_POLL: Duration = Duration::from_millis(50);
 
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+/// Ctrl-C clears this to stop an answer. If it is clear already, Ctrl-C ends the program.
+static ANSWERING: AtomicBool = AtomicBool::new(false);
 
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted")]
 pub struct Interrupted;
+
+impl Interrupted {
+    pub const STATUS: u8 = 130;
+}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,6 +45,9 @@ pub struct Args {
     /// [-no-cnv] Continue the prompt as it is, with no chat template
     #[arg(long, aliases = ["no-cnv", "no-conversation"], conflicts_with_all = ["conversation", "system_prompt"])]
     raw: bool,
+    /// [-st] Accepted for llama.cpp's sake: a prompt gets one answer, and is not shown again
+    #[arg(long, aliases = ["st", "no-display-prompt"])]
+    single_turn: bool,
     #[command(flatten)]
     engine: EngineArgs,
 }
@@ -59,16 +67,19 @@ pub fn main(args: Args) -> Result<()> {
     ensure!(prompt.is_some() || !args.raw, "--raw needs a prompt; give one with -p or -f");
 
     let model = Model::new(args.engine.start()?.0);
-    // Not before: until there is an answer to stop, Ctrl-C should end the program.
-    ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
+    ctrlc::set_handler(|| {
+        if !ANSWERING.swap(false, Ordering::Relaxed) {
+            std::process::exit(Interrupted::STATUS.into());
+        }
+    })?;
     let mut chat =
         Chat { model: &model, messages: args.system_prompt.into_iter().map(Message::system).collect() };
-    match prompt {
-        Some(prompt) if args.raw => drop(show(model.complete(&prompt, &model.settings())?)?),
+    let stopped = match prompt {
+        Some(prompt) if args.raw => show(model.complete(&prompt, &model.settings())?)?.1,
         Some(prompt) if !args.conversation => chat.answer(prompt)?,
         first => return chat.converse(first),
-    }
-    if INTERRUPTED.load(Ordering::Relaxed) { Err(Interrupted.into()) } else { Ok(()) }
+    };
+    if stopped { Err(Interrupted.into()) } else { Ok(()) }
 }
 
 struct Chat<'a> {
@@ -77,14 +88,15 @@ struct Chat<'a> {
 }
 
 impl Chat<'_> {
-    /// A turn that fails leaves the chat as it was. One that is stopped stays, as far as it got.
-    fn answer(&mut self, question: String) -> Result<()> {
+    /// A turn that fails leaves the chat as it was. One that is stopped stays, as far as it got,
+    /// and gives `true`.
+    fn answer(&mut self, question: String) -> Result<bool> {
         let mut messages = self.messages.clone();
         messages.push(Message::user(question));
-        let answer = show(self.model.chat(&messages, &self.model.settings())?)?;
+        let (answer, stopped) = show(self.model.chat(&messages, &self.model.settings())?)?;
         messages.push(Message::assistant(answer));
         self.messages = messages;
-        Ok(())
+        Ok(stopped)
     }
 
     fn converse(&mut self, mut first: Option<String>) -> Result<()> {
@@ -92,16 +104,20 @@ impl Chat<'_> {
             "Ctrl-C stops an answer, /clear forgets the chat, Ctrl-D or /exit leaves; end a line with \\ to go on"
         );
         let opening = self.messages.clone();
-        let mut editor = DefaultEditor::new()?;
+        // With the answers going to a file, the typing still belongs on the terminal.
+        let behavior = if io::stdin().is_terminal() { Behavior::PreferTerm } else { Behavior::Stdio };
+        let mut editor = DefaultEditor::with_config(Config::builder().behavior(behavior).build())?;
         while let Some(entry) =
             first.take().map_or_else(|| read_entry(&mut editor), |first| Ok(Some(first)))?
         {
-            INTERRUPTED.store(false, Ordering::Relaxed);
             match entry.trim() {
                 "" => {}
                 "/exit" | "/quit" => break,
                 "/clear" => self.messages.clone_from(&opening),
-                _ => self.answer(entry).or_else(report_if_recoverable)?,
+                word if word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic)) => {
+                    log::error!("there is no command {word}; the commands are /clear and /exit");
+                }
+                _ => self.answer(entry).map(drop).or_else(report_if_recoverable)?,
             }
         }
         Ok(())
@@ -136,11 +152,12 @@ fn read_entry(editor: &mut DefaultEditor) -> Result<Option<String>> {
     }
 }
 
-/// Prints an answer as it comes, and then the speed line.
-fn show(mut reply: Reply<'_>) -> Result<String> {
+/// Prints an answer as it comes, and then the speed line. Returns the text, and whether it was stopped.
+fn show(mut reply: Reply<'_>) -> Result<(String, bool)> {
     let (mut out, mut answer) = (io::stdout(), String::new());
+    ANSWERING.store(true, Ordering::Relaxed);
     loop {
-        if INTERRUPTED.load(Ordering::Relaxed) {
+        if !ANSWERING.load(Ordering::Relaxed) {
             reply.cancel();
         }
         match reply.next_within(INTERRUPT_POLL) {
@@ -154,9 +171,10 @@ fn show(mut reply: Reply<'_>) -> Result<String> {
             Poll::Pending => {}
         }
     }
+    ANSWERING.store(false, Ordering::Relaxed);
     writeln!(out)?;
     if let Some(summary) = reply.summary() {
         log::info!("[{summary}]");
     }
-    Ok(answer)
+    Ok((answer, reply.summary().is_some_and(|summary| summary.finish == Finish::Cancelled)))
 }

@@ -12,8 +12,7 @@ use super::{Error, Result, Wanted};
 const PREFERRED_TAGS: [&str; 11] =
     ["pq2_0", "q2_0_g64", "q2_g64", "q2_0", "ptq1_0", "q1_0", "tq2_0", "tq1_0", "q4_k_m", "q8_0", "q4_0"];
 const UNQUANTISED_TAGS: [&str; 3] = ["f16", "bf16", "f32"];
-const SAFETENSORS_COMPANIONS: [&str; 7] = [
-    "config.json",
+const SAFETENSORS_COMPANIONS: [&str; 6] = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -25,7 +24,7 @@ const SAFETENSORS_COMPANIONS: [&str; 7] = [
 #[derive(Debug, PartialEq, Eq)]
 pub enum Choice<'a> {
     Gguf(&'a str),
-    /// The weights come last, so a folder that has them is complete.
+    /// `config.json` comes last, so a folder that has it is complete.
     Safetensors(Vec<&'a str>),
 }
 
@@ -80,6 +79,12 @@ fn is_gguf_model(path: &str) -> bool {
     name.ends_with(".gguf") && !is_companion
 }
 
+/// Whether `tag` ends the name. One that only has it as a part, as `PQ2_0-MTP-Q8_0` has `PQ2_0`, may
+/// be more than was asked for.
+pub fn ends_in(path: &str, tag: &str) -> bool {
+    tag_match(path, &tag.to_lowercase()) == Some(0)
+}
+
 /// 0 if the name ends in `tag`, 1 if it has it as a part elsewhere.
 fn tag_match(path: &str, tag: &str) -> Option<usize> {
     let path = path.to_lowercase();
@@ -102,7 +107,7 @@ fn safetensors<'a>(paths: &[&'a str]) -> Option<Choice<'a>> {
     let weights = paths.iter().copied().filter(is_weights);
     let companions = SAFETENSORS_COMPANIONS.into_iter().filter(|name| paths.contains(name));
     (paths.contains(&"config.json") && paths.iter().any(is_weights))
-        .then(|| Choice::Safetensors(companions.chain(weights).collect()))
+        .then(|| Choice::Safetensors(companions.chain(weights).chain(["config.json"]).collect()))
 }
 
 #[cfg(test)]
@@ -153,7 +158,7 @@ mod tests {
             "vocab.json",
         ];
         let choice = choose(&paths, &Wanted::parse("o/r").unwrap()).unwrap();
-        assert_eq!(choice.files(), ["config.json", "tokenizer.json", "model.safetensors"]);
+        assert_eq!(choice.files(), ["tokenizer.json", "model.safetensors", "config.json"]);
         assert!(
             choose(&paths, &Wanted::parse("o/r:Q8_0").unwrap())
                 .unwrap_err()

@@ -77,6 +77,7 @@ impl Download<'_> {
                     fruitless_tries += 1;
                     std::thread::sleep(Duration::from_millis(500) * fruitless_tries);
                 }
+                Err(Error::Unreachable(cause)) => return Err(Error::BrokenOff(cause)),
                 outcome => outcome?,
             }
         }

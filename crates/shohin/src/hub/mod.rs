@@ -26,8 +26,10 @@ pub enum Error {
         "the hub refused {repo} (HTTP {status}); check the name, and set HF_TOKEN if it is private or gated"
     )]
     Refused { repo: String, status: u16 },
-    #[error("cannot reach the hub ({0}); check the network and HF_ENDPOINT, then run again to resume")]
+    #[error("cannot reach the hub ({0}); check the network and HF_ENDPOINT")]
     Unreachable(String),
+    #[error("the download broke off ({0}); run again to resume")]
+    BrokenOff(String),
     #[error(
         "downloads need AVX2 and ADX, or Arm's crypto extensions; fetch the model another way and use -m"
     )]
@@ -56,6 +58,7 @@ impl Error {
         match self {
             Self::Refused { repo, status } => Some(format!("the hub refused {repo} (HTTP {status})")),
             Self::Unreachable(cause) => Some(format!("cannot reach the hub ({cause})")),
+            Self::BrokenOff(cause) => Some(format!("the download broke off ({cause})")),
             Self::NoTls => Some("this processor cannot make downloads".to_owned()),
             Self::NotCached(name) => Some(format!("{name} is not in the cache")),
             _ => None,
@@ -94,38 +97,43 @@ impl Hub {
     /// The path of a GGUF file, or of a folder of safetensors.
     pub fn fetch(&self, wanted: &Wanted) -> Result<PathBuf> {
         let cache = RepoCache::new(&wanted.repo);
-        let Some(client) = &self.client else {
-            return cache.find(wanted).ok_or_else(|| Error::NotCached(wanted.to_string()));
-        };
-        let listing = match client.list(&wanted.repo) {
-            Ok(listing) => listing,
-            Err(error) => {
-                let (Some(why), Some(path)) = (error.unavailability(), cache.find(wanted)) else {
-                    return Err(error);
-                };
+        let path = match &self.client {
+            None => cache.find(wanted).ok_or_else(|| Error::NotCached(wanted.to_string()))?,
+            Some(client) => fetch_latest(client, &cache, wanted).or_else(|error| {
+                let (why, path) = error.unavailability().zip(cache.find(wanted)).ok_or(error)?;
                 log::warn!("{why}, so using the cached copy");
-                return Ok(path);
-            }
+                Ok(path)
+            })?,
         };
-        let paths: Vec<_> = listing.files.iter().map(|file| file.path.as_str()).collect();
-        let choice = choice::choose(&paths, wanted)?;
-        for file in
-            choice.files().iter().filter_map(|&path| listing.files.iter().find(|file| file.path == path))
-        {
-            download::fetch_file(client, &cache, &listing, file)?;
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if wanted.file.is_none() && wanted.tag.as_ref().is_some_and(|tag| !choice::ends_in(&name, tag)) {
+            log::warn!("no file's name ends in the tag of {wanted}, so using {name}");
         }
-        cache.set_main(&listing.commit)?;
-        Ok(choice.path_in(&cache.snapshot(&listing.commit)))
+        Ok(path)
     }
 
     /// The model for those who name none, with its repository's name.
     pub fn fetch_default(&self) -> Result<(PathBuf, Wanted)> {
         let fetch = |name| Wanted::parse(name).and_then(|wanted| Ok((self.fetch(&wanted)?, wanted)));
         fetch(DEFAULT_MODEL).or_else(|error| {
-            log::warn!("{}, so using {SUBSTITUTE_MODEL} instead", error.unavailability().ok_or(error)?);
+            // A download that broke off is better resumed than replaced.
+            let why = error.unavailability().filter(|_| !matches!(error, Error::BrokenOff(_)));
+            log::warn!("{}, so using {SUBSTITUTE_MODEL} instead", why.ok_or(error)?);
             fetch(SUBSTITUTE_MODEL)
         })
     }
+}
+
+fn fetch_latest(client: &Client, cache: &RepoCache, wanted: &Wanted) -> Result<PathBuf> {
+    let listing = client.list(&wanted.repo)?;
+    let paths: Vec<_> = listing.files.iter().map(|file| file.path.as_str()).collect();
+    let choice = choice::choose(&paths, wanted)?;
+    for file in choice.files().iter().filter_map(|&path| listing.files.iter().find(|file| file.path == path))
+    {
+        download::fetch_file(client, cache, &listing, file)?;
+    }
+    cache.set_main(&listing.commit)?;
+    Ok(choice.path_in(&cache.snapshot(&listing.commit)))
 }
 
 /// An environment variable that is set to something.

@@ -63,6 +63,9 @@ fn tensors_that_are_wrong() {
 fn weights_that_overflow_give_an_error_and_not_noise() {
     let huge = 3e38f32.to_le_bytes().repeat(256);
     assert_refused(|file| file.tensor("blk.0.ffn_norm.weight").data = huge, &["not finite"]);
+    // Here every value is finite, and only the sum of their squares is not.
+    let large = 1e12f32.to_le_bytes().repeat(256);
+    assert_refused(|file| file.tensor("blk.1.ffn_norm.weight").data = large, &["not finite"]);
 }
 
 #[test]
@@ -80,6 +83,7 @@ fn what_is_not_implemented() {
     assert_refused(set("general.architecture", "mamba"), &["mamba", "qwen3 or llama"]);
     assert_refused(set("prism.hadamard.block_size", 512), &["prism.hadamard.block_size", "rotated"]);
     assert_refused(set("qwen3.rope.scaling.type", "longrope"), &["longrope"]);
+    assert_refused(set("qwen3.attention.sliding_window", 64), &["sliding_window is 64"]);
     assert_refused(set("tokenizer.ggml.pre", "falcon"), &["falcon"]);
     assert_refused(set("tokenizer.ggml.model", "bert"), &["bert"]);
 }

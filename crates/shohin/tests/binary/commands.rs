@@ -71,12 +71,13 @@ fn bad_settings_are_named() {
 
 #[test]
 fn a_chat_remembers_until_cleared_and_outlives_a_turn_that_is_too_long() {
-    let input = format!("one\n{}\ntwo\n/clear\none\n/exit\nnever read\n", "x".repeat(600));
+    let input = format!("one\n{}\ntwo\n/clear\n/claer\none\n/exit\nnever read\n", "x".repeat(600));
     let outcome = Sandbox::new().run_with_input(&format!("{RUN} -cnv -n 3 -l 65+100"), input.as_bytes());
     assert_eq!((outcome.code, outcome.stdout.as_str()), (Some(0), "AAA\nAAA\nAAA\n"));
     let turns: Vec<_> = outcome.stderr.lines().filter(|line| line.starts_with(['[', 'e'])).collect();
     assert!(turns[0].contains("prompt: 22 tokens") && turns[1].contains("/clear"), "{turns:?}");
-    assert!(turns[2].contains("(24 more reused)") && turns[3].contains("(21 more reused)"), "{turns:?}");
+    assert!(turns[2].contains("(24 more reused)") && turns[4].contains("(21 more reused)"), "{turns:?}");
+    assert!(turns[3].contains("no command /claer"), "{turns:?}");
 }
 
 #[cfg(unix)]

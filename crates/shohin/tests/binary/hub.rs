@@ -86,6 +86,7 @@ fn tags_and_exact_names_choose_the_file() {
             .ends_with("-F16.gguf\n")
     );
     sandbox.assert_refused(&format!("pull {BONSAI}:Q4_K_M"), &["Q4_K_M", "choose one of", FILE]);
+    assert!(sandbox.succeed(&format!("pull {BONSAI}:1.7B")).stderr.contains("no file's name ends in"));
     sandbox.assert_refused("pull ../outside", &["OWNER/REPO"]);
 }
 
@@ -93,13 +94,23 @@ fn tags_and_exact_names_choose_the_file() {
 fn a_cut_download_resumes_at_once_and_in_a_later_run() {
     let (hub, sandbox) = bonsai_hub();
     hub.state().cuts = vec![1000, 2000, 0, 0, 0];
-    sandbox.assert_refused(&format!("pull {BONSAI}"), &["run again to resume"]);
+    sandbox.assert_refused("pull", &["run again to resume"]);
     assert_eq!(offsets(&hub), [0, 1000, 3000, 3000, 3000]);
     sandbox.assert_refused(&format!("pull {BONSAI} --offline"), &["not in the cache"]);
 
     assert!(sandbox.succeed(&format!("pull {BONSAI}")).stderr.contains("resuming"));
     assert_eq!(offsets(&hub), [3000]);
     assert!(fs::read(blob(&sandbox)).unwrap() == model());
+}
+
+#[test]
+fn an_update_that_breaks_off_leaves_the_cached_copy_in_use() {
+    let (hub, sandbox) = bonsai_hub();
+    let old = cached(&sandbox, &format!("snapshots/{}/{FILE}", "a".repeat(40)));
+    sandbox.write(&old, "an earlier version");
+    hub.state().cuts = vec![0, 0, 0];
+    let outcome = sandbox.succeed("pull");
+    assert!(outcome.stdout.trim() == old.to_str().unwrap() && outcome.stderr.contains("the cached copy"));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use clap::ValueEnum;
 
 use self::report::Row;
 use self::trial::Trial;
-use super::model_args::ModelArgs;
+use super::model_args::{ModelArgs, thread_count};
 use crate::loading;
 
 #[derive(clap::Args)]
@@ -79,11 +79,7 @@ pub fn main(args: &Args) -> Result<()> {
 
     let mut rows = Vec::new();
     for &threads in &args.threads {
-        let threads = usize::try_from(threads)
-            .ok()
-            .filter(|&threads| threads > 0)
-            .unwrap_or_else(shohin_cpu::default_threads);
-        let mut loaded = args.model.load(&source, threads as i64, 0)?;
+        let mut loaded = args.model.load(&source, threads, 0)?;
         for (trial, timings) in
             trials.iter().zip(trial::time_all(&mut *loaded.model, &trials, args.repetitions)?)
         {
@@ -91,7 +87,7 @@ pub fn main(args: &Args) -> Result<()> {
                 &source.path,
                 loading::packing(&loaded.file),
                 loaded.model.info(),
-                threads,
+                thread_count(threads),
                 *trial,
                 timings,
             ));
