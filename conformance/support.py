@@ -54,7 +54,15 @@ def save(writer: Any) -> None:
 
 def llama_cpp_logprobs(model: Path, count: int) -> Any:
     """The first tokens of the text, and llama.cpp's ten likeliest after each."""
-    command = [sys.executable, str(SHARED / "tools/peer.py"), "logprobs", str(model), str(TEXT), "-n", str(count)]
+    command = [
+        sys.executable,
+        str(SHARED / "tools/peer.py"),
+        "logprobs",
+        str(model),
+        str(TEXT),
+        "-n",
+        str(count),
+    ]
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
 
 

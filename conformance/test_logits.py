@@ -20,21 +20,36 @@ def gap(model, *flags, count=64):
     with serve(*(flags or ("-m", model))) as server:
         ours = server.logprobs(peer["tokens"], 100)
     rows = zip(ours, peer["top"], strict=True)
-    mean = np.mean([abs(row[int(token)] - value) for row, top in rows for token, value in list(top.items())[:3]])
+    mean = np.mean(
+        [abs(row[int(token)] - value) for row, top in rows for token, value in list(top.items())[:3]]
+    )
     print(f"{model.name} {' '.join(flags)}: mean gap {mean:.5f}")
     return mean
 
 
 @pytest.mark.parametrize("packing", ["q1_0", "q2_0", "q2_0_g128", "pq2_0", "ptq1_0"])
 def test_the_twin_answers_in_english(packing):
-    command = [BINARY, "run", "-m", twin(packing), "-p", "What is the capital of France?", "--temp", "0", "-n", "20"]
+    command = [
+        BINARY,
+        "run",
+        "-m",
+        twin(packing),
+        "-p",
+        "What is the capital of France?",
+        "--temp",
+        "0",
+        "-n",
+        "20",
+    ]
     assert "capital of France is Paris" in subprocess.check_output(command, text=True)
 
 
 def test_the_ternary_packings_give_equal_bits():
     def logprobs(packing):
         with serve("-m", twin(packing)) as server:
-            answer = server.post("/completion", prompt=TEXT.read_text()[:300], n_predict=12, n_probs=1000, seed=1)
+            answer = server.post(
+                "/completion", prompt=TEXT.read_text()[:300], n_predict=12, n_probs=1000, seed=1
+            )
         return answer["completion_probabilities"]
 
     expected = logprobs("q2_0")
@@ -61,7 +76,9 @@ def test_smollms_safetensors_give_the_bits_of_its_gguf(kind):
             body = {"messages": messages, "max_tokens": 8, "seed": 1, "logprobs": True, "top_logprobs": 20}
             return server.post("/v1/chat/completions", **body)["choices"]
 
-    assert logprobs("-hf", SMOLLM, "--weight-type", kind) == logprobs("-m", stand_in("plain", "135M", "--type", kind))
+    assert logprobs("-hf", SMOLLM, "--weight-type", kind) == logprobs(
+        "-m", stand_in("plain", "135M", "--type", kind)
+    )
 
 
 @pytest.mark.parametrize("packing", ["q1_0", "q2_0", "tq2_0"])
@@ -93,7 +110,10 @@ def test_float_qwen3_with_yarn_agrees(float_qwen3):
     [("BF16", 32), ("Q4_1", 3), ("Q4_K", 15), ("Q5_K", 17), ("Q6_K", 18), ("TQ1_0", 36), ("TQ2_0", 37)],
 )
 def test_what_llama_cpp_quantises_agrees(float_qwen3, kind, file_type):
-    path, settings = float_qwen3.with_name(f"tiny-{kind}.gguf"), llama_cpp.llama_model_quantize_default_params()
+    path, settings = (
+        float_qwen3.with_name(f"tiny-{kind}.gguf"),
+        llama_cpp.llama_model_quantize_default_params(),
+    )
     settings.ftype = file_type
     assert llama_cpp.llama_model_quantize(bytes(float_qwen3), bytes(path), ctypes.byref(settings)) == 0
     assert f"  {kind} (type" in subprocess.check_output([BINARY, "inspect", path], text=True)

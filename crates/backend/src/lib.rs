@@ -11,6 +11,9 @@ use shohin_formats::Tensor;
 /// The tokens in one page of the KV cache. Pages start at multiples of this position.
 pub const PAGE_TOKENS: usize = 128;
 
+/// The rows of a matrix that [`Backend::project_groups`] takes or leaves together.
+pub const GROUP_ROWS: usize = 16;
+
 /// A result whose error comes from a back end.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -48,6 +51,11 @@ impl AttentionShape {
     pub const fn kv_bytes_per_token(&self) -> usize {
         self.layers * self.kv_heads * self.head_size * 2 * size_of::<u16>()
     }
+
+    /// The size of a page.
+    pub const fn page_bytes(&self) -> usize {
+        PAGE_TOKENS * self.kv_bytes_per_token()
+    }
 }
 
 /// Which two elements of a head turn together under rotary position embedding.
@@ -67,15 +75,27 @@ pub struct Norm<B: Backend> {
     pub epsilon: f32,
 }
 
-/// The rows of a step that continue one sequence.
-#[derive(Clone, Debug)]
-pub struct Segment {
+/// The rows of a step that continue one sequence, and that sequence's pages.
+pub struct Segment<'a, B: Backend> {
     /// Their place in the step's buffers.
     pub rows: Range<usize>,
     /// The position of the first in its sequence.
     pub position: usize,
-    /// The sequence's pages in order, as indices into the page store. They reach past the last row.
-    pub pages: Vec<usize>,
+    /// The pages before the one that holds `position`. Other sequences may be reading them too.
+    pub earlier_pages: Vec<&'a B::Page>,
+    /// The pages that the rows fall in.
+    pub open_pages: Vec<&'a mut B::Page>,
+}
+
+impl<B: Backend> Segment<'_, B> {
+    /// The page that holds `position`.
+    pub fn page_at(&self, position: usize) -> &B::Page {
+        let index = position / PAGE_TOKENS;
+        match index.checked_sub(self.earlier_pages.len()) {
+            None => self.earlier_pages[index],
+            Some(index) => self.open_pages[index],
+        }
+    }
 }
 
 /// One layer's attention for one step.
@@ -84,8 +104,6 @@ pub struct Attention<'a, B: Backend> {
     pub shape: AttentionShape,
     /// Which layer of each page to use.
     pub layer: usize,
-    /// The step's rows, in order and without gaps.
-    pub segments: &'a [Segment],
     /// Rotated queries.
     pub queries: &'a B::Buffer,
     /// Rotated keys.
@@ -113,7 +131,7 @@ pub trait Backend: Sized + Send + 'static {
     /// Rows of `f32`.
     type Buffer: Send;
     /// Keys and values of [`PAGE_TOKENS`] tokens in every layer.
-    type Page: Send;
+    type Page: Send + Sync + 'static;
 
     /// The device and the kernels in use, for the log.
     fn describe(&self) -> String;
@@ -129,6 +147,9 @@ pub trait Backend: Sized + Send + 'static {
 
     /// A page with no tokens in it.
     fn new_page(&mut self, shape: AttentionShape) -> Result<Self::Page>;
+
+    /// A new page with the first `tokens` tokens of `page`.
+    fn copy_page(&mut self, shape: AttentionShape, page: &Self::Page, tokens: usize) -> Result<Self::Page>;
 
     /// Replaces a buffer's contents with whole rows.
     fn write(&mut self, values: &[f32], out: &mut Self::Buffer);
@@ -150,6 +171,16 @@ pub trait Backend: Sized + Send + 'static {
         &mut self,
         input: &Self::Buffer,
         products: [(&Self::Matrix, &mut Self::Buffer); N],
+    );
+
+    /// As [`project`](Self::project), for some groups of [`GROUP_ROWS`] rows, in rising order. The other
+    /// outputs are negative infinity.
+    fn project_groups(
+        &mut self,
+        input: &Self::Buffer,
+        matrix: &Self::Matrix,
+        groups: &[usize],
+        out: &mut Self::Buffer,
     );
 
     /// `sum += matrix · input`.
@@ -175,9 +206,14 @@ pub trait Backend: Sized + Send + 'static {
         turns: &Self::Buffer,
     );
 
-    /// Stores the step's keys and values in `pages`, then lets each row attend, causally, to what
-    /// is stored there.
-    fn attend(&mut self, attention: &Attention<'_, Self>, pages: &mut [Self::Page], out: &mut Self::Buffer);
+    /// Stores the step's keys and values in the open pages, then lets each row attend, causally, to what
+    /// is stored. The segments cover the step's rows in order.
+    fn attend(
+        &mut self,
+        attention: &Attention<'_, Self>,
+        segments: &mut [Segment<'_, Self>],
+        out: &mut Self::Buffer,
+    );
 
     /// Times the device, streaming these very matrices.
     fn measure_limits(&mut self, matrices: &[&Self::Matrix]) -> Limits;

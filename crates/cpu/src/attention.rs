@@ -10,6 +10,7 @@ use crate::isa::Tier;
 use crate::kernels::attend::{Attend, Query, Store, head_len};
 use crate::memory::Block;
 use crate::pool::Pool;
+use crate::simd::LANES;
 
 /// Queries that take turns at a page while it is in the cache.
 const BLOCK_QUERIES: usize = 32;
@@ -19,7 +20,17 @@ pub struct Page(Block);
 
 impl Page {
     pub(crate) fn new(shape: AttentionShape) -> Result<Self> {
-        Block::new(PAGE_TOKENS * shape.kv_bytes_per_token()).map(Self)
+        Block::new(shape.page_bytes()).map(Self)
+    }
+
+    /// The rest of the copy stays untouched, and so takes no memory.
+    pub(crate) fn copy(&self, shape: AttentionShape, tokens: usize) -> Result<Self> {
+        let mut copy = Self::new(shape)?;
+        let (half, used) = (head_len(shape.head_size) / 2, tokens.next_multiple_of(LANES) * shape.head_size);
+        for (to, from) in copy.0.as_mut_slice::<u16>().chunks_mut(half).zip(self.0.as_slice().chunks(half)) {
+            to[..used].copy_from_slice(&from[..used]);
+        }
+        Ok(copy)
     }
 }
 
@@ -30,15 +41,15 @@ fn head_range(attention: &Attention<'_, Cpu>, kv_head: usize) -> Range<usize> {
     start..start + len
 }
 
-pub fn store(tier: Tier, pool: &mut Pool, attention: &Attention<'_, Cpu>, pages: &mut [Page]) {
+pub fn store(tier: Tier, pool: &mut Pool, attention: &Attention<'_, Cpu>, segments: &mut [Segment<'_, Cpu>]) {
     let head_size = attention.shape.head_size;
-    let pages = &*pages;
+    let segments = &*segments;
     pool.split(attention.shape.kv_heads, 1, |kv_heads| {
         for kv_head in kv_heads {
-            for segment in attention.segments {
+            for segment in segments {
                 for (row, position) in segment.rows.clone().zip(segment.position..) {
-                    let page = &pages[segment.pages[position / PAGE_TOKENS]];
-                    // SAFETY: we hold the pages exclusively, and the pool gives each head to one thread.
+                    let page = &segment.open_pages[position / PAGE_TOKENS - segment.earlier_pages.len()];
+                    // SAFETY: we hold the open pages exclusively, and the pool gives each head to one thread.
                     let head = unsafe { page.0.part_mut(head_range(attention, kv_head)) };
                     let [key, value] = [attention.keys, attention.values]
                         .map(|all| &all.row(row)[kv_head * head_size..][..head_size]);
@@ -49,14 +60,19 @@ pub fn store(tier: Tier, pool: &mut Pool, attention: &Attention<'_, Cpu>, pages:
     });
 }
 
-pub fn attend(tier: Tier, pool: &mut Pool, attention: &Attention<'_, Cpu>, pages: &[Page], out: &mut Buffer) {
+pub fn attend(
+    tier: Tier,
+    pool: &mut Pool,
+    attention: &Attention<'_, Cpu>,
+    segments: &[Segment<'_, Cpu>],
+    out: &mut Buffer,
+) {
     let AttentionShape { heads, kv_heads, .. } = attention.shape;
-    let covered =
-        attention.segments.iter().try_fold(0, |row, next| (next.rows.start == row).then_some(next.rows.end));
+    let covered = segments.iter().try_fold(0, |row, next| (next.rows.start == row).then_some(next.rows.end));
     assert!(covered == Some(attention.queries.rows()) && out.width() == attention.queries.width());
 
     // A segment's queries for one KV head are numbered row by row.
-    let blocks = attention.segments.iter().flat_map(|segment| {
+    let blocks = segments.iter().flat_map(|segment| {
         let queries = segment.rows.len() * (heads / kv_heads);
         (0..queries)
             .step_by(BLOCK_QUERIES)
@@ -70,14 +86,14 @@ pub fn attend(tier: Tier, pool: &mut Pool, attention: &Attention<'_, Cpu>, pages
         {
             let block = QueryBlock { attention, segment, kv_head: unit / blocks_per_head, queries };
             // SAFETY: the pool gives each block to one thread, and no two blocks have a query in common.
-            unsafe { block.attend(tier, pages, out) };
+            unsafe { block.attend(tier, out) };
         }
     });
 }
 
 struct QueryBlock<'a> {
     attention: &'a Attention<'a, Cpu>,
-    segment: &'a Segment,
+    segment: &'a Segment<'a, Cpu>,
     kv_head: usize,
     queries: Range<usize>,
 }
@@ -85,7 +101,7 @@ struct QueryBlock<'a> {
 impl QueryBlock<'_> {
     /// # Safety
     /// Nothing else may use these queries' parts of `out` meanwhile.
-    unsafe fn attend(self, tier: Tier, pages: &[Page], out: SharedRows<'_>) {
+    unsafe fn attend(self, tier: Tier, out: SharedRows<'_>) {
         let Self { attention, segment, kv_head, queries: numbers } = self;
         let AttentionShape { heads, kv_heads, head_size, .. } = attention.shape;
         let group = heads / kv_heads;
@@ -102,9 +118,9 @@ impl QueryBlock<'_> {
             });
         }
         let last_position = segment.position + (numbers.end - 1) / group;
-        for (index, &page) in segment.pages[..=last_position / PAGE_TOKENS].iter().enumerate() {
-            let head = &pages[page].0.as_slice()[head_range(attention, kv_head)];
-            tier.run(Attend { queries, head, page_start: index * PAGE_TOKENS });
+        for page_start in (0..=last_position).step_by(PAGE_TOKENS) {
+            let head = &segment.page_at(page_start).0.as_slice()[head_range(attention, kv_head)];
+            tier.run(Attend { queries, head, page_start });
         }
         queries.iter_mut().for_each(Query::finish);
     }

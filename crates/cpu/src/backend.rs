@@ -1,6 +1,8 @@
 //! The [`Backend`] operations on the CPU.
 
-use shohin_backend::{Attention, AttentionShape, Backend, Error, Limits, Norm, Result, RotaryPairs};
+use shohin_backend::{
+    Attention, AttentionShape, Backend, Error, GROUP_ROWS, Limits, Norm, Result, RotaryPairs, Segment,
+};
 use shohin_formats::Tensor;
 
 use crate::attention::{self, Page};
@@ -9,11 +11,12 @@ use crate::isa::{Isa, Tier};
 use crate::kernels::norm::RmsNorm;
 use crate::kernels::product::{Finish, Target};
 use crate::kernels::rotate::Rotate;
-use crate::layout::Layout;
+use crate::layout::{BAND_STRIPS, Layout};
 use crate::matmul::{Multiplier, Outputs};
 use crate::matrix::Matrix;
 use crate::memory::Arena;
 use crate::pool::Pool;
+use crate::simd::LANES;
 use crate::{limits, repack};
 
 const MAX_THREADS: usize = 1024;
@@ -51,14 +54,17 @@ impl Cpu {
         let pool = Pool::new(threads).map_err(|error| {
             Error::Unavailable(format!("cannot start {threads} threads ({error}); use fewer"))
         })?;
-        Ok(Self {
-            isa,
-            tier,
-            pool,
-            arena: Arena::default(),
-            multiplier: Multiplier::new()?,
-            reported_unmerged_scales: false,
-        })
+        Self::with_pool(isa, tier, pool)
+    }
+
+    /// A back end for another model, on the same threads. Two sets would spin against each other.
+    pub fn sibling(&self) -> Result<Self> {
+        Self::with_pool(self.isa, self.tier, self.pool.clone())
+    }
+
+    fn with_pool(isa: Isa, tier: Tier, pool: Pool) -> Result<Self> {
+        let (arena, multiplier) = (Arena::default(), Multiplier::new()?);
+        Ok(Self { isa, tier, pool, arena, multiplier, reported_unmerged_scales: false })
     }
 
     /// The kernels in use.
@@ -87,7 +93,7 @@ impl Cpu {
 
 fn target<'a>(matrix: &'a Matrix, input: &Buffer, out: &'a mut Buffer, finish: Finish) -> Target<'a> {
     assert_eq!(out.width(), matrix.rows);
-    Target { matrix, out: out.share(input.rows()), finish }
+    Target { matrix, strips: None, out: out.share(input.rows()), finish }
 }
 
 impl Backend for Cpu {
@@ -123,6 +129,10 @@ impl Backend for Cpu {
 
     fn new_page(&mut self, shape: AttentionShape) -> Result<Page> {
         Page::new(shape)
+    }
+
+    fn copy_page(&mut self, shape: AttentionShape, page: &Page, tokens: usize) -> Result<Page> {
+        page.copy(shape, tokens)
     }
 
     fn write(&mut self, values: &[f32], out: &mut Buffer) {
@@ -164,6 +174,17 @@ impl Backend for Cpu {
         self.multiply(input, &targets, Outputs::Separate);
     }
 
+    fn project_groups(&mut self, input: &Buffer, matrix: &Matrix, groups: &[usize], out: &mut Buffer) {
+        const { assert!(GROUP_ROWS == LANES) };
+        assert!(groups.is_sorted_by(|a, b| a < b));
+        out.rows_mut(input.rows()).for_each(|row| row.fill(f32::NEG_INFINITY));
+        // The last strip is done again to fill its band, by the thread that has it anyway.
+        let mut strips = groups.to_vec();
+        strips.resize(groups.len().next_multiple_of(BAND_STRIPS), groups.last().copied().unwrap_or(0));
+        let target = Target { strips: Some(&strips), ..target(matrix, input, out, Finish::Store) };
+        self.multiply(input, &[target], Outputs::Separate);
+    }
+
     fn project_add(&mut self, input: &Buffer, matrix: &Matrix, sum: &mut Buffer) {
         assert_eq!(sum.rows(), input.rows());
         self.multiply(input, &[target(matrix, input, sum, Finish::Add)], Outputs::Separate);
@@ -198,9 +219,14 @@ impl Backend for Cpu {
         });
     }
 
-    fn attend(&mut self, attention: &Attention<'_, Self>, pages: &mut [Page], out: &mut Buffer) {
-        attention::store(self.tier, &mut self.pool, attention, pages);
-        attention::attend(self.tier, &mut self.pool, attention, pages, out);
+    fn attend(
+        &mut self,
+        attention: &Attention<'_, Self>,
+        segments: &mut [Segment<'_, Self>],
+        out: &mut Buffer,
+    ) {
+        attention::store(self.tier, &mut self.pool, attention, segments);
+        attention::attend(self.tier, &mut self.pool, attention, segments, out);
     }
 
     fn measure_limits(&mut self, matrices: &[&Matrix]) -> Limits {

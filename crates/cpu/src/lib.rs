@@ -19,9 +19,11 @@ mod matmul;
 mod matrix;
 mod memory;
 mod pool;
+mod ram;
 mod repack;
 mod simd;
 
 pub use backend::Cpu;
 pub use cores::default_threads;
 pub use isa::Isa;
+pub use ram::available_memory;

@@ -84,19 +84,19 @@ impl Multiplier {
         let records = self.records.as_slice();
         let (tokens, band_bytes) = (input.rows(), targets[0].matrix.band_bytes());
         let units = match outputs {
-            Outputs::Separate => targets.iter().map(|target| target.matrix.bands()).sum(),
-            Outputs::Common => targets[0].matrix.bands(),
+            Outputs::Separate => targets.iter().map(|target| target.bands()).sum(),
+            Outputs::Common => targets[0].bands(),
         };
         // Up to four tokens go through the weights in one pass, which wants the longest streams.
         let block_bands = if tokens <= 4 { units } else { (CACHED_WEIGHT_BYTES / band_bytes).max(1) };
         let multiply_block = |block: Range<usize>| {
             let mut first = 0;
             for &target in targets {
-                let own = |band: usize| band.saturating_sub(first).min(target.matrix.bands());
+                let own = |band: usize| band.saturating_sub(first).min(target.bands());
                 // SAFETY: the pool gives each unit to one thread, and a unit is one band of an output.
                 tier.run(unsafe { Product::new(target, own(block.start)..own(block.end), input, records) });
                 if let Outputs::Separate = outputs {
-                    first += target.matrix.bands();
+                    first += target.bands();
                 }
             }
         };

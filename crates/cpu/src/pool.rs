@@ -7,9 +7,9 @@
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,11 @@ const SPINS_BEFORE_YIELDING: usize = 256;
 
 type Job<'a> = &'a (dyn Fn(Range<usize>) + Sync);
 
-pub struct Pool {
+/// Clones share the threads, and take turns at them.
+#[derive(Clone)]
+pub struct Pool(Arc<Mutex<Crew>>);
+
+struct Crew {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
 }
@@ -50,30 +54,41 @@ impl Pool {
             panicked: AtomicBool::new(false),
             closing: AtomicBool::new(false),
         });
-        let mut pool = Self { board, workers: Vec::new() };
+        let mut crew = Crew { board, workers: Vec::new() };
         for index in 1..threads {
-            let board = pool.board.clone();
-            pool.workers.push(
+            let board = crew.board.clone();
+            crew.workers.push(
                 thread::Builder::new().name(format!("shohin-cpu-{index}")).spawn(move || board.serve())?,
             );
         }
-        Ok(pool)
+        Ok(Self(Arc::new(Mutex::new(crew))))
     }
 
     pub fn threads(&self) -> usize {
-        self.board.threads
+        self.crew().board.threads
     }
 
     /// Calls `job` on ranges that together cover `0..units` once, and returns when all are done.
     /// Ranges shrink as the work runs out, down to `least_claim` units, so threads finish together.
     pub fn split(&mut self, units: usize, least_claim: usize, job: impl Fn(Range<usize>) + Sync) {
-        if units <= least_claim || self.workers.is_empty() {
+        if units <= least_claim { job(0..units) } else { self.crew().split(units, least_claim, &job) }
+    }
+
+    /// A job that panicked has still ended, and left nothing half done.
+    fn crew(&self) -> MutexGuard<'_, Crew> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Crew {
+    fn split(&mut self, units: usize, least_claim: usize, job: Job<'_>) {
+        if self.workers.is_empty() {
             return job(0..units);
         }
         let board = &*self.board;
         // SAFETY: the last job is finished, and `&mut self` keeps others from posting. The reference
         // does not outlive `job`: it is used only under a claim, and we wait for every claim below.
-        unsafe { *board.job.get() = (std::mem::transmute::<Job<'_>, Job<'static>>(&job), units) };
+        unsafe { *board.job.get() = (std::mem::transmute::<Job<'_>, Job<'static>>(job), units) };
         board.least_claim.store(least_claim.max(1), Relaxed);
         board.unfinished.store(units, Relaxed);
         board.unclaimed.store(units, Release);
@@ -95,7 +110,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for Crew {
     fn drop(&mut self) {
         self.board.closing.store(true, Release);
         self.wake_workers();

@@ -1,6 +1,6 @@
 //! Every matrix kernel, on every tier the host has, against the plain formula and to the bit.
 
-use shohin_backend::Backend;
+use shohin_backend::{Backend, GROUP_ROWS};
 use shohin_cpu::{Cpu, Isa};
 use shohin_formats::BlockType::{self, *};
 use shohin_formats::{Tensor, Unpacked};
@@ -95,7 +95,7 @@ fn check(block_type: BlockType, columns: usize, data: &[u8], span: usize, random
         let matrix = cpu.load_matrix(&tensor).unwrap();
         let (mut input, mut out) =
             (cpu.new_buffer(ROWS, columns).unwrap(), cpu.new_buffer(19, ROWS).unwrap());
-        for tokens in [1, 2, 3, 4, 7, 8, 13, 19] {
+        for tokens in [1, 2, 3, 4, 6, 7, 8, 13, 19] {
             cpu.write(&inputs[..tokens * columns], &mut input);
             cpu.project(&input, [(&matrix, &mut out)]);
             for (token, expected) in expected[..tokens].iter().enumerate() {
@@ -106,6 +106,18 @@ fn check(block_type: BlockType, columns: usize, data: &[u8], span: usize, random
                 );
             }
         }
+        let groups = [0, 2, 3, 7, 9];
+        cpu.write(&inputs[..columns], &mut input);
+        cpu.project_groups(&input, &matrix, &groups, &mut out);
+        let kept = |row: usize| {
+            if groups.contains(&(row / GROUP_ROWS)) { expected[0][row] } else { f32::NEG_INFINITY }
+        };
+        assert_eq!(
+            bits(cpu.read(&out, 0)),
+            bits(&Vec::from_iter((0..ROWS).map(kept))),
+            "{block_type} on {isa}"
+        );
+
         cpu.embed(&matrix, &Vec::from_iter(0..ROWS as u32), &mut input);
         for (index, row) in rows().enumerate() {
             assert_eq!(

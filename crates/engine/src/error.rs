@@ -26,10 +26,37 @@ pub enum Error {
         /// How many fit.
         context: usize,
     },
+    /// The tokens would not fit in the KV cache even if they had it to themselves.
+    #[error(
+        "{tokens} tokens need {:.1} MiB of KV cache, and its limit is {:.1} MiB; shorten the request or raise --cache-ram",
+        mebibytes(*needed),
+        mebibytes(*limit)
+    )]
+    MemoryExceeded {
+        /// How many there are.
+        tokens: usize,
+        /// The bytes they take.
+        needed: usize,
+        /// The bytes there are.
+        limit: usize,
+    },
+    /// The queue is full.
+    #[error("{0} requests are running or waiting already; try again shortly, or raise --max-queue")]
+    Busy(usize),
+    /// The drafter was not made for the model; the text says how they differ.
+    #[error("{0}; use a drafter with the model's own tokenizer")]
+    DrafterMismatch(String),
     /// The arithmetic overflowed.
     #[error("the model's output is not finite; its weights are damaged, so download or convert it again")]
     NotFinite,
+    /// A step failed for all the requests in it; the text says why.
+    #[error("{0}")]
+    Step(String),
     /// The engine's thread could not start, or has died.
     #[error("the engine is not running")]
     Stopped,
+}
+
+fn mebibytes(bytes: usize) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
 }

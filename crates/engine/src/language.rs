@@ -88,6 +88,15 @@ impl Language {
         self.tokenizer.as_ref().map_or(&[], |tokenizer| tokenizer.bytes(token))
     }
 
+    /// Some tokens as text, for the log.
+    pub(crate) fn quote(&self, tokens: &[Token]) -> String {
+        let spell = |&token: &Token| match self.bytes(token) {
+            [] => format!("<{token}>").into_bytes(),
+            bytes => bytes.to_vec(),
+        };
+        format!("{:?}", String::from_utf8_lossy(&tokens.iter().flat_map(spell).collect::<Vec<_>>()))
+    }
+
     /// The token that opens every prompt, if the model wants one.
     pub fn opening_token(&self) -> Option<Token> {
         self.opening
@@ -99,7 +108,7 @@ impl Language {
     }
 }
 
-fn read_vocabulary(metadata: &Metadata) -> Result<Option<Vocabulary<'_>>> {
+pub(crate) fn read_vocabulary(metadata: &Metadata) -> Result<Option<Vocabulary<'_>>> {
     match metadata.get("tokenizer.ggml.model")? {
         Some("gpt2") => {}
         None | Some("none" | "no_vocab") => return Ok(None),

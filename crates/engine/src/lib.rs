@@ -1,21 +1,27 @@
-//! Runs models: the forward pass, the KV cache, sampling and generation.
+//! Runs models: the forward pass, the KV cache, sampling, speculation and scheduling.
 //!
 //! [`Blueprint`] checks a model file and loads it onto a back end as a [`Model`], which knows only
-//! tokens and logits. [`Engine`] puts a model on a thread of its own and turns [`Request`]s into
-//! streams of [`Event`]s.
+//! tokens and logits. A [`Scheduler`] takes many [`Request`]s through it together, and turns each into a
+//! stream of [`Event`]s. [`Engine`] puts that on a thread of its own.
 
+mod clock;
 mod engine;
 mod error;
-mod generation;
 mod language;
+mod memory;
 mod model;
 mod request;
 mod sampler;
+mod scheduler;
+mod speculation;
 
-pub use engine::{Engine, Ticket};
+pub use clock::Clock;
+pub use engine::Engine;
 pub use error::{Error, Result};
 pub use language::Language;
-pub use model::{Blueprint, Config, Model, ModelInfo, Sequence, Span};
+pub use model::{Blueprint, Config, KvMeter, Model, ModelInfo, Sequence, Span};
 pub use request::{Event, Finish, GeneratedToken, Request, Summary};
 pub use sampler::{LogProbabilities, Overrides, Sampler, Sampling, log_sum_exp};
+pub use scheduler::{Capacity, Intake, Scheduler, Ticket};
 pub use shohin_text::Token;
+pub use speculation::{DraftLimits, Drafters, check_drafter_vocabulary};

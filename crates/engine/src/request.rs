@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::{Error, LogProbabilities, Sampling, Token};
+use crate::{DraftLimits, Error, LogProbabilities, Sampling, Token};
 
 /// A prompt to continue.
 #[derive(Clone, Debug)]
@@ -20,8 +20,26 @@ pub struct Request {
     pub ignore_end: bool,
     /// With each token, report its log-probability and those of this many of the likeliest.
     pub log_probabilities: Option<usize>,
-    /// Whether what the last request left may be reused. The result is the same either way.
+    /// Whether what other requests have read may be reused. The result is the same either way.
     pub reuse_prefix: bool,
+    /// Bounds on speculation, which changes the result no more than that does.
+    pub drafts: DraftLimits,
+}
+
+impl Request {
+    /// A request with no limits or stop strings.
+    pub fn new(prompt: Vec<Token>, sampling: Sampling) -> Self {
+        Self {
+            prompt,
+            max_tokens: None,
+            sampling,
+            stop: Vec::new(),
+            ignore_end: false,
+            log_probabilities: None,
+            reuse_prefix: true,
+            drafts: DraftLimits::default(),
+        }
+    }
 }
 
 /// A request's events are any number of tokens, and then one of the other two.
@@ -58,6 +76,8 @@ pub enum Finish {
     Length,
     /// It filled the context.
     ContextFull,
+    /// It filled all the memory that the KV cache may take.
+    MemoryFull,
     /// The caller stopped it.
     Cancelled,
 }
@@ -80,6 +100,10 @@ pub struct Summary {
     pub generated_tokens: usize,
     /// The time from the first token to the last.
     pub generation_time: Duration,
+    /// The guessed tokens that the model checked.
+    pub drafted_tokens: usize,
+    /// Those of them that were right.
+    pub accepted_tokens: usize,
 }
 
 impl Summary {
@@ -107,9 +131,13 @@ impl fmt::Display for Summary {
             write!(f, " ({} more reused)", self.reused_tokens)?;
         }
         write!(f, "; answer: {} tokens at {:.1} tokens/s", self.generated_tokens, self.generation_rate())?;
+        if self.drafted_tokens > 0 {
+            write!(f, " ({} of {} drafts accepted)", self.accepted_tokens, self.drafted_tokens)?;
+        }
         match self.finish {
             Finish::Length => write!(f, "; cut off at the token limit"),
             Finish::ContextFull => write!(f, "; cut off because the context is full"),
+            Finish::MemoryFull => write!(f, "; cut off because the KV cache is full (see --cache-ram)"),
             Finish::Cancelled => write!(f, "; stopped"),
             Finish::End | Finish::Stop(_) => Ok(()),
         }

@@ -67,7 +67,7 @@ fn random_step(model: &mut dyn Model, readers: &mut [Reader<'_>], random: &mut R
         for offset in tokens.len() - logits..tokens.len() {
             let position = reader.sequence.len() + offset;
             assert!(
-                offset >= right || bits(model.logits(row)) == bits(&reader.expected[position]),
+                offset >= right || bits(model.logits(row).unwrap()) == bits(&reader.expected[position]),
                 "{context}, position {position}"
             );
             row += 1;
@@ -76,7 +76,7 @@ fn random_step(model: &mut dyn Model, readers: &mut [Reader<'_>], random: &mut R
             .accept(&mut reader.sequence, if random.below(4) == 0 { random.below(right + 1) } else { right });
         if random.below(12) == 0 {
             let len = reader.sequence.len().saturating_sub(random.below(60));
-            model.truncate(&mut reader.sequence, len);
+            reader.sequence.truncate(len);
         }
     }
 }

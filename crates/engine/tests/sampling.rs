@@ -20,13 +20,18 @@ fn settings(change: impl FnOnce(&mut Sampling)) -> Sampling {
     sampling
 }
 
-/// Draws at many positions, and holds the counts to `weights` by a chi-squared test.
+/// Draws at many positions.
 #[track_caller]
 fn assert_draws(sampling: Sampling, weights: [f32; 6]) {
-    let (mut sampler, history, mut counts) = (Sampler::new(sampling), vec![0; DRAWS], [0.0; 6]);
-    for position in 0..DRAWS {
-        counts[sampler.sample(&PROBABILITIES.map(f32::ln), &history[..position]) as usize] += 1.0;
-    }
+    let (mut sampler, history) = (Sampler::new(sampling), vec![0; DRAWS]);
+    assert_counts(|position| sampler.sample(&PROBABILITIES.map(f32::ln), &history[..position]), weights);
+}
+
+/// Holds the counts of many draws to `weights`, by a chi-squared test.
+#[track_caller]
+fn assert_counts(draw: impl FnMut(usize) -> Token, weights: [f32; 6]) {
+    let mut counts = [0.0; 6];
+    (0..DRAWS).map(draw).for_each(|token| counts[token as usize] += 1.0);
     let expected = weights.map(|weight| DRAWS as f32 * weight / weights.iter().sum::<f32>());
     let chi_squared: f32 =
         counts.iter().zip(expected).map(|(count, due)| (count - due).powi(2) / due.max(1e-6)).sum();
@@ -38,6 +43,25 @@ fn assert_draws(sampling: Sampling, weights: [f32; 6]) {
 fn draws_follow_the_softmax_at_the_temperature() {
     assert_draws(settings(|_| {}), PROBABILITIES);
     assert_draws(settings(|s| s.temperature = 0.5), PROBABILITIES.map(|p| p * p));
+}
+
+#[test]
+fn one_position_under_many_seeds_follows_the_penalised_softmax() {
+    let draw = |seed: usize| {
+        let sampling = settings(|s| (s.seed, s.presence_penalty) = (Some(seed as u64), 4f32.ln()));
+        Sampler::new(sampling).sample(&PROBABILITIES.map(f32::ln), &[1, 4])
+    };
+    assert_counts(draw, [0.05, 0.1, 0.02, 0.3, 0.02, 0.15]);
+}
+
+#[test]
+fn a_draw_says_nothing_of_the_next() {
+    let (mut sampler, history) = (Sampler::new(settings(|_| {})), vec![0; 2 * DRAWS]);
+    let pair = |index: usize| {
+        3 * sampler.sample(&[0.0; 2], &history[..2 * index])
+            + sampler.sample(&[0.0; 3], &history[..2 * index + 1])
+    };
+    assert_counts(pair, [1.0; 6]);
 }
 
 #[test]

@@ -42,6 +42,22 @@ struct Common {
     logit_bias: Option<Value>,
     ignore_eos: Option<bool>,
     cache_prompt: Option<bool>,
+    #[serde(default)]
+    speculative: Speculative,
+    // llama-server's spelling has the dot in the key.
+    #[serde(rename = "speculative.n_max")]
+    n_max: Option<usize>,
+    #[serde(rename = "speculative.n_min")]
+    n_min: Option<usize>,
+    #[serde(rename = "speculative.p_min")]
+    p_min: Option<f32>,
+}
+
+#[derive(Default, Deserialize)]
+struct Speculative {
+    n_max: Option<usize>,
+    n_min: Option<usize>,
+    p_min: Option<f32>,
 }
 
 #[derive(Deserialize)]
@@ -80,6 +96,10 @@ impl Body {
         }
         request.ignore_end = common.ignore_eos.unwrap_or(request.ignore_end);
         request.reuse_prefix = common.cache_prompt.unwrap_or(request.reuse_prefix);
+        let (nested, drafts) = (common.speculative, &mut request.drafts);
+        drafts.max_tokens = common.n_max.or(nested.n_max).unwrap_or(drafts.max_tokens);
+        drafts.min_tokens = common.n_min.or(nested.n_min).unwrap_or(drafts.min_tokens);
+        drafts.min_confidence = common.p_min.or(nested.p_min).unwrap_or(drafts.min_confidence);
         request.log_probabilities = top_tokens;
         if top_tokens > Some(MAX_TOP_TOKENS) {
             return Err(ApiError::invalid(format!(

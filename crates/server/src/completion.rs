@@ -72,7 +72,7 @@ impl Wording for Completion {
         json["model"] = self.app.name.as_str().into();
         json["stop_type"] = stop_type.into();
         json["stopping_word"] = stopping_word.into();
-        json["truncated"] = (summary.finish == Finish::ContextFull).into();
+        json["truncated"] = matches!(summary.finish, Finish::ContextFull | Finish::MemoryFull).into();
         json["tokens_evaluated"] = summary.prompt_tokens().into();
         json["tokens_predicted"] = summary.generated_tokens.into();
         json["generation_settings"] = json!({"seed": summary.seed.cast_signed()});

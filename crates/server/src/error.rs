@@ -1,7 +1,7 @@
 //! Errors, in the shape that OpenAI's and llama-server's clients read.
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use shohin_engine::Error;
@@ -17,6 +17,7 @@ impl ApiError {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
         let kind = match status {
             StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",
             _ if status.is_client_error() => "invalid_request_error",
             _ => "server_error",
         };
@@ -40,7 +41,8 @@ impl From<Error> for ApiError {
                 fields["n_ctx"] = context.into();
                 refusal
             }
-            Error::InvalidRequest(_) | Error::Text(_) => Self::invalid(error),
+            Error::InvalidRequest(_) | Error::Text(_) | Error::MemoryExceeded { .. } => Self::invalid(error),
+            Error::Busy(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
             _ => {
                 log::error!("{error}");
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, error)
@@ -51,6 +53,7 @@ impl From<Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body)).into_response()
+        let retry = (self.status == StatusCode::SERVICE_UNAVAILABLE).then_some([(header::RETRY_AFTER, "1")]);
+        (self.status, retry, Json(self.body)).into_response()
     }
 }

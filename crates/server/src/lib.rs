@@ -20,7 +20,7 @@ use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use serde_json::{Value, json};
-use shohin_engine::Engine;
+use shohin_engine::{Engine, Error};
 
 use self::error::{ApiError, Result};
 
@@ -60,8 +60,8 @@ pub fn serve(listener: TcpListener, engine: Engine, name: String) -> io::Result<
     })
 }
 
-async fn health() -> Json<Value> {
-    Json(json!({"status": "ok"}))
+async fn health(State(app): State<App>) -> Result<Json<Value>> {
+    if app.engine.is_running() { Ok(Json(json!({"status": "ok"}))) } else { Err(Error::Stopped.into()) }
 }
 
 async fn models(State(app): State<App>) -> Json<Value> {

@@ -38,5 +38,7 @@ pub fn timings(summary: &Summary) -> Value {
         "predicted_ms": milliseconds(summary.generation_time),
         "predicted_per_token_ms": per_token(summary.generation_rate()),
         "predicted_per_second": summary.generation_rate(),
+        "draft_n": summary.drafted_tokens,
+        "draft_n_accepted": summary.accepted_tokens,
     })
 }

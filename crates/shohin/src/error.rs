@@ -27,8 +27,10 @@ pub enum ErrorKind {
     Device,
     /// The prompt or a setting is not valid.
     Request,
-    /// The prompt is longer than the context.
+    /// The prompt is longer than the context, or than the KV cache can hold.
     ContextExceeded,
+    /// Too many requests are running and waiting.
+    Busy,
 }
 
 impl Error {
@@ -46,13 +48,17 @@ impl Error {
         let kind = match &error {
             EngineError::File(_)
             | EngineError::Backend(shohin_backend::Error::File(_))
+            | EngineError::DrafterMismatch(_)
             | EngineError::NotFinite => ErrorKind::Model,
-            EngineError::Backend(_) | EngineError::Stopped => ErrorKind::Device,
+            EngineError::Backend(_) | EngineError::Step(_) | EngineError::Stopped => ErrorKind::Device,
             EngineError::InvalidRequest(_) | EngineError::Text(shohin_text::Error::Template(_)) => {
                 ErrorKind::Request
             }
             EngineError::Text(_) => ErrorKind::Model,
-            EngineError::ContextExceeded { .. } => ErrorKind::ContextExceeded,
+            EngineError::ContextExceeded { .. } | EngineError::MemoryExceeded { .. } => {
+                ErrorKind::ContextExceeded
+            }
+            EngineError::Busy(_) => ErrorKind::Busy,
         };
         Self::new(kind, error)
     }

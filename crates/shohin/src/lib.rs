@@ -1,7 +1,8 @@
 //! Runs the 1-bit and ternary Bonsai language models, near the hardware's limit.
 //!
-//! For one model and prompt the logits are the same bits on every instruction set and number of
-//! threads, and with a [seed](Sampling::seed) so is the text.
+//! Speculation, the prefix cache and batching are on by default. For one model and prompt the logits are
+//! the same bits with them or without, on every instruction set and number of threads, and with a
+//! [seed](Sampling::seed) so is the text.
 //!
 //! ```no_run
 //! use shohin::{Message, Model, Options};
@@ -25,12 +26,14 @@ mod error;
 mod hub;
 mod loading;
 mod model;
+mod options;
 mod reply;
+mod starting;
 
 pub use error::{Error, ErrorKind, Result};
 pub use hub::pull;
-pub use loading::{Options, WeightType};
 pub use model::{Message, Model, Settings};
+pub use options::{Options, WeightType};
 pub use reply::Reply;
 pub use shohin_cpu::Isa;
-pub use shohin_engine::{Finish, Sampling, Summary};
+pub use shohin_engine::{DraftLimits, Finish, Sampling, Summary};

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use shohin_engine::{Engine, Request, Sampling, Token};
+use shohin_engine::{DraftLimits, Engine, Request, Sampling, Token};
 use shohin_text::Specials;
 
-use crate::{Error, Options, Reply, Result, loading};
+use crate::{Error, Options, Reply, Result, starting};
 
-/// A model, running on threads of its own. It can be shared, and answers one request at a time.
+/// A model, running on threads of its own. It can be shared, and answers several requests at once.
 pub struct Model {
     engine: Engine,
 }
@@ -23,6 +23,8 @@ pub struct Settings {
     pub max_tokens: Option<usize>,
     /// Texts that end the answer, and are left out of it.
     pub stop: Vec<String>,
+    /// Bounds on speculation. They change the speed and nothing else.
+    pub drafts: DraftLimits,
 }
 
 /// One turn of a chat.
@@ -56,7 +58,7 @@ impl Message {
 impl Model {
     /// Loads a GGUF file or a folder of safetensors.
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        loading::load(path.as_ref(), options)?.start().map(Self::new)
+        starting::start(path.as_ref(), options).map(Self::new)
     }
 
     pub(crate) fn new(engine: Engine) -> Self {
@@ -65,12 +67,12 @@ impl Model {
 
     /// The settings that the model's file recommends, and llama.cpp's where it is silent.
     pub fn settings(&self) -> Settings {
-        let Request { sampling, max_tokens, stop, .. } = self.engine.request(Vec::new());
-        Settings { sampling, max_tokens, stop }
+        let Request { sampling, max_tokens, stop, drafts, .. } = self.engine.request(Vec::new());
+        Settings { sampling, max_tokens, stop, drafts }
     }
 
-    /// Answers a chat, through the model's chat template. Give the whole chat each time: what the last
-    /// request had in common with it is not read again.
+    /// Answers a chat, through the model's chat template. Give the whole chat each time: what earlier
+    /// requests had in common with it is not read again.
     pub fn chat(&self, messages: &[Message], settings: &Settings) -> Result<Reply<'_>> {
         let messages = messages.iter().map(Message::to_json).collect();
         self.answer(self.engine.language().encode_chat(messages, Map::new()), settings)
@@ -82,9 +84,14 @@ impl Model {
     }
 
     fn answer(&self, prompt: shohin_engine::Result<Vec<Token>>, settings: &Settings) -> Result<Reply<'_>> {
-        let Settings { sampling, max_tokens, stop } = settings.clone();
-        let request =
-            Request { sampling, max_tokens, stop, ..self.engine.request(prompt.map_err(Error::of_engine)?) };
+        let Settings { sampling, max_tokens, stop, drafts } = settings.clone();
+        let request = Request {
+            sampling,
+            max_tokens,
+            stop,
+            drafts,
+            ..self.engine.request(prompt.map_err(Error::of_engine)?)
+        };
         Reply::start(&self.engine, request)
     }
 }

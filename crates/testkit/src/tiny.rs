@@ -70,6 +70,24 @@ impl TinyModel {
         file
     }
 
+    /// The model with its later layers turned down, and its first layer alone: a drafter that is often
+    /// right, and often not.
+    pub fn gguf_and_drafter(&self) -> (GgufFile, GgufFile) {
+        let is_later = |name: &str| name.starts_with("blk.") && !name.starts_with("blk.0.");
+        let mut target = self.gguf();
+        for tensor in &mut target.tensors {
+            if is_later(&tensor.name)
+                && ["attn_norm", "ffn_norm"].iter().any(|part| tensor.name.contains(part))
+            {
+                tensor.data = (0.3 / (self.layers as f32).sqrt()).to_le_bytes().repeat(self.width);
+            }
+        }
+        let mut drafter = target.clone();
+        drafter.tensors.retain(|tensor| !is_later(&tensor.name));
+        drafter.metadata.insert(format!("{}.block_count", self.architecture), 1);
+        (target, drafter)
+    }
+
     fn shapes(&self) -> BTreeMap<String, Vec<usize>> {
         let Self { width, ffn_width, head_size, .. } = *self;
         let (query_width, kv_width) = (self.heads * head_size, self.kv_heads * head_size);

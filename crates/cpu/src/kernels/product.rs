@@ -26,8 +26,16 @@ pub enum Finish {
 #[derive(Clone, Copy)]
 pub struct Target<'a> {
     pub matrix: &'a Matrix,
+    /// The strips that make up the bands, if not all of the matrix's. None is in two bands.
+    pub strips: Option<&'a [usize]>,
     pub out: SharedRows<'a>,
     pub finish: Finish,
+}
+
+impl Target<'_> {
+    pub fn bands(&self) -> usize {
+        self.strips.map_or(self.matrix.bands(), |strips| strips.len() / BAND_STRIPS)
+    }
 }
 
 pub struct Product<'a> {
@@ -62,7 +70,10 @@ impl<'a> Product<'a> {
                     1 => self.pass::<S, L, 4, 1>(s, token),
                     2 => self.pass::<S, L, 4, 2>(s, token),
                     3 => self.pass::<S, L, 4, 3>(s, token),
-                    4..8 => self.pass::<S, L, 4, 4>(s, token),
+                    4 => self.pass::<S, L, 4, 4>(s, token),
+                    5 => self.pass::<S, L, 2, 5>(s, token),
+                    6 => self.pass::<S, L, 2, 6>(s, token),
+                    7 => self.pass::<S, L, 2, 7>(s, token),
                     _ => self.pass::<S, L, 2, 8>(s, token),
                 }
             } else {
@@ -126,16 +137,17 @@ impl<const L: usize, const R: usize, const N: usize> Kernel for Pass<'_, L, R, N
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Product { target: Target { matrix, out, finish }, ref strips, input, records } = *self.product;
+        let Product { target: Target { matrix, strips: chosen, out, finish }, ref strips, input, records } =
+            *self.product;
         let (layout, columns) = (const { Layout::ALL[L] }, matrix.columns);
         // The `R` strips lie far apart, so that each is part of one long stream for the prefetcher.
         let apart = strips.len() / R;
         let (strip_bytes, all_tiles) = (layout.strip_bytes(columns), matrix.tiles.as_slice::<u8>());
-        assert!(strips.end * strip_bytes <= all_tiles.len());
         for first in strips.start..strips.start + apart {
-            let mut tiles = [all_tiles.as_ptr(); R];
+            let (mut numbers, mut tiles) = ([0; R], [all_tiles.as_ptr(); R]);
             for r in 0..R {
-                tiles[r] = tiles[r].wrapping_add((first + r * apart) * strip_bytes);
+                numbers[r] = chosen.map_or(first + r * apart, |chosen| chosen[first + r * apart]);
+                tiles[r] = all_tiles[numbers[r] * strip_bytes..][..strip_bytes].as_ptr();
             }
             let mut totals = [[s.splat(0.0); R]; N];
             if const { Layout::ALL[L].is_float() } {
@@ -157,7 +169,7 @@ impl<const L: usize, const R: usize, const N: usize> Kernel for Pass<'_, L, R, N
                 }
             }
             for (index, product) in products.as_flattened().iter().enumerate() {
-                let (token, strip) = (self.first_token + index / R, first + index % R * apart);
+                let (token, strip) = (self.first_token + index / R, numbers[index % R]);
                 // SAFETY: the strip is in the bands that `Product::new` was promised.
                 let out = &mut unsafe { out.part(token, strip * LANES, LANES) }.as_chunks_mut().0[0];
                 let result = match finish {

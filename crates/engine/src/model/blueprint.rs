@@ -7,7 +7,7 @@ use shohin_formats::{Error, ModelFile, Tensor};
 
 use super::transformer::Transformer;
 use super::weights::{Source, Weights};
-use super::{Config, Model, ModelInfo};
+use super::{Config, KvMeter, Model, ModelInfo, config};
 use crate::Result;
 
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
@@ -41,6 +41,16 @@ impl<'a> Blueprint<'a> {
         Ok(Self { file, config })
     }
 
+    /// Checks a file that is to draft for another.
+    pub fn for_drafter(file: &'a ModelFile) -> Result<Self> {
+        if config::is_attached_drafter(file) {
+            let fault =
+                "MTP, DFlash, DSpark and EAGLE drafters are not supported; use a small ordinary model";
+            return Err(Error::Unsupported(fault.to_owned()).into());
+        }
+        Self::new(file)
+    }
+
     /// Loads the weights. A sequence may then hold `context` tokens, and a step `step_rows`.
     pub fn load<B: Backend>(
         self,
@@ -63,6 +73,7 @@ impl<'a> Blueprint<'a> {
             parameters: file.weights(),
             weight_bytes: weights.matrices().map(B::matrix_bytes).sum(),
             streamed_bytes: weights.streamed().map(B::matrix_bytes).sum(),
+            kv_meter: KvMeter::default(),
         };
         Ok(Box::new(Transformer::new(backend, info, weights, angles)?))
     }

@@ -122,19 +122,25 @@ fn attention_shape(keys: &Keys<'_>, width: usize) -> Result<AttentionShape> {
     Ok(AttentionShape { layers: keys.positive("block_count", None)?, heads, kv_heads, head_size })
 }
 
+/// Whether this is a drafter that reads its target's hidden states, and so cannot run alone.
+pub(super) fn is_attached_drafter(file: &ModelFile) -> bool {
+    let has_mtp_block = file.tensors.keys().any(|name| name.contains(".nextn."));
+    matches!(
+        file.metadata.get("general.architecture"),
+        Ok(Some("dflash" | "dflash-draft" | "dspark" | "eagle3"))
+    ) || (has_mtp_block && !file.tensors.contains_key("blk.0.ffn_down.weight"))
+}
+
 /// Refuses, saying what they are, the files that lie beside models and those we would run wrongly.
 fn supported_architecture(file: &ModelFile) -> Result<&str> {
     let architecture: &str = file.metadata.require("general.architecture")?;
-    let has_tensor = |part: &str| file.tensors.keys().any(|name| name.contains(part));
-    let is_drafter = ["dflash", "dflash-draft", "dspark", "eagle3"].contains(&architecture)
-        || (has_tensor(".nextn.") && !file.tensors.contains_key("blk.0.ffn_down.weight"));
     let companion = |what| {
         Error::NotAModel(format!("this file is {what}, not a model; name the model's own file instead"))
     };
 
     if architecture == "clip" {
         Err(companion("a vision projector (mmproj)"))
-    } else if is_drafter {
+    } else if is_attached_drafter(file) {
         Err(companion("a drafter for speculative decoding"))
     } else if let Some((key, _)) = file.metadata.iter().find(|(key, _)| key.starts_with("prism.hadamard.")) {
         Err(Error::Unsupported(format!(

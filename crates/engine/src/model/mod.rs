@@ -7,11 +7,11 @@ mod rope;
 mod transformer;
 mod weights;
 
-use shohin_backend::Limits;
+use shohin_backend::{Limits, PAGE_TOKENS};
 
 pub use self::blueprint::Blueprint;
 pub use self::config::Config;
-pub use self::kv::Sequence;
+pub use self::kv::{KvMeter, Sequence};
 use crate::{Error, Result, Token};
 
 /// Tokens that continue a sequence: a chunk of a prompt, one decoded token, or a draft to verify.
@@ -41,9 +41,21 @@ pub struct ModelInfo {
     pub weight_bytes: usize,
     /// The part of that which a step with logits reads.
     pub streamed_bytes: usize,
+    /// The memory its sequences take.
+    pub kv_meter: KvMeter,
 }
 
 impl ModelInfo {
+    /// The size of one of its KV pages.
+    pub fn page_bytes(&self) -> usize {
+        self.config.attention.page_bytes()
+    }
+
+    /// The tokens whose pages fit in `bytes`.
+    pub fn tokens_in(&self, bytes: usize) -> usize {
+        bytes / self.page_bytes() * PAGE_TOKENS
+    }
+
     /// Checks tokens that would bring a sequence to `total` tokens.
     pub(crate) fn check_tokens(&self, tokens: &[Token], total: usize) -> Result<()> {
         let vocabulary = self.config.vocabulary;
@@ -67,16 +79,23 @@ pub trait Model: Send {
 
     /// One step: runs every span's tokens, at most [`ModelInfo::step_rows`] in all. They do not join
     /// their sequences until they are [accepted](Self::accept).
-    fn run(&mut self, spans: &mut [Span<'_>]) -> Result<()>;
+    fn run(&mut self, spans: &mut [Span<'_>]) -> Result<()> {
+        self.run_pruned(spans, None)
+    }
 
-    /// One row of the last step's logits. Rows are numbered through the spans, in order.
-    fn logits(&self, row: usize) -> &[f32];
+    /// As [`run`](Self::run). If `groups` are given, in rising order from 0, only those groups of
+    /// [`GROUP_ROWS`](shohin_backend::GROUP_ROWS) tokens get logits, and the rest negative infinity.
+    fn run_pruned(&mut self, spans: &mut [Span<'_>], groups: Option<&[usize]>) -> Result<()>;
+
+    /// Takes the memory for `count` more tokens now, rather than when they are run.
+    fn reserve(&mut self, sequence: &mut Sequence, count: usize) -> Result<()>;
+
+    /// One row of the last step's logits, unless its arithmetic overflowed. Rows are numbered through
+    /// the spans, in order.
+    fn logits(&self, row: usize) -> Result<&[f32]>;
 
     /// Keeps the first `count` of the tokens last run for `sequence`, and forgets the rest.
     fn accept(&mut self, sequence: &mut Sequence, count: usize);
-
-    /// Cuts a sequence down to `len` tokens, and frees what it no longer needs.
-    fn truncate(&mut self, sequence: &mut Sequence, len: usize);
 
     /// Times the device on this model's weights.
     fn measure_limits(&mut self) -> Limits;

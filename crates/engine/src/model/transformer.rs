@@ -2,25 +2,22 @@
 
 use shohin_backend::{Attention, Backend, Limits, Norm, Segment};
 
-use super::kv::{PageStore, Sequence};
 use super::rope::Angles;
 use super::weights::{FeedForward, SelfAttention, Weights};
-use super::{Config, Model, ModelInfo, Span};
+use super::{Config, Model, ModelInfo, Sequence, Span};
 use crate::{Error, Result, Token};
 
 pub struct Transformer<B: Backend> {
     info: ModelInfo,
     weights: Weights<B::Matrix, Norm<B>>,
     angles: Angles,
-    kv: PageStore<B>,
     work: Workspace<B>,
 }
 
 /// A step's spans, laid out as rows.
-#[derive(Default)]
-struct Step {
+struct Step<'a, B: Backend> {
     tokens: Vec<Token>,
-    segments: Vec<Segment>,
+    segments: Vec<Segment<'a, B>>,
     turns: Vec<f32>,
     logit_rows: Vec<usize>,
 }
@@ -48,38 +45,43 @@ impl<B: Backend> Transformer<B> {
         angles: Angles,
     ) -> Result<Self> {
         let work = Workspace::new(backend, &info.config, info.step_rows)?;
-        Ok(Self { kv: PageStore::new(info.config.attention), info, weights, angles, work })
+        Ok(Self { info, weights, angles, work })
     }
 
-    fn lay_out(&mut self, spans: &mut [Span<'_>]) -> Result<Step> {
-        let mut step = Step::default();
+    fn lay_out<'a>(&mut self, spans: &'a mut [Span<'_>]) -> Result<Step<'a, B>> {
+        let mut step = Step { tokens: vec![], segments: vec![], turns: vec![], logit_rows: vec![] };
         for Span { sequence, tokens, logits } in spans {
             assert!(*logits <= tokens.len());
             let (position, end) = (sequence.accepted, sequence.accepted + tokens.len());
             self.info.check_tokens(tokens, end)?;
-            self.kv.reserve(&mut self.work.backend, sequence, end)?;
+            self.reserve(sequence, tokens.len())?;
 
             let rows = step.tokens.len()..step.tokens.len() + tokens.len();
             step.tokens.extend_from_slice(tokens);
             step.logit_rows.extend(rows.end - *logits..rows.end);
-            step.segments.push(Segment { rows, position, pages: sequence.pages.clone() });
+            step.segments.push(sequence.lend(rows));
             (position..end).for_each(|position| self.angles.append_turns(position, &mut step.turns));
         }
         assert!(step.tokens.len() <= self.info.step_rows);
         Ok(step)
     }
 
-    fn forward(&mut self, step: &Step) {
-        let Self { info, weights, kv, work, .. } = self;
+    fn forward(&mut self, mut step: Step<'_, B>, groups: Option<&[usize]>) {
+        let Self { info, weights, work, .. } = self;
         work.backend.write(&step.turns, &mut work.turns);
         work.backend.embed(&weights.embedding, &step.tokens, &mut work.residual);
         for (layer, block) in weights.blocks.iter().enumerate() {
-            work.self_attention(&info.config, layer, &block.mixer, &step.segments, &mut kv.pages);
+            work.self_attention(&info.config, layer, &block.mixer, &mut step.segments);
             work.feed_forward(&block.feed_forward);
         }
         work.backend.select(&work.residual, &step.logit_rows, &mut work.selected);
         work.backend.normalize(&work.selected, &weights.output_norm, &mut work.normed);
-        work.backend.project(&work.normed, [(weights.head(), &mut work.logits)]);
+        match groups {
+            None => work.backend.project(&work.normed, [(weights.head(), &mut work.logits)]),
+            Some(groups) => {
+                work.backend.project_groups(&work.normed, weights.head(), groups, &mut work.logits)
+            }
+        }
     }
 }
 
@@ -108,8 +110,7 @@ impl<B: Backend> Workspace<B> {
         config: &Config,
         layer: usize,
         weights: &SelfAttention<B::Matrix, Norm<B>>,
-        segments: &[Segment],
-        pages: &mut [B::Page],
+        segments: &mut [Segment<'_, B>],
     ) {
         let Self { backend, residual, normed, turns, queries, keys, values, attended, .. } = self;
         let shape = config.attention;
@@ -120,7 +121,7 @@ impl<B: Backend> Workspace<B> {
         );
         backend.rotate(queries, shape.head_size, weights.query_norm.as_ref(), config.rope.pairs, turns);
         backend.rotate(keys, shape.head_size, weights.key_norm.as_ref(), config.rope.pairs, turns);
-        backend.attend(&Attention { shape, layer, segments, queries, keys, values }, pages, attended);
+        backend.attend(&Attention { shape, layer, queries, keys, values }, segments, attended);
         backend.project_add(attended, &weights.output, residual);
     }
 
@@ -137,22 +138,20 @@ impl<B: Backend> Model for Transformer<B> {
         &self.info
     }
 
-    fn run(&mut self, spans: &mut [Span<'_>]) -> Result<()> {
+    fn run_pruned(&mut self, spans: &mut [Span<'_>], groups: Option<&[usize]>) -> Result<()> {
         let step = self.lay_out(spans)?;
-        self.forward(&step);
-        for span in spans {
-            span.sequence.pending = span.tokens.len();
-        }
-        // An overflow anywhere spreads through the last norm to every logit of its row.
-        if (0..step.logit_rows.len()).all(|row| self.logits(row)[0].is_finite()) {
-            Ok(())
-        } else {
-            Err(Error::NotFinite)
-        }
+        self.forward(step, groups);
+        Ok(())
     }
 
-    fn logits(&self, row: usize) -> &[f32] {
-        self.work.backend.read(&self.work.logits, row)
+    fn reserve(&mut self, sequence: &mut Sequence, count: usize) -> Result<()> {
+        Ok(sequence.reserve(&mut self.work.backend, &self.info, count)?)
+    }
+
+    fn logits(&self, row: usize) -> Result<&[f32]> {
+        let logits = self.work.backend.read(&self.work.logits, row);
+        // An overflow anywhere spreads through the last norm to every logit of its row.
+        if logits[0].is_finite() { Ok(logits) } else { Err(Error::NotFinite) }
     }
 
     fn accept(&mut self, sequence: &mut Sequence, count: usize) {
@@ -160,12 +159,6 @@ impl<B: Backend> Model for Transformer<B> {
         // The rest stay in their page, unread, until they are overwritten.
         sequence.accepted += count;
         sequence.pending = 0;
-    }
-
-    fn truncate(&mut self, sequence: &mut Sequence, len: usize) {
-        sequence.accepted = sequence.accepted.min(len);
-        sequence.pending = 0;
-        self.kv.release_unused(sequence);
     }
 
     fn measure_limits(&mut self) -> Limits {

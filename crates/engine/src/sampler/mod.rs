@@ -37,27 +37,46 @@ impl Sampler {
     /// The token to follow `history`, which includes the prompt. The steps are in llama.cpp's order:
     /// bias, penalties, top-k, top-p, min-p, and only then the temperature.
     pub fn sample(&mut self, logits: &[f32], history: &[Token]) -> Token {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
-        let seed = self.seed;
+        let count = if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k };
         let logits = self.adjust(logits, history);
-        if temperature == 0.0 {
-            return best(logits, 1)[0].token;
-        }
-        let mut candidates = match top_k {
-            0 => Candidate::all(logits).collect(),
-            _ => best(logits, top_k),
-        };
-        cut(&mut candidates, top_p, min_p);
+        let candidates = if count == 0 { Candidate::all(logits).collect() } else { best(logits, count) };
+        self.draw(candidates, history.len()).token
+    }
 
-        // The largest of the scaled logits plus Gumbel noise is an exact draw from their softmax.
-        let noisy = |&Candidate { token, logit }: &Candidate| {
-            (f64::from(logit) / f64::from(temperature) + noise::gumbel(seed, 0, history.len(), token), token)
+    /// What [`sample`](Self::sample) will choose, going by a drafter's logits under the same settings and
+    /// the same noise, and how far that token leads its closest rivals, as a probability. At temperature 0
+    /// this is what llama.cpp compares with its p-min.
+    pub(crate) fn predict(&mut self, logits: &[f32], history: &[Token]) -> (Token, f64) {
+        const RIVALS: usize = 10;
+        /// A draw from further down is not going to be predicted anyway.
+        const MOST_CANDIDATES: usize = 64;
+        let count = match self.settings.top_k {
+            _ if self.settings.temperature == 0.0 => 1,
+            count @ 1..MOST_CANDIDATES => count,
+            _ => MOST_CANDIDATES,
         };
-        let winner = candidates.iter().map(noisy).max_by(|a, b| a.0.total_cmp(&b.0).then(b.1.cmp(&a.1)));
+        let ranked = best(self.adjust(logits, history), count.max(RIVALS));
+        let winner = self.draw(ranked.iter().copied().take(count).collect(), history.len());
+        let score = |candidate| self.score(candidate, history.len());
+        let rivals = ranked.iter().filter(|&&rival| rival != winner).take(RIVALS - 1);
+        let odds_against: f64 = rivals.map(|&rival| libm::exp(score(rival) - score(winner))).sum();
+        (winner.token, if odds_against.is_nan() { 0.0 } else { 1.0 / (1.0 + odds_against) })
+    }
+
+    /// The highest score among those that survive the cuts is an exact draw from their softmax.
+    fn draw(&self, mut candidates: Vec<Candidate>, position: usize) -> Candidate {
+        cut(&mut candidates, self.settings.top_p, self.settings.min_p);
+        let scored = candidates.into_iter().map(|candidate| (self.score(candidate, position), candidate));
+        let winner = scored.max_by(|a, b| a.0.total_cmp(&b.0).then(b.1.token.cmp(&a.1.token)));
         winner.expect("the best candidate survives every cut").1
     }
 
-    /// Applies the bias and the penalties.
+    /// The logit, plus Gumbel noise in proportion to the temperature.
+    fn score(&self, Candidate { token, logit }: Candidate, position: usize) -> f64 {
+        f64::from(logit) + f64::from(self.settings.temperature) * noise::gumbel(self.seed, 0, position, token)
+    }
+
+    /// Applies the bias and the penalties. A drafter may have no logit for the last few tokens.
     fn adjust<'a>(&'a mut self, logits: &'a [f32], history: &[Token]) -> &'a [f32] {
         let Sampling { repeat_penalty, presence_penalty, frequency_penalty, penalty_window, .. } =
             self.settings;
@@ -67,14 +86,16 @@ impl Sampler {
         }
         logits.clone_into(&mut self.adjusted);
         for &(token, bias) in &self.settings.logit_bias {
-            self.adjusted[token as usize] += bias;
+            if let Some(logit) = self.adjusted.get_mut(token as usize) {
+                *logit += bias;
+            }
         }
         let mut counts = BTreeMap::new();
         for &token in history.iter().rev().take(if penalises { penalty_window } else { 0 }) {
             *counts.entry(token).or_insert(0.0) += 1.0;
         }
         for (token, count) in counts {
-            let logit = &mut self.adjusted[token as usize];
+            let Some(logit) = self.adjusted.get_mut(token as usize) else { continue };
             *logit = if *logit > 0.0 { *logit / repeat_penalty } else { *logit * repeat_penalty };
             *logit -= count * frequency_penalty + presence_penalty;
         }

@@ -49,7 +49,9 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    pub(crate) fn recommended_by(metadata: &Metadata) -> Result<Self> {
+    /// The defaults, under a model file's `general.sampling.*` keys.
+    #[doc(hidden)]
+    pub fn recommended_by(metadata: &Metadata) -> Result<Self> {
         let number = |key: &str| metadata.get::<f32>(&format!("general.sampling.{key}"));
         let integer = |key: &str| metadata.get::<i64>(&format!("general.sampling.{key}"));
         let overrides = Overrides {

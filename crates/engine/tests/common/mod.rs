@@ -15,8 +15,7 @@ pub fn logits_one_by_one(model: &mut dyn Model, tokens: &[Token]) -> Vec<Vec<f32
     for tokens in tokens.chunks(1) {
         model.run(&mut [Span { sequence: &mut sequence, tokens, logits: 1 }]).unwrap();
         model.accept(&mut sequence, 1);
-        logits.push(model.logits(0).to_vec());
+        logits.push(model.logits(0).unwrap().to_vec());
     }
-    model.truncate(&mut sequence, 0);
     logits
 }

@@ -5,17 +5,37 @@ use clap::Args;
 use shohin_engine::{Engine, Overrides, Token};
 
 use super::model_args::ModelArgs;
+use super::speculation_args::SpeculationArgs;
+use crate::{Options, starting};
 
 #[derive(Args)]
 pub struct EngineArgs {
-    /// Tokens of prompt and answer together; 0 is the model's own length. Memory is taken as used
+    /// Tokens of prompt and answer together, for each request; 0 is the model's own length. Memory is taken as used
     #[arg(short, long, value_name = "N", default_value_t = 0)]
     ctx_size: usize,
     /// Threads; -1 is one for each physical performance core
     #[arg(short, long, value_name = "N", default_value_t = -1)]
     threads: i64,
+    /// [-np] Requests that run at once; -1 is the default
+    #[arg(long, alias = "np", value_name = "N", default_value_t = Options::default().parallel as i64)]
+    parallel: i64,
+    /// Further requests that may wait; more are refused
+    #[arg(long, value_name = "N", default_value_t = Options::default().queue)]
+    max_queue: usize,
+    /// [-cram] MiB for the KV of running and cached requests; -1 is no limit, and 0 caches nothing
+    /// [default: 60% of the available memory]
+    #[arg(long, alias = "cram", value_name = "MiB")]
+    cache_ram: Option<i64>,
+    /// Read every prompt from its start
+    #[arg(long)]
+    no_cache_prompt: bool,
+    /// Undo --no-cache-prompt
+    #[arg(long, overrides_with = "no_cache_prompt", hide = true)]
+    cache_prompt: bool,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    speculation: SpeculationArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
 }
@@ -68,7 +88,7 @@ impl EngineArgs {
     /// The engine, with these flags as its defaults, and the model's name.
     pub fn start(self) -> Result<(Engine, String)> {
         let source = self.model.source.resolve()?;
-        let mut engine = self.model.load(&source, self.threads, self.ctx_size)?.start()?;
+        let mut engine = starting::start(&source.path, &self.options()?)?;
         let flags = self.sampling;
         let overrides = Overrides {
             temperature: flags.temp,
@@ -87,8 +107,23 @@ impl EngineArgs {
             defaults.max_tokens = flags.n_predict.try_into().ok();
             defaults.stop = flags.stop;
             defaults.ignore_end = flags.ignore_eos;
+            defaults.reuse_prefix = !self.no_cache_prompt;
+            self.speculation.limit(&mut defaults.drafts);
         })?;
         Ok((engine, source.name))
+    }
+
+    fn options(&self) -> Result<Options> {
+        let mut options = self.model.options(self.threads, self.ctx_size);
+        self.speculation.apply(&self.model.source, &mut options)?;
+        options.parallel = self.parallel.try_into().unwrap_or(options.parallel);
+        options.queue = self.max_queue;
+        options.prefix_cache = !self.no_cache_prompt && self.cache_ram != Some(0);
+        let bytes = |mebibytes: i64| {
+            usize::try_from(mebibytes).map_or(usize::MAX, |count| count.saturating_mul(1 << 20))
+        };
+        options.cache_bytes = self.cache_ram.filter(|&mebibytes| mebibytes != 0).map(bytes);
+        Ok(options)
     }
 }
 

@@ -6,9 +6,9 @@ use log::{Level, LevelFilter, Log, Metadata, Record};
 
 struct Logger;
 
-pub fn install(quiet: bool) {
+pub fn install(level: LevelFilter) {
     if log::set_logger(&Logger).is_ok() {
-        log::set_max_level(if quiet { LevelFilter::Warn } else { LevelFilter::Info });
+        log::set_max_level(level);
     }
 }
 

@@ -9,6 +9,7 @@ mod model_args;
 mod perplexity;
 mod run;
 mod serve;
+mod speculation_args;
 mod statistics;
 mod text_input;
 
@@ -17,6 +18,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use log::LevelFilter;
 
 use self::model_args::SourceArgs;
 
@@ -29,6 +31,9 @@ struct Cli {
     /// Print errors and warnings only
     #[arg(short, long, global = true, help_heading = "Log")]
     quiet: bool,
+    /// Print more, such as where a prompt left the cached one
+    #[arg(short, long, alias = "log-verbose", global = true, help_heading = "Log", overrides_with = "quiet")]
+    verbose: bool,
 }
 
 #[derive(Subcommand)]
@@ -59,7 +64,11 @@ struct PullArgs {
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
     let cli: Cli = flags::parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
-    logger::install(cli.quiet);
+    logger::install(match (cli.quiet, cli.verbose) {
+        (true, _) => LevelFilter::Warn,
+        (_, true) => LevelFilter::Debug,
+        _ => LevelFilter::Info,
+    });
     let outcome = match cli.command {
         Command::Run(args) => run::main(args),
         Command::Serve(args) => serve::main(args),

@@ -43,7 +43,7 @@ impl SourceArgs {
         if let Some(path) = &self.model {
             return Ok(Source { name: file_name(path), path: path.clone() });
         }
-        let hub = Hub::new(self.hf_token.clone(), self.offline);
+        let hub = self.hub();
         let (path, wanted) = match &self.hf_repo {
             Some(name) => {
                 let wanted = Wanted { file: self.hf_file.clone(), ..Wanted::parse(name)? };
@@ -55,6 +55,15 @@ impl SourceArgs {
             }
         };
         Ok(Source { name: if path.is_dir() { wanted.repo } else { file_name(&path) }, path })
+    }
+
+    /// Another model, from the same hub.
+    pub fn fetch_beside(&self, name: &str) -> Result<PathBuf> {
+        Ok(self.hub().fetch(&Wanted::parse(name)?)?)
+    }
+
+    fn hub(&self) -> Hub {
+        Hub::new(self.hf_token.clone(), self.offline)
     }
 }
 
@@ -82,6 +91,15 @@ struct IgnoredArgs {
     /// [-ngl] There is no GPU back end
     #[arg(long, aliases = ["ngl", "gpu-layers"], value_name = "N")]
     n_gpu_layers: Option<String>,
+    /// [-ngld] The same, for the drafter
+    #[arg(long, aliases = ["ngld", "gpu-layers-draft", "spec-draft-ngl"], value_name = "N")]
+    n_gpu_layers_draft: Option<String>,
+    /// [-kvu] Requests always share one KV cache, and are always batched continuously
+    #[arg(long, aliases = ["kvu", "cont-batching", "cb"])]
+    kv_unified: bool,
+    /// Only prefixes are reused: shifting cached keys would change the output
+    #[arg(long, value_name = "N")]
+    cache_reuse: Option<usize>,
     /// [-fa] Attention always runs page by page
     #[arg(long, alias = "fa", value_name = "MODE", num_args = 0..=1, value_parser = ["on", "off", "auto", "1", "0"])]
     flash_attn: Option<String>,
@@ -116,17 +134,20 @@ struct IgnoredArgs {
 
 impl ModelArgs {
     /// `threads` and `context` are as llama.cpp takes them: anything below 1 means the default.
-    pub fn load(&self, source: &Source, threads: i64, context: usize) -> Result<Loaded> {
-        let options = Options {
+    pub fn options(&self, threads: i64, context: usize) -> Options {
+        self.ignored.give_notice();
+        Options {
             context: (context > 0).then_some(context),
             threads: Some(thread_count(threads)),
             isa: self.isa,
             step_tokens: self.ubatch_size,
             weight_type: self.weight_type,
-        };
-        let loaded = loading::load(&source.path, &options)?;
-        self.ignored.give_notice();
-        Ok(loaded)
+            ..Options::default()
+        }
+    }
+
+    pub fn load(&self, source: &Source, threads: i64, context: usize) -> Result<Loaded> {
+        Ok(loading::load(&source.path, &self.options(threads, context))?)
     }
 
     /// These flags, with those of `base` for whatever they leave open.
@@ -153,8 +174,11 @@ impl ModelArgs {
 
 impl IgnoredArgs {
     fn give_notice(&self) {
-        if self.n_gpu_layers.as_deref().is_some_and(|layers| !["0", "auto"].contains(&layers)) {
-            log::warn!("there is no GPU back end, so -ngl has no effect and the model runs on the CPU");
+        let mut gpu_layers = [&self.n_gpu_layers, &self.n_gpu_layers_draft].into_iter().flatten();
+        if gpu_layers.any(|layers| layers != "0" && layers != "auto") {
+            log::warn!(
+                "there is no GPU back end, so -ngl and -ngld have no effect and everything runs on the CPU"
+            );
         }
         if let Some(kind) =
             [&self.cache_type_k, &self.cache_type_v].into_iter().flatten().find(|&kind| kind != "f16")

@@ -120,7 +120,7 @@ impl Scorer {
     fn score(&mut self, chunk: &[Token]) -> Result<()> {
         let (context, scored) = chunk.split_at(chunk.len() / 2);
         for Reader { model, sequence } in &mut self.readers {
-            model.truncate(sequence, 0);
+            sequence.truncate(0);
             model.extend(sequence, context)?;
         }
         let step_rows =
@@ -133,8 +133,8 @@ impl Scorer {
                 model.accept(sequence, tokens.len());
             }
             for (row, &next) in next_tokens.iter().enumerate() {
-                let reference = self.readers.get(1).map(|reader| reader.model.logits(row));
-                self.scores.add(next, self.readers[0].model.logits(row), reference);
+                let reference = self.readers.get(1).map(|reader| reader.model.logits(row)).transpose()?;
+                self.scores.add(next, self.readers[0].model.logits(row)?, reference);
             }
         }
         Ok(())

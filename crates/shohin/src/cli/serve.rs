@@ -17,22 +17,16 @@ pub struct Args {
     /// The model's name in answers [default: its file's name]
     #[arg(short, long, value_name = "NAME")]
     alias: Option<String>,
-    /// [-np] Accepted for llama.cpp's sake: requests are answered one at a time
-    #[arg(long, alias = "np", value_name = "N", default_value_t = 1)]
-    parallel: i64,
     #[command(flatten)]
     engine: EngineArgs,
 }
 
-pub fn main(Args { host, port, alias, parallel, engine }: Args) -> Result<()> {
+pub fn main(Args { host, port, alias, engine }: Args) -> Result<()> {
     // First, so that a port in use does not cost a download and a load to find.
     let listener = TcpListener::bind((host.as_str(), port)).map_err(|error| {
         anyhow!("cannot listen on {host}:{port}: {error}; choose another --host or --port")
     })?;
     let (engine, name) = engine.start()?;
-    if parallel > 1 {
-        log::warn!("-np has no effect: requests are answered one at a time, and the others wait");
-    }
     log::info!("listening on http://{}", listener.local_addr()?);
     Ok(shohin_server::serve(listener, engine, alias.unwrap_or(name))?)
 }

@@ -6,4 +6,5 @@ mod hub;
 mod mock_hub;
 mod safetensors;
 mod server;
+mod speed_ups;
 mod support;

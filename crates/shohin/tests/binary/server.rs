@@ -6,16 +6,12 @@ use std::net::TcpStream;
 use serde_json::{Value, json};
 use shohin_testkit::TinyModel;
 
-use crate::support::{Sandbox, Server};
+use crate::support::{Sandbox, Server, with};
 
 const CHAT: &str = "/v1/chat/completions";
 
 fn start() -> Server {
     Sandbox::new().serve("-m model.gguf -c 200 --seed 3 --temp 2 --ignore-eos -n 20")
-}
-
-fn with(base: &Value, more: Value) -> Value {
-    base.as_object().unwrap().clone().into_iter().chain(more.as_object().unwrap().clone()).collect()
 }
 
 /// The data of each event; anything but JSON comes as a string.
@@ -174,21 +170,9 @@ fn a_clients_mistakes_get_400_and_are_named() {
 }
 
 #[test]
-fn requests_at_once_get_what_they_would_get_alone() {
-    let server = start();
-    let answer = |index: usize| {
-        server.post("/completion", &json!({"prompt": format!("hello {index}")}))["content"].clone()
-    };
-    let together = std::thread::scope(|scope| {
-        [0, 1, 2, 3].map(|i| scope.spawn(move || answer(i))).map(|thread| thread.join().unwrap())
-    });
-    assert_eq!(together, [0, 1, 2, 3].map(answer));
-}
-
-#[test]
 fn a_client_that_hangs_up_frees_the_model() {
     // Left alone, each of these answers would take hours.
-    let server = Sandbox::new().serve("-m model.gguf -c 10000000 --ignore-eos");
+    let server = Sandbox::new().serve("-m model.gguf -c 10000000 --ignore-eos -np 1");
     for streamed in [true, false] {
         let body = json!({"prompt": "x", "stream": streamed}).to_string();
         let mut client = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();

@@ -9,6 +9,11 @@ use shohin_formats::BlockType;
 use shohin_testkit::{GgufFile, TinyModel};
 use tempfile::TempDir;
 
+/// An object with the fields of both.
+pub fn with(base: &Value, more: Value) -> Value {
+    base.as_object().unwrap().clone().into_iter().chain(more.as_object().unwrap().clone()).collect()
+}
+
 /// A folder to work in, which holds the hub cache and a small `model.gguf`.
 pub struct Sandbox {
     folder: TempDir,
@@ -78,6 +83,7 @@ impl Sandbox {
             child: self.spawn(&format!("serve --port 0 {flags}")),
             url: String::new(),
             log: String::new(),
+            later_log: None,
         };
         let mut lines = BufReader::new(server.child.stderr.take().unwrap()).lines().map(Result::unwrap);
         while server.url.is_empty() {
@@ -85,7 +91,7 @@ impl Sandbox {
             server.url.extend(line.strip_prefix("listening on "));
             server.log += &(line + "\n");
         }
-        std::thread::spawn(move || lines.count());
+        server.later_log = Some(std::thread::spawn(move || lines.collect()));
         server
     }
 }
@@ -95,9 +101,16 @@ pub struct Server {
     pub url: String,
     /// What it printed until it was ready.
     pub log: String,
+    later_log: Option<std::thread::JoinHandle<Vec<String>>>,
 }
 
 impl Server {
+    /// Ends it, and returns the lines it printed after it was ready.
+    pub fn stop(mut self) -> Vec<String> {
+        self.child.kill().unwrap();
+        self.later_log.take().unwrap().join().unwrap()
+    }
+
     /// A POST if there is a body. Returns the status and the text.
     pub fn call(&self, route: &str, body: Option<&str>) -> (u16, String) {
         let agent: ureq::Agent =

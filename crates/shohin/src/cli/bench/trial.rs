@@ -74,7 +74,7 @@ pub fn time_all(model: &mut dyn Model, trials: &[Trial], repetitions: u32) -> Re
     let (mut sequence, mut all) = (Sequence::default(), Vec::new());
     for trials in trials.chunk_by(|a, b| a.depth == b.depth) {
         let depth = trials[0].depth;
-        model.truncate(&mut sequence, 0);
+        sequence.truncate(0);
         // One token more, as a warm-up.
         model.extend(&mut sequence, &tokens[..=depth])?;
         let mut timings: Vec<Timings> = trials.iter().map(|_| Timings::default()).collect();
@@ -83,7 +83,7 @@ pub fn time_all(model: &mut dyn Model, trials: &[Trial], repetitions: u32) -> Re
                 let limits = model.measure_limits();
                 timings.bytes_per_second.0.push(limits.bytes_per_second);
                 timings.multiply_adds_per_second.0.push(limits.multiply_adds_per_second);
-                model.truncate(&mut sequence, depth);
+                sequence.truncate(depth);
                 let start = Instant::now();
                 trial.run(model, &mut sequence, &tokens)?;
                 timings.seconds.0.push(start.elapsed().as_secs_f64());

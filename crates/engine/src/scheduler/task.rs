@@ -1,0 +1,149 @@
+//! One request on its way through the steps.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::answer::{Answer, Window};
+use super::intake::Job;
+use crate::memory::{Kv, Prefix, common_len};
+use crate::speculation::{Draft, Drafting};
+use crate::{Clock, Finish, Language, Model, Result, Sampler, Span, Token};
+
+pub struct Task {
+    /// The prompt and the answer so far, and during a step the draft.
+    pub tokens: Vec<Token>,
+    /// Of some first `tokens`, and between steps never of the last: running that gives the next.
+    pub kv: Kv,
+    pub answer: Answer,
+    pub drafting: Drafting,
+    pub may_reuse: bool,
+    /// The tokens to run in the step under way.
+    pub rows: usize,
+    /// Set when it is over.
+    pub outcome: Option<Result<Finish>>,
+    prompt_len: usize,
+    sampler: Sampler,
+    cancelled: Arc<AtomicBool>,
+}
+
+impl Task {
+    pub fn new(job: Job, language: &Language, window: Window, clock: Clock) -> Self {
+        let Job { request, cancelled, listener, place } = job;
+        let mut sampling = request.sampling.clone();
+        if request.ignore_end {
+            sampling.logit_bias.extend(language.end_tokens().iter().map(|&end| (end, f32::NEG_INFINITY)));
+        }
+        let sampler = Sampler::new(sampling);
+        Self {
+            answer: Answer::new(&request, sampler.seed(), window, listener, place, clock),
+            kv: Kv::default(),
+            drafting: Drafting::new(request.drafts),
+            may_reuse: request.reuse_prefix,
+            rows: 0,
+            outcome: None,
+            prompt_len: request.prompt.len(),
+            tokens: request.prompt,
+            sampler,
+            cancelled,
+        }
+    }
+
+    pub fn notice_cancellation(&mut self) {
+        if self.cancelled.load(Ordering::Relaxed) {
+            self.outcome.get_or_insert(Ok(Finish::Cancelled));
+        }
+    }
+
+    /// The tokens that have not been run.
+    pub fn unread(&self) -> usize {
+        self.tokens.len() - self.kv.target.len()
+    }
+
+    /// Whether it has begun its answer, and is not reading it again after being set aside.
+    pub fn is_decoding(&self) -> bool {
+        self.unread() == 1 && self.answer.summary.generated_tokens > 0
+    }
+
+    pub fn prefix(&self) -> Prefix<'_> {
+        Prefix { tokens: &self.tokens, kv: &self.kv }
+    }
+
+    /// The longest KV that any of `sources` has of these tokens, for each model.
+    pub fn best_start<'a>(&self, sources: impl Iterator<Item = Prefix<'a>>) -> Kv {
+        let mut best = Kv::default();
+        for Prefix { tokens, kv } in sources {
+            let common = common_len(tokens, &self.tokens[..self.tokens.len() - 1]);
+            for (best, found) in [(&mut best.target, &kv.target), (&mut best.drafter, &kv.drafter)] {
+                if found.len().min(common) > best.len() {
+                    *best = found.fork(common);
+                }
+            }
+        }
+        best
+    }
+
+    /// Takes `kv`, which has at least what this has, in place of its own.
+    pub fn skip_to(&mut self, kv: Kv) {
+        let before = std::mem::replace(&mut self.kv, kv).target.len();
+        self.answer.summary.reused_tokens += self.newly_covered(before);
+    }
+
+    /// The prompt's tokens past `before` that have KV for the first time. A request that was set aside
+    /// goes over some twice, and they count once.
+    fn newly_covered(&self, before: usize) -> usize {
+        let counted = self.answer.summary.prompt_tokens().max(before);
+        self.kv.target.len().min(self.prompt_len).saturating_sub(counted)
+    }
+
+    pub fn as_draft(&mut self) -> Draft<'_> {
+        let Self { tokens, kv, answer, drafting, sampler, .. } = self;
+        Draft { tokens, sequence: &mut kv.drafter, sampler, state: drafting, remaining: answer.remaining() }
+    }
+
+    /// The rows of the step under way that get logits: those of the last token and of the draft.
+    pub fn logit_rows(&self) -> usize {
+        if self.rows == self.unread() { 1 + self.drafting.len() } else { 0 }
+    }
+
+    pub fn span(&mut self) -> Span<'_> {
+        let (logits, tokens) = (self.logit_rows(), &self.tokens[self.kv.target.len()..][..self.rows]);
+        Span { sequence: &mut self.kv.target, tokens, logits }
+    }
+
+    /// Takes its part of the step that has run, whose logits start at `first_row`. Tokens are sampled as
+    /// if there were no draft; the draft only decides how many rows of logits are the true ones.
+    pub fn take_step(&mut self, model: &mut dyn Model, first_row: usize, language: &Language) {
+        let (before, logit_rows) = (self.kv.target.len(), self.logit_rows());
+        let draft = self.tokens.split_off(self.tokens.len() - self.drafting.len());
+        let mut right = 0;
+        for row in 0..logit_rows {
+            self.outcome =
+                model.logits(first_row + row).map(|logits| self.emit(logits, language)).transpose();
+            if self.outcome.is_some() || draft.get(row) != self.tokens.last() {
+                break;
+            }
+            right += 1;
+        }
+        let kept = self.rows - draft.len() + right;
+        model.accept(&mut self.kv.target, kept);
+        self.kv.drafter.truncate(before + kept);
+
+        self.answer.summary.read_tokens += self.newly_covered(before);
+        self.answer.summary.drafted_tokens += draft.len();
+        self.answer.summary.accepted_tokens += right;
+    }
+
+    /// Tells the listener how it ended.
+    pub fn close(self) {
+        self.answer.close(self.outcome.unwrap_or(Ok(Finish::Cancelled)));
+    }
+
+    fn emit(&mut self, logits: &[f32], language: &Language) -> Option<Finish> {
+        // A request may be for no tokens at all, only to fill the cache.
+        self.answer.limit_reached().or_else(|| {
+            let token = self.sampler.sample(logits, &self.tokens);
+            self.tokens.push(token);
+            self.answer.push(token, logits, language)
+        })
+    }
+}

@@ -1,0 +1,145 @@
+//! One request's guesses.
+
+use super::odds::Guess;
+use crate::{Error, Result, Sampler, Sequence, Token};
+
+/// Bounds on a request's drafts. Within them, the length is chosen afresh for each step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct DraftLimits {
+    /// The most tokens in a draft; 0 turns speculation off.
+    pub max_tokens: usize,
+    /// The fewest. They are drafted whether or not they pay, and dropped if there are not that many.
+    pub min_tokens: usize,
+    /// A draft ends before a token that its drafter is less sure of.
+    pub min_confidence: f32,
+}
+
+impl Default for DraftLimits {
+    fn default() -> Self {
+        Self { max_tokens: 31, min_tokens: 0, min_confidence: 0.0 }
+    }
+}
+
+impl DraftLimits {
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.min_confidence {
+            0.0..=1.0 => Ok(()),
+            other => {
+                Err(Error::InvalidRequest(format!("the drafts' p_min is {other}, but must be from 0 to 1")))
+            }
+        }
+    }
+}
+
+/// What the drafters made of one position.
+pub struct Position {
+    pub looked_up: Option<Guess>,
+    pub modelled: Option<Guess>,
+    /// The likelier guess, unless neither was sure enough.
+    pub token: Option<Token>,
+    /// The chance that this token and all before it are right.
+    reach: f64,
+}
+
+/// A request's part in speculation, from round to round.
+pub struct Drafting {
+    limits: DraftLimits,
+    positions: Vec<Position>,
+    /// How many of them get a row.
+    len: usize,
+    /// Tokens got and plain steps' time spent, each fading with every round.
+    tokens: f64,
+    steps: f64,
+}
+
+impl Drafting {
+    pub fn new(limits: DraftLimits) -> Self {
+        Self { limits, positions: Vec::new(), len: 0, tokens: 3.0, steps: 3.0 }
+    }
+
+    /// The drafted tokens in the step under way.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Its recent pace over that of plain steps.
+    pub(super) fn speedup(&self) -> f64 {
+        (self.tokens / self.steps).max(1.0)
+    }
+
+    /// A round that drafted took `slowdown` times as long as a plain step, for so many `tokens`.
+    pub(super) fn end_round(&mut self, tokens: usize, slowdown: Option<f64>) -> Vec<Position> {
+        const FADE: f64 = 0.92;
+        if let Some(steps) = slowdown {
+            (self.tokens, self.steps) = (FADE * self.tokens + tokens as f64, FADE * self.steps + steps);
+        }
+        self.len = 0;
+        std::mem::take(&mut self.positions)
+    }
+}
+
+/// A request, lent out to be extended.
+pub struct Draft<'a> {
+    /// Drafted tokens go on the end of these.
+    pub tokens: &'a mut Vec<Token>,
+    /// The drafter's KV of some first `tokens`.
+    pub sequence: &'a mut Sequence,
+    pub sampler: &'a mut Sampler,
+    pub state: &'a mut Drafting,
+    /// The most tokens that the answer may still have.
+    pub remaining: usize,
+}
+
+impl Draft<'_> {
+    /// A step gives one token more than it accepts.
+    pub(super) fn has_room(&self) -> bool {
+        let Drafting { limits, len, .. } = *self.state;
+        let most = limits.max_tokens.min(self.remaining.saturating_sub(1));
+        len < most && limits.min_tokens <= most
+    }
+
+    /// The chance that all its tokens are right.
+    pub(super) fn reach(&self) -> f64 {
+        self.state.positions.last().map_or(1.0, |last| last.reach)
+    }
+
+    /// Whether it would be dropped if it stopped here.
+    pub(super) fn is_too_short(&self) -> bool {
+        self.state.len < self.state.limits.min_tokens
+    }
+
+    pub(super) fn is_worth_deepening(&self, row_price: f64, end_tokens: &[Token]) -> bool {
+        let last = self.state.positions.last().and_then(|last| last.token);
+        last.is_some_and(|token| !end_tokens.contains(&token))
+            && self.has_room()
+            && (self.reach() > row_price || self.is_too_short())
+    }
+
+    /// Extends it by the likelier of two guesses.
+    pub(super) fn push(&mut self, looked_up: Option<Guess>, modelled: Option<Guess>) {
+        let sure_enough = |guess: &Guess| guess.confidence >= self.state.limits.min_confidence.into();
+        let guesses = looked_up.into_iter().chain(modelled).filter(sure_enough);
+        let best = guesses.max_by(|a, b| a.chance.total_cmp(&b.chance));
+        let (token, reach) =
+            (best.map(|best| best.token), self.reach() * best.map_or(0.0, |best| best.chance));
+        self.state.positions.push(Position { looked_up, modelled, token, reach });
+        self.state.len += usize::from(token.is_some());
+        self.tokens.extend(token);
+    }
+
+    /// The tokens that each row is expected to add, in falling order; the rows that the limits demand
+    /// outweigh any price.
+    pub(super) fn row_values(&self) -> impl Iterator<Item = f64> {
+        const DEMANDED: f64 = 1e6;
+        let rows = self.state.positions[..self.state.len].iter().enumerate();
+        rows.map(|(index, row)| if index < self.state.limits.min_tokens { DEMANDED } else { row.reach })
+    }
+
+    /// Keeps at most `len` drafted tokens.
+    pub fn shorten(&mut self, len: usize) {
+        let len = if len < self.state.limits.min_tokens { 0 } else { len.min(self.state.len) };
+        self.tokens.truncate(self.tokens.len() - (self.state.len - len));
+        self.state.len = len;
+    }
+}

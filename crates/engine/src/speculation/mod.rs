@@ -1,0 +1,154 @@
+//! Guessing tokens for the model to check, and deciding how many are worth checking.
+//!
+//! Time and tokens are traded at one rate: the tokens a second that the requests have been getting. A
+//! drafter's step or a row of the model's is taken only if the tokens it is expected to add are worth more
+//! than its measured time. No guess reaches the output, so a bad decision costs only time.
+
+mod costs;
+mod draft;
+mod lookup;
+mod odds;
+mod pairing;
+mod prices;
+mod shortlist;
+mod small_model;
+
+use std::time::Duration;
+
+use self::costs::Costs;
+use self::draft::Position;
+pub use self::draft::{Draft, DraftLimits, Drafting};
+use self::odds::Odds;
+pub use self::pairing::check_drafter_vocabulary;
+use self::prices::Prices;
+use self::small_model::SmallModel;
+use crate::memory::Memory;
+use crate::{Clock, Model, ModelInfo, Token};
+
+/// Where guesses come from. The default is nowhere.
+#[derive(Default)]
+pub struct Drafters {
+    /// Whether to look for the latest tokens earlier in the request, and propose what followed.
+    pub lookup: bool,
+    /// A smaller model with [the same tokens](check_drafter_vocabulary) and the same context.
+    pub model: Option<Box<dyn Model>>,
+}
+
+pub struct Speculator {
+    lookup: Option<Odds>,
+    small_model: Option<SmallModel>,
+    costs: Costs,
+    step_rows: usize,
+    end_tokens: Vec<Token>,
+    clock: Clock,
+    round: Option<Round>,
+    /// The last step's time with its drafting, over that of a plain one; `None` if it drafted nothing.
+    slowdown: Option<f64>,
+}
+
+/// A step, and the drafting before it.
+struct Round {
+    start: Duration,
+    requests: usize,
+    plain_seconds: f64,
+}
+
+impl Speculator {
+    pub fn new(drafters: Drafters, target: &ModelInfo, end_tokens: &[Token], clock: Clock) -> Self {
+        Self {
+            lookup: drafters.lookup.then(lookup::odds),
+            small_model: drafters.model.map(|model| SmallModel::new(model, target, clock.clone())),
+            costs: Costs::default(),
+            step_rows: target.step_rows.min(Costs::MAX_ROWS),
+            end_tokens: end_tokens.to_vec(),
+            clock,
+            round: None,
+            slowdown: None,
+        }
+    }
+
+    /// Extends each of a step's sequences by the guesses that are worth a row.
+    pub fn draft(&mut self, drafts: &mut [Draft<'_>], memory: &mut Memory) {
+        let spare_rows = self.step_rows.saturating_sub(drafts.len());
+        let has_drafters = self.lookup.is_some() || self.small_model.is_some();
+        if !has_drafters || spare_rows == 0 || self.costs.is_empty() || !drafts.iter().any(Draft::has_room) {
+            return;
+        }
+        let speedups = drafts.iter().map(|draft| draft.state.speedup());
+        let prices = Prices::new(&self.costs, speedups, spare_rows);
+        let (start, requests) = (self.clock.now(), drafts.len());
+        self.round = Some(Round { start, requests, plain_seconds: self.costs.seconds(requests) });
+
+        let mut open: Vec<_> = drafts.iter_mut().filter(|draft| draft.has_room()).collect();
+        let mut rows = 0;
+        while !open.is_empty() && rows < spare_rows {
+            rows += open.len();
+            self.deepen(&mut open, &prices, rows, memory);
+            let next_row = prices.next_row(rows);
+            open.retain(|draft| draft.is_worth_deepening(next_row, &self.end_tokens));
+        }
+        keep_the_best(drafts, &prices);
+    }
+
+    /// Adds a position to each draft, which would bring the step to `rows` drafted rows.
+    fn deepen(&mut self, drafts: &mut [&mut Draft<'_>], prices: &Prices, rows: usize, memory: &mut Memory) {
+        let look_up = |draft: &&mut Draft<'_>| lookup::guess(self.lookup.as_ref()?, draft.tokens);
+        let looked_up: Vec<_> = drafts.iter().map(look_up).collect();
+        let modelled = match &mut self.small_model {
+            Some(model) => {
+                let row_price = prices.next_row(rows - drafts.len());
+                model.guess_if_worthwhile(drafts, &looked_up, (&self.costs, prices), row_price, memory)
+            }
+            None => vec![None; drafts.len()],
+        };
+        for ((draft, looked_up), modelled) in drafts.iter_mut().zip(looked_up).zip(modelled) {
+            draft.push(looked_up, modelled);
+        }
+    }
+
+    /// To be told of every step of the model, drafted or not.
+    pub fn note_step(&mut self, rows: usize, seconds: f64) {
+        self.costs.note(rows, seconds);
+        let round = self.round.take();
+        self.slowdown =
+            round.as_ref().map(|round| self.clock.seconds_since(round.start) / round.plain_seconds);
+        if let Some((model, round)) = self.small_model.as_mut().zip(round) {
+            model.note_round(seconds, round.requests);
+        }
+    }
+
+    /// Scores a request's guesses against the `new` last of its `tokens`. That is one more than was
+    /// accepted, so a drafter is learnt about even while none of its guesses gets a row.
+    pub fn learn(&mut self, state: &mut Drafting, tokens: &[Token], new: usize) {
+        let positions = state.end_round(new, self.slowdown);
+        for (Position { looked_up, modelled, token, .. }, at) in
+            positions.into_iter().zip(tokens.len() - new..tokens.len())
+        {
+            let (history, truth) = (&tokens[..at], tokens[at]);
+            if let Some((odds, guess)) = self.lookup.as_mut().zip(looked_up) {
+                odds.learn(guess, truth);
+            }
+            if let Some((model, guess)) = self.small_model.as_mut().zip(modelled) {
+                model.learn(guess, history, truth);
+            }
+            // The later guesses rested on this one.
+            if token != Some(truth) {
+                break;
+            }
+        }
+    }
+}
+
+/// Cuts the drafts down to the rows that leave the most, once they are paid for.
+fn keep_the_best(drafts: &mut [Draft<'_>], prices: &Prices) {
+    let mut rows: Vec<(f64, usize)> = Vec::new();
+    for (index, draft) in drafts.iter().enumerate().filter(|(_, draft)| !draft.is_too_short()) {
+        rows.extend(draft.row_values().map(|value| (value, index)));
+    }
+    rows.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let mut lengths = vec![0; drafts.len()];
+    for &(_, index) in &rows[..prices.best_count(rows.iter().map(|row| row.0))] {
+        lengths[index] += 1;
+    }
+    drafts.iter_mut().zip(lengths).for_each(|(draft, len)| draft.shorten(len));
+}

@@ -1,0 +1,7 @@
+//! The scheduler, driven step by step on small models that take whatever time the test says.
+
+mod batching;
+mod cache;
+mod pacing;
+mod promise;
+mod rig;

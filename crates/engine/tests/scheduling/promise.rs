@@ -1,0 +1,181 @@
+//! Whatever else goes on, a request gets the logits and tokens of its cold, lone, plain run.
+
+use std::collections::BTreeMap;
+
+use shohin_engine::{Error, Finish, Model, Request, Sampler, Sampling, Sequence, Token};
+use shohin_testkit::{Random, TinyModel, bits};
+
+use crate::rig::{self, Drafter, Reply, Rig, Setup};
+
+const END_TOKENS: [Token; 2] = [261, TinyModel::END_TOKEN];
+
+/// The plain twin of the scheduler: a token at a time, from nothing.
+fn plain_run(model: &mut dyn Model, request: &Request) -> Vec<(Token, Vec<u32>)> {
+    let mut sampling = request.sampling.clone();
+    sampling
+        .logit_bias
+        .extend(END_TOKENS.map(|end| (end, f32::NEG_INFINITY)).into_iter().filter(|_| request.ignore_end));
+    let (mut sampler, mut sequence, mut tokens) =
+        (Sampler::new(sampling), Sequence::default(), request.prompt.clone());
+    let mut answer = Vec::new();
+    while Some(answer.len()) < request.max_tokens {
+        let unread = &tokens[sequence.len()..];
+        model.extend(&mut sequence, unread).unwrap();
+        let logits = model.logits(0).unwrap();
+        let token = sampler.sample(logits, &tokens);
+        tokens.push(token);
+        answer.push((token, bits(logits)));
+        if END_TOKENS.contains(&token) {
+            break;
+        }
+    }
+    answer
+}
+
+fn pick<T: Copy>(random: &mut Random, choices: &[T]) -> T {
+    choices[random.below(choices.len())]
+}
+
+fn random_setup(random: &mut Random) -> Setup {
+    let tiny = TinyModel { tied_head: random.below(2) == 0, ..rig::tiny() };
+    let (target, often_right) = tiny.gguf_and_drafter();
+    let file = match random.below(5) {
+        0 => None,
+        1 => Some(target.clone()),
+        2 => Some(TinyModel { seed: 9, ..tiny }.gguf()),
+        _ => Some(often_right),
+    };
+    let (mut noise, free_rows) = (Random::new(random.below(1000) as u64), pick(random, &[2.0, 4.0, 64.0]));
+    let step_rows = pick(random, &[5, 37, 256]);
+    Setup {
+        target,
+        cost: Box::new(move |rows| f64::from(noise.between(0.5, 2.0)) * (rows as f64 / free_rows).max(1.0)),
+        drafter: file.map(|file| Drafter { file, cost: rig::roofline(0.02, 16), size: 0.02 }),
+        lookup: random.below(3) > 0,
+        step_rows,
+        parallel: 1 + random.below(5),
+        pages: pick(random, &[3, 4, 6, 10, 100]),
+        keeps_prefixes: random.below(6) > 0,
+        ..Setup::default()
+    }
+}
+
+/// The prompt begins as an earlier prompt and its answer did, is often cut near the edge of a page, and
+/// may then differ from it in a single token.
+fn random_request(random: &mut Random, earlier: &[Vec<Token>]) -> Request {
+    let mut prompt =
+        if earlier.is_empty() { Vec::new() } else { earlier[random.below(earlier.len())].clone() };
+    let anywhere = random.below(prompt.len() + 1);
+    prompt.truncate(pick(random, &[0, 1, 127, 128, 129, 255, 256, 257, 300, 300, anywhere, anywhere]));
+    if !prompt.is_empty() && random.below(4) == 0 {
+        let at = random.below(prompt.len());
+        prompt[at] = (prompt[at] + 1) % 256;
+    }
+    let more = pick(random, &[0, 1, 5, 20, 110, 120]).max(prompt.is_empty().into());
+    let alphabet = pick(random, &[3, TinyModel::VOCABULARY]);
+    prompt.extend(random.tokens(more, alphabet));
+
+    let mut sampling = Sampling::default();
+    sampling.seed = Some(random.below(1000) as u64);
+    sampling.temperature = pick(random, &[0.0, 0.0, 0.3, 1.5]);
+    (sampling.top_k, sampling.top_p) = (pick(random, &[0, 2, 40]), pick(random, &[0.8, 1.0]));
+    sampling.min_p = pick(random, &[0.0, 0.05]);
+    sampling.repeat_penalty = pick(random, &[1.0, 1.0, 1.3]);
+    sampling.presence_penalty = pick(random, &[0.0, 0.0, 1.5]);
+    sampling.frequency_penalty = pick(random, &[0.0, 0.0, 0.2]);
+    sampling.logit_bias = vec![(pick(random, &[1, TinyModel::END_TOKEN]), pick(random, &[0.0, 2.0, 4.0]))];
+    let mut request = Request::new(prompt, sampling);
+    request.max_tokens = Some(pick(random, &[0, 1, 2, 20, 50, 140]));
+    (request.ignore_end, request.reuse_prefix) = (random.below(2) == 0, random.below(8) > 0);
+    request.drafts.max_tokens = pick(random, &[0, 1, 3, 31, 31, 1000]);
+    request.drafts.min_tokens = pick(random, &[0, 0, 0, 3]);
+    request.drafts.min_confidence = pick(random, &[0.0, 0.0, 0.0, 0.4]);
+    request
+}
+
+struct Case {
+    request: Request,
+    expected: Vec<(Token, Vec<u32>)>,
+    reply: Reply,
+    cancel_at: Option<usize>,
+}
+
+/// How often each thing that the test is about really happened.
+type Seen = BTreeMap<&'static str, usize>;
+
+fn check(Case { request, expected, reply, cancel_at }: &Case, seen: &mut Seen, label: &str) {
+    let (summary, output) = (reply.summary(), reply.output.lock().unwrap());
+    for (index, token) in output.tokens.iter().enumerate() {
+        assert!(Some(token) == expected.get(index), "{label}: token {index} or its logits differ");
+    }
+    match summary.finish {
+        Finish::Cancelled => assert!(cancel_at.is_some(), "{label}"),
+        Finish::MemoryFull => assert_eq!((request.prompt.len() + output.tokens.len()) % 128, 1, "{label}"),
+        _ => assert_eq!(
+            (output.tokens.len(), summary.prompt_tokens()),
+            (expected.len(), request.prompt.len()),
+            "{label}"
+        ),
+    }
+    assert!(request.drafts.max_tokens > 0 || summary.drafted_tokens == 0, "{label}");
+    assert!(request.reuse_prefix || summary.reused_tokens == 0, "{label}");
+    let events = [
+        ("accepted drafts", summary.accepted_tokens > 0),
+        ("rejected drafts", summary.drafted_tokens > summary.accepted_tokens),
+        ("hits of more than a page", summary.reused_tokens > 128),
+        ("hits with drafts", summary.reused_tokens > 0 && summary.accepted_tokens > 0),
+        ("cancellations", summary.finish == Finish::Cancelled),
+        ("end tokens", summary.finish == Finish::End),
+    ];
+    events.into_iter().for_each(|(name, happened)| *seen.entry(name).or_default() += usize::from(happened));
+}
+
+fn random_session(seed: u64, seen: &mut Seen) {
+    let mut random = Random::new(seed);
+    let setup = random_setup(&mut random);
+    let (mut plain, mut rig) = (rig::load(&setup.target, 1), Rig::new(setup));
+    let (mut cases, mut texts, pace) = (Vec::<Case>::new(), Vec::new(), pick(&mut random, &[1, 5, 40]));
+    for step in 0.. {
+        assert!(step < 100_000, "session {seed} makes no progress");
+        if texts.len() < 14 && random.below(pace) == 0 {
+            let request = random_request(&mut random, &texts);
+            let expected = plain_run(&mut *plain, &request);
+            texts.push(request.prompt.iter().copied().chain(expected.iter().map(|token| token.0)).collect());
+            let cancel_at = (random.below(5) == 0).then(|| step + random.below(12));
+            match rig.submit(request.clone()) {
+                Ok(reply) => cases.push(Case { request, expected, reply, cancel_at }),
+                Err(error) => assert!(matches!(error, Error::MemoryExceeded { .. }), "{error}"),
+            }
+        }
+        cases.iter().filter(|case| case.cancel_at == Some(step)).for_each(|case| case.reply.ticket.cancel());
+
+        let lengths = || cases.iter().map(|case| case.reply.tokens().len()).collect::<Vec<_>>();
+        let (before, busy, after) = (lengths(), rig.scheduler.step(), lengths());
+        // A stream gets a token from every step, unless it has been set aside.
+        let stalled = |index: usize| {
+            before[index] > 0 && before[index] == after[index] && !cases[index].reply.is_over()
+        };
+        *seen.entry("steps with a stream set aside").or_default() +=
+            usize::from((0..cases.len()).any(stalled));
+        if !busy && texts.len() == 14 {
+            break;
+        }
+    }
+    for (index, case) in cases.iter().enumerate() {
+        check(case, seen, &format!("session {seed}, request {index}"));
+    }
+    let record = rig.record.clone();
+    let peak = record.lock().unwrap().peak_kv_bytes;
+    assert!(peak <= rig.kv_limit, "session {seed} took {peak} bytes of {}", rig.kv_limit);
+    *seen.entry("full caches").or_default() += usize::from(peak == rig.kv_limit);
+    drop(rig);
+    assert_eq!(record.lock().unwrap().kv_bytes(), 0);
+}
+
+#[test]
+fn drafters_caches_neighbours_and_cancellations_change_no_bit() {
+    let mut seen = Seen::new();
+    (0..120).for_each(|seed| random_session(seed, &mut seen));
+    println!("{seen:#?}");
+    assert!(seen.values().all(|&count| count >= 20), "too little was exercised: {seen:#?}");
+}

@@ -1,0 +1,235 @@
+//! A scheduler with a fake clock, and a record of everything it does.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use shohin_backend::Limits;
+use shohin_cpu::Cpu;
+use shohin_engine::*;
+use shohin_formats::BlockType;
+use shohin_testkit::{GgufFile, Random, TinyModel, bits};
+
+pub const CONTEXT: usize = 2048;
+
+pub fn tiny() -> TinyModel {
+    TinyModel {
+        width: 128,
+        ffn_width: 128,
+        heads: 2,
+        kv_heads: 1,
+        tied_head: false,
+        ..TinyModel::new(BlockType::Q2_0)
+    }
+}
+
+pub fn load(file: &GgufFile, step_rows: usize) -> Box<dyn Model> {
+    Blueprint::new(&file.open().unwrap())
+        .unwrap()
+        .load(Cpu::new(None, 1).unwrap(), CONTEXT, step_rows)
+        .unwrap()
+}
+
+/// The seconds that a step of so many rows takes.
+pub type Cost = Box<dyn FnMut(usize) -> f64 + Send>;
+
+/// Flat up to `free_rows`, and in proportion from there.
+pub fn roofline(seconds: f64, free_rows: usize) -> Cost {
+    Box::new(move |rows| seconds * (rows as f64 / free_rows as f64).max(1.0))
+}
+
+#[derive(Default)]
+pub struct Record {
+    pub seconds: f64,
+    /// The rows of each of the target's steps, and of the drafter's.
+    pub steps: [Vec<usize>; 2],
+    pub peak_kv_bytes: usize,
+    meters: Vec<KvMeter>,
+    last_logits: Vec<u32>,
+}
+
+impl Record {
+    pub fn kv_bytes(&self) -> usize {
+        self.meters.iter().map(KvMeter::bytes).sum()
+    }
+}
+
+struct Watched {
+    model: Box<dyn Model>,
+    info: ModelInfo,
+    cost: Cost,
+    role: usize,
+    record: Arc<Mutex<Record>>,
+}
+
+impl Model for Watched {
+    fn info(&self) -> &ModelInfo {
+        &self.info
+    }
+
+    fn run_pruned(&mut self, spans: &mut [Span<'_>], groups: Option<&[usize]>) -> Result<()> {
+        let (rows, outcome) =
+            (spans.iter().map(|span| span.tokens.len()).sum(), self.model.run_pruned(spans, groups));
+        let mut record = self.record.lock().unwrap();
+        record.seconds += (self.cost)(rows);
+        record.steps[self.role].push(rows);
+        record.peak_kv_bytes = record.peak_kv_bytes.max(record.kv_bytes());
+        outcome
+    }
+
+    fn reserve(&mut self, sequence: &mut Sequence, count: usize) -> Result<()> {
+        self.model.reserve(sequence, count)
+    }
+
+    fn logits(&self, row: usize) -> Result<&[f32]> {
+        self.model.logits(row).inspect(|logits| self.record.lock().unwrap().last_logits = bits(logits))
+    }
+
+    fn accept(&mut self, sequence: &mut Sequence, count: usize) {
+        self.model.accept(sequence, count);
+    }
+
+    fn measure_limits(&mut self) -> Limits {
+        self.model.measure_limits()
+    }
+}
+
+pub struct Drafter {
+    pub file: GgufFile,
+    pub cost: Cost,
+    /// The size that it claims, over the target's.
+    pub size: f64,
+}
+
+pub struct Setup {
+    pub target: GgufFile,
+    pub cost: Cost,
+    pub drafter: Option<Drafter>,
+    pub lookup: bool,
+    pub step_rows: usize,
+    pub parallel: usize,
+    pub queue: usize,
+    /// The KV limit, in the target's pages.
+    pub pages: usize,
+    pub keeps_prefixes: bool,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            target: tiny().gguf(),
+            cost: roofline(1.0, 4),
+            drafter: None,
+            lookup: false,
+            step_rows: 256,
+            parallel: 8,
+            queue: 100,
+            pages: 1000,
+            keeps_prefixes: true,
+        }
+    }
+}
+
+pub struct Rig {
+    pub scheduler: Scheduler,
+    pub intake: Intake,
+    pub record: Arc<Mutex<Record>>,
+    pub kv_limit: usize,
+}
+
+#[derive(Default)]
+pub struct Output {
+    /// Each with the logits that it was chosen from.
+    pub tokens: Vec<(Token, Vec<u32>)>,
+    pub end: Option<Result<Summary>>,
+}
+
+pub struct Reply {
+    pub ticket: Ticket,
+    pub output: Arc<Mutex<Output>>,
+}
+
+impl Reply {
+    pub fn tokens(&self) -> Vec<Token> {
+        self.output.lock().unwrap().tokens.iter().map(|token| token.0).collect()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.output.lock().unwrap().end.is_some()
+    }
+
+    pub fn summary(&self) -> Summary {
+        self.output.lock().unwrap().end.as_ref().unwrap().as_ref().unwrap().clone()
+    }
+}
+
+impl Rig {
+    pub fn new(setup: Setup) -> Self {
+        let record = Arc::new(Mutex::new(Record::default()));
+        let watch = |file: &GgufFile, cost, role| {
+            let model = load(file, setup.step_rows);
+            record.lock().unwrap().meters.push(model.info().kv_meter.clone());
+            Watched { info: model.info().clone(), model, cost, role, record: record.clone() }
+        };
+        let target = watch(&setup.target, setup.cost, 0);
+        let drafter = setup.drafter.map(|Drafter { file, cost, size }| {
+            let mut drafter = watch(&file, cost, 1);
+            drafter.info.streamed_bytes = (size * target.info.streamed_bytes as f64) as usize;
+            drafter.info.parameters = (size * target.info.parameters as f64) as u64;
+            Box::new(drafter) as Box<dyn Model>
+        });
+        let Setup { parallel, queue, keeps_prefixes, lookup, .. } = setup;
+        let kv_limit = setup.pages * target.info.page_bytes();
+        let time = record.clone();
+        let (scheduler, intake) = Scheduler::new(
+            Box::new(target),
+            Language::read(&setup.target.metadata, TinyModel::VOCABULARY).unwrap(),
+            Drafters { lookup, model: drafter },
+            Capacity { parallel, queue, kv_bytes: kv_limit, keeps_prefixes },
+            Clock::new(move || Duration::from_secs_f64(time.lock().unwrap().seconds)),
+        );
+        Self { scheduler, intake, record, kv_limit }
+    }
+
+    pub fn submit(&self, request: Request) -> Result<Reply> {
+        let output = Arc::new(Mutex::new(Output::default()));
+        let (sink, record) = (output.clone(), self.record.clone());
+        let ticket = self.intake.submit(request, move |event| {
+            let mut output = sink.lock().unwrap();
+            match event {
+                Event::Token(token) => {
+                    output.tokens.push((token.id, record.lock().unwrap().last_logits.clone()))
+                }
+                Event::Done(summary) => output.end = Some(Ok(summary)),
+                Event::Failed(error) => output.end = Some(Err(error)),
+            }
+        })?;
+        Ok(Reply { ticket, output })
+    }
+
+    /// Runs these requests to their ends, all submitted at once.
+    pub fn run_all(&mut self, requests: impl IntoIterator<Item = Request>) -> Vec<Reply> {
+        let replies = requests.into_iter().map(|request| self.submit(request).unwrap()).collect();
+        while self.scheduler.step() {}
+        replies
+    }
+
+    pub fn run(&mut self, request: Request) -> Reply {
+        self.run_all([request]).remove(0)
+    }
+
+    /// The rows of the target's and the drafter's steps since this was last called.
+    pub fn take_steps(&self) -> [Vec<usize>; 2] {
+        std::mem::take(&mut self.record.lock().unwrap().steps)
+    }
+}
+
+pub fn text(seed: u64, len: usize) -> Vec<Token> {
+    Random::new(seed).tokens(len, 256)
+}
+
+/// A seeded request for exactly so many tokens.
+pub fn request(prompt: &[Token], tokens: usize) -> Request {
+    let mut sampling = Sampling::default();
+    sampling.seed = Some(1);
+    Request { max_tokens: Some(tokens), ignore_end: true, ..Request::new(prompt.to_vec(), sampling) }
+}

@@ -1,0 +1,69 @@
+//! The choices that are made once for a model.
+
+use std::path::PathBuf;
+
+use shohin_cpu::Isa;
+
+/// How to load and run a model. Only `weight_type` has any effect on its output.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The most tokens of prompt and answer together. By default, as many as the model was made for:
+    /// memory is taken only as they are used.
+    pub context: Option<usize>,
+    /// By default, one for each physical performance core that the process may use.
+    pub threads: Option<usize>,
+    /// By default, the fastest that the processor has.
+    pub isa: Option<Isa>,
+    /// The most prompt tokens to read in one step.
+    pub step_tokens: Option<usize>,
+    /// What to turn safetensors matrices into; by default `Q8_0`. A GGUF file is used as it is.
+    pub weight_type: Option<WeightType>,
+    /// A smaller model with the same tokens, to guess ahead: a GGUF file or a folder of safetensors.
+    pub drafter: Option<PathBuf>,
+    /// Whether to guess ahead from repeats in the prompt and the answer. On by default.
+    pub lookup: bool,
+    /// The requests that run at once; by default 8.
+    pub parallel: usize,
+    /// The further requests that may wait; by default 128. More are refused.
+    pub queue: usize,
+    /// The most memory for the KV of running and cached requests. By default, 60% of what is available
+    /// once the weights are loaded.
+    pub cache_bytes: Option<usize>,
+    /// Whether to keep what a request has read and written, for later ones. On by default.
+    pub prefix_cache: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            context: None,
+            threads: None,
+            isa: None,
+            step_tokens: None,
+            weight_type: None,
+            drafter: None,
+            lookup: true,
+            parallel: 8,
+            queue: 128,
+            cache_bytes: None,
+            prefix_cache: true,
+        }
+    }
+}
+
+/// A type that safetensors can be loaded as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WeightType {
+    /// 8.5 bits a weight.
+    Q8_0,
+    /// 4.5 bits a weight.
+    Q4_0,
+    /// Half precision.
+    F16,
+    /// Brain floating point.
+    Bf16,
+    /// Single precision.
+    F32,
+}
