@@ -1,6 +1,7 @@
 //! One request's guesses.
 
 use super::odds::Guess;
+use super::prices::Pace;
 use crate::{Error, Result, Sampler, Sequence, Token};
 
 /// Bounds on a request's drafts. Within them, the length is chosen afresh for each step.
@@ -48,14 +49,12 @@ pub struct Drafting {
     positions: Vec<Position>,
     /// How many of them get a row.
     len: usize,
-    /// Tokens got and plain steps' time spent, each fading with every round.
-    tokens: f64,
-    steps: f64,
+    pub(super) pace: Pace,
 }
 
 impl Drafting {
     pub fn new(limits: DraftLimits) -> Self {
-        Self { limits, positions: Vec::new(), len: 0, tokens: 3.0, steps: 3.0 }
+        Self { limits, positions: Vec::new(), len: 0, pace: Pace::default() }
     }
 
     /// The drafted tokens in the step under way.
@@ -63,17 +62,7 @@ impl Drafting {
         self.len
     }
 
-    /// Its recent pace over that of plain steps.
-    pub(super) fn speedup(&self) -> f64 {
-        (self.tokens / self.steps).max(1.0)
-    }
-
-    /// A round that drafted took `slowdown` times as long as a plain step, for so many `tokens`.
-    pub(super) fn end_round(&mut self, tokens: usize, slowdown: Option<f64>) -> Vec<Position> {
-        const FADE: f64 = 0.92;
-        if let Some(steps) = slowdown {
-            (self.tokens, self.steps) = (FADE * self.tokens + tokens as f64, FADE * self.steps + steps);
-        }
+    pub(super) fn end_round(&mut self) -> Vec<Position> {
         self.len = 0;
         std::mem::take(&mut self.positions)
     }

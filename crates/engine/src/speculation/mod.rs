@@ -20,7 +20,7 @@ use self::draft::Position;
 pub use self::draft::{Draft, DraftLimits, Drafting};
 use self::odds::Odds;
 pub use self::pairing::check_drafter_vocabulary;
-use self::prices::Prices;
+use self::prices::{Pace, Prices};
 use self::small_model::SmallModel;
 use crate::memory::Memory;
 use crate::{Clock, Model, ModelInfo, Token};
@@ -38,6 +38,8 @@ pub struct Speculator {
     lookup: Option<Odds>,
     small_model: Option<SmallModel>,
     costs: Costs,
+    /// Of all requests: what to expect of a new one.
+    pace: Pace,
     step_rows: usize,
     end_tokens: Vec<Token>,
     clock: Clock,
@@ -59,6 +61,7 @@ impl Speculator {
             lookup: drafters.lookup.then(lookup::odds),
             small_model: drafters.model.map(|model| SmallModel::new(model, target, clock.clone())),
             costs: Costs::default(),
+            pace: Pace::default(),
             step_rows: target.step_rows.min(Costs::MAX_ROWS),
             end_tokens: end_tokens.to_vec(),
             clock,
@@ -74,7 +77,7 @@ impl Speculator {
         if !has_drafters || spare_rows == 0 || self.costs.is_empty() || !drafts.iter().any(Draft::has_room) {
             return;
         }
-        let speedups = drafts.iter().map(|draft| draft.state.speedup());
+        let speedups = drafts.iter().map(|draft| draft.state.pace.speedup(self.pace.speedup(1.0)));
         let prices = Prices::new(&self.costs, speedups, spare_rows);
         let (start, requests) = (self.clock.now(), drafts.len());
         self.round = Some(Round { start, requests, plain_seconds: self.costs.seconds(requests) });
@@ -120,7 +123,11 @@ impl Speculator {
     /// Scores a request's guesses against the `new` last of its `tokens`. That is one more than was
     /// accepted, so a drafter is learnt about even while none of its guesses gets a row.
     pub fn learn(&mut self, state: &mut Drafting, tokens: &[Token], new: usize) {
-        let positions = state.end_round(new, self.slowdown);
+        let positions = state.end_round();
+        if let Some(steps) = self.slowdown.filter(|_| !positions.is_empty()) {
+            state.pace.note(new, steps);
+            self.pace.note(new, steps);
+        }
         for (Position { looked_up, modelled, token, .. }, at) in
             positions.into_iter().zip(tokens.len() - new..tokens.len())
         {

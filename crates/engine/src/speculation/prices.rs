@@ -7,6 +7,26 @@ const LEAST_ROW_PRICE: f64 = 0.02;
 /// A row may look dear and the next few cheap, where a kernel takes rows in fixed numbers.
 const ROWS_AHEAD: usize = 8;
 
+/// Tokens got, and time spent in units of a plain step, each fading with every round.
+#[derive(Default)]
+pub struct Pace {
+    tokens: f64,
+    steps: f64,
+}
+
+impl Pace {
+    pub fn note(&mut self, tokens: usize, steps: f64) {
+        const FADE: f64 = 0.95;
+        (self.tokens, self.steps) = (FADE * self.tokens + tokens as f64, FADE * self.steps + steps);
+    }
+
+    /// Over plain decoding. It starts out as `expected`.
+    pub fn speedup(&self, expected: f64) -> f64 {
+        const EXPECTED_STEPS: f64 = 8.0;
+        ((self.tokens + EXPECTED_STEPS * expected) / (self.steps + EXPECTED_STEPS)).max(1.0)
+    }
+}
+
 pub struct Prices {
     tokens_per_second: f64,
     /// Of 0, 1, 2… drafted rows together.
