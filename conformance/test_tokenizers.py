@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 import tarfile
+import unicodedata
 
 import gguf
 import numpy as np
@@ -116,9 +117,11 @@ def test_real_vocabularies(vocabularies, split, tmp_path):
     write_model(tmp_path / "model.gguf", fields)
     inputs = vocabulary.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     outputs = vocabulary.with_suffix(".gguf.out").read_text().splitlines()
+    reference = hugging_face_tokenizer(split, fields)
     with serve("-m", tmp_path / "model.gguf") as server:
-        for text, ids in zip(inputs, outputs, strict=True):
-            assert server.post("/tokenize", content=text)["tokens"] == [int(id) for id in ids.split()], repr(
-                text
-            )
-        assert_same_ids(server, hugging_face_tokenizer(split, fields))
+        for text, line in zip(inputs, outputs, strict=True):
+            # Three of qwen35's records are of llama.cpp, which unlike Qwen's own tokenizer skips NFC.
+            is_composed = unicodedata.is_normalized("NFC", text)
+            ids = [int(id) for id in line.split()] if is_composed else reference.encode(text).ids
+            assert server.post("/tokenize", content=text)["tokens"] == ids, repr(text)
+        assert_same_ids(server, reference)

@@ -2,23 +2,26 @@
 
 use std::path::Path;
 
-/// What Linux has available, within the limits of the process's cgroups. `None` elsewhere.
+use sysinfo::{MemoryRefreshKind, System};
+
+/// What the system has available, within the limits of the process's cgroups. `None` if it does not say.
 pub fn available_memory() -> Option<usize> {
-    available(|path| std::fs::read_to_string(path).ok())
+    let mut system = System::new();
+    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+    let bytes = usize::try_from(system.available_memory()).ok().filter(|&bytes| bytes > 0)?;
+    Some(within_cgroups(bytes, |path| std::fs::read_to_string(path).ok()))
 }
 
-fn available(read: impl Fn(&Path) -> Option<String>) -> Option<usize> {
+fn within_cgroups(mut least: usize, read: impl Fn(&Path) -> Option<String>) -> usize {
     let number = |path: &Path, label: &str| -> Option<usize> {
         read(path)?.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok())
     };
-    let system = number("/proc/meminfo".as_ref(), "MemAvailable:")?.saturating_mul(1024);
     let groups = read("/proc/self/cgroup".as_ref()).unwrap_or_default();
     // Versions 2 and 1. Cached files are not counted as used, since they give way.
     let versions = [
         ("0::/", "/sys/fs/cgroup", "memory.max", "anon "),
         (":memory:/", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss "),
     ];
-    let mut least = system;
     for (marker, root, limit, used) in versions {
         let own = groups.lines().find_map(|line| line.split_once(marker)).map_or("", |(_, own)| own);
         for group in Path::new(own).ancestors().map(|group| Path::new(root).join(group)) {
@@ -27,7 +30,7 @@ fn available(read: impl Fn(&Path) -> Option<String>) -> Option<usize> {
                 number(&group.join(limit), "").map_or(least, |limit| least.min(limit.saturating_sub(used)));
         }
     }
-    Some(least)
+    least
 }
 
 #[cfg(test)]
@@ -37,8 +40,7 @@ mod tests {
     #[test]
     fn the_tightest_of_the_system_and_the_cgroups_counts() {
         let with_limit = |limit: &str| {
-            available(|path| match path.to_str()? {
-                "/proc/meminfo" => Some("MemTotal: 99 kB\nMemAvailable:   10 kB\n".into()),
+            within_cgroups(10240, |path| match path.to_str()? {
                 "/proc/self/cgroup" => Some("0::/outer/inner\n".into()),
                 "/sys/fs/cgroup/outer/inner/memory.max" => Some("max\n".into()),
                 "/sys/fs/cgroup/outer/memory.max" => Some(limit.into()),
@@ -46,7 +48,7 @@ mod tests {
                 _ => None,
             })
         };
-        assert_eq!(["5000", "max"].map(with_limit), [Some(4000), Some(10240)]);
-        assert_eq!(available(|_| None), None);
+        assert_eq!(["5000", "max"].map(with_limit), [4000, 10240]);
+        assert_eq!(within_cgroups(7, |_| None), 7);
     }
 }

@@ -33,7 +33,7 @@ struct Entry {
 #[derive(Default)]
 pub struct PrefixCache {
     entries: Vec<Entry>,
-    /// The tokens ever stored: the clock by which entries age.
+    /// The tokens ever added: the clock by which entries age.
     stored: u64,
 }
 
@@ -50,7 +50,7 @@ impl PrefixCache {
         }
         kv.truncate(tokens.len());
         self.remove_prefixes_of(tokens);
-        self.stored += tokens.len() as u64;
+        self.stored += kv.target.unshared_len() as u64;
         self.entries.push(Entry { tokens: tokens.to_vec(), kv, stored_at: self.stored });
         if let Some(index) = (self.entries.len() > MAX_ENTRIES).then(|| self.least_worth()).flatten() {
             self.entries.swap_remove(index);
@@ -75,12 +75,13 @@ impl PrefixCache {
         true
     }
 
-    /// Worth is length over age, and age is counted in tokens rather than requests. So short requests
-    /// push out one another before they touch a long chat, and an abandoned chat still goes in the end.
+    /// Worth is the tokens that would be lost with an entry, over its age, and age is counted in tokens
+    /// rather than requests. So short requests push out one another before they touch a long chat, also
+    /// behind a long system prompt, and an abandoned chat still goes in the end.
     fn least_worth(&self) -> Option<usize> {
         let worth = |index: &usize| {
-            let Entry { tokens, stored_at, .. } = &self.entries[*index];
-            tokens.len() as f64 / ((self.stored - stored_at) as f64 + HALF_WORTH_AGE)
+            let Entry { kv, stored_at, .. } = &self.entries[*index];
+            kv.target.unshared_len() as f64 / ((self.stored - stored_at) as f64 + HALF_WORTH_AGE)
         };
         (0..self.entries.len()).min_by(|a, b| worth(a).total_cmp(&worth(b)))
     }

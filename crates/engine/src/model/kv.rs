@@ -84,6 +84,12 @@ impl Sequence {
         self.pages.truncate(self.accepted.div_ceil(PAGE_TOKENS));
     }
 
+    /// The tokens in pages that no other sequence holds. They are always the last ones.
+    pub(crate) fn unshared_len(&self) -> usize {
+        let shared_pages = self.pages.partition_point(|page| Arc::strong_count(page) > 1);
+        self.accepted.saturating_sub(shared_pages * PAGE_TOKENS)
+    }
+
     /// The pages that must be made before `count` more tokens can run.
     pub(crate) fn pages_wanted(&self, count: usize) -> usize {
         let is_own = |&index: &usize| self.pages.get(index).is_some_and(|page| Arc::strong_count(page) == 1);

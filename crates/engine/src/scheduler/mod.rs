@@ -130,6 +130,7 @@ impl Scheduler {
             task.close();
         }
         while let Some(index) = self.waiting.iter().position(|task| task.outcome.is_some()) {
+            self.crowded = false;
             self.waiting.remove(index).into_iter().for_each(Task::close);
         }
     }
@@ -142,19 +143,26 @@ impl Scheduler {
         {
             self.log_divergence(next);
             self.running.extend(self.waiting.pop_front());
-            self.running.last_mut().into_iter().for_each(|task| task.answer.start());
+            let newest = self.running.len() - 1;
+            self.running[newest].answer.start();
+            // Now, so that a long prompt with little left to read takes its turn as a short one.
+            self.reuse_prefix(newest);
         }
     }
 
     /// Answers are not counted: they are short more often than not, and can be set aside.
     fn would_fit(&self, next: &Task) -> bool {
+        self.pages_for(Some(next)) <= self.capacity.kv_bytes / self.model.info().page_bytes()
+    }
+
+    /// The pages that the running requests' tokens take once they are read, with another's if given.
+    fn pages_for(&self, another: Option<&Task>) -> usize {
         let own_pages = |(index, task): (usize, &Task)| {
             let shared = self.running[..index].iter().map(|other| common_len(&task.tokens, &other.tokens));
             let shared = shared.max().filter(|_| task.may_reuse).unwrap_or(0);
             task.tokens.len().div_ceil(PAGE_TOKENS) - shared / PAGE_TOKENS
         };
-        let pages: usize = self.running.iter().chain([next]).enumerate().map(own_pages).sum();
-        pages <= self.capacity.kv_bytes / self.model.info().page_bytes()
+        self.running.iter().chain(another).enumerate().map(own_pages).sum()
     }
 
     fn log_divergence(&self, task: &Task) {
@@ -244,8 +252,10 @@ impl Scheduler {
         if !self.running.iter().all(Task::is_decoding) {
             return;
         }
+        let spare_bytes =
+            (self.capacity.kv_bytes / self.pages_for(None)).saturating_sub(self.model.info().page_bytes());
         let mut drafts: Vec<_> = self.running.iter_mut().map(Task::as_draft).collect();
-        self.speculator.draft(&mut drafts, &mut self.memory);
+        self.speculator.draft(&mut drafts, &mut self.memory, spare_bytes);
         for task in &mut self.running {
             let rows = task.unread();
             if self.memory.reserve(&mut *self.model, &mut task.kv.target, rows).is_ok() {

@@ -53,7 +53,8 @@ pub struct Drafting {
 }
 
 impl Drafting {
-    pub fn new(limits: DraftLimits) -> Self {
+    pub fn new(mut limits: DraftLimits) -> Self {
+        limits.min_tokens = limits.min_tokens.min(limits.max_tokens);
         Self { limits, positions: Vec::new(), len: 0, pace: Pace::default() }
     }
 
@@ -82,10 +83,13 @@ pub struct Draft<'a> {
 
 impl Draft<'_> {
     /// A step gives one token more than it accepts.
-    pub(super) fn has_room(&self) -> bool {
-        let Drafting { limits, len, .. } = *self.state;
-        let most = limits.max_tokens.min(self.remaining.saturating_sub(1));
-        len < most && limits.min_tokens <= most
+    fn most_tokens(&self) -> usize {
+        self.state.limits.max_tokens.min(self.remaining.saturating_sub(1))
+    }
+
+    /// Whether it could come to anything, with so many rows to count on.
+    pub(super) fn can_begin(&self, rows: usize) -> bool {
+        self.most_tokens() > 0 && self.state.limits.min_tokens <= self.most_tokens().min(rows)
     }
 
     /// The chance that all its tokens are right.
@@ -98,21 +102,23 @@ impl Draft<'_> {
         self.state.len < self.state.limits.min_tokens
     }
 
-    pub(super) fn is_worth_deepening(&self, row_price: f64, end_tokens: &[Token]) -> bool {
-        let last = self.state.positions.last().and_then(|last| last.token);
-        last.is_some_and(|token| !end_tokens.contains(&token))
-            && self.has_room()
+    pub(super) fn is_worth_deepening(&self, row_price: f64) -> bool {
+        let is_unbroken = self.state.len == self.state.positions.len();
+        is_unbroken
+            && self.state.len < self.most_tokens()
             && (self.reach() > row_price || self.is_too_short())
     }
 
     /// Extends it by the likelier of two guesses.
-    pub(super) fn push(&mut self, looked_up: Option<Guess>, modelled: Option<Guess>) {
+    pub(super) fn push(&mut self, looked_up: Option<Guess>, modelled: Option<Guess>, end_tokens: &[Token]) {
         let sure_enough = |guess: &Guess| guess.confidence >= self.state.limits.min_confidence.into();
         let guesses = looked_up.into_iter().chain(modelled).filter(sure_enough);
         let best = guesses.max_by(|a, b| a.chance.total_cmp(&b.chance));
         let (token, reach) =
             (best.map(|best| best.token), self.reach() * best.map_or(0.0, |best| best.chance));
         self.state.positions.push(Position { looked_up, modelled, token, reach });
+        // Nothing follows an end token, so it needs no row.
+        let token = token.filter(|token| !end_tokens.contains(token));
         self.state.len += usize::from(token.is_some());
         self.tokens.extend(token);
     }

@@ -70,25 +70,29 @@ impl Speculator {
         }
     }
 
-    /// Extends each of a step's sequences by the guesses that are worth a row.
-    pub fn draft(&mut self, drafts: &mut [Draft<'_>], memory: &mut Memory) {
+    /// Extends each of a step's sequences by the guesses that are worth a row. The memory has
+    /// `spare_bytes_per_page` for a drafter, beside each page that these requests take in the model.
+    pub fn draft(&mut self, drafts: &mut [Draft<'_>], memory: &mut Memory, spare_bytes_per_page: usize) {
         let spare_rows = self.step_rows.saturating_sub(drafts.len());
+        let share = spare_rows / drafts.len();
+        let can_draft = |draft: &Draft<'_>| spare_rows > 0 && draft.can_begin(share);
         let has_drafters = self.lookup.is_some() || self.small_model.is_some();
-        if !has_drafters || spare_rows == 0 || self.costs.is_empty() || !drafts.iter().any(Draft::has_room) {
+        if !has_drafters || self.costs.is_empty() || !drafts.iter().any(can_draft) {
             return;
         }
+        self.small_model.iter_mut().for_each(|model| model.set_room(spare_bytes_per_page));
         let speedups = drafts.iter().map(|draft| draft.state.pace.speedup(self.pace.speedup(1.0)));
         let prices = Prices::new(&self.costs, speedups, spare_rows);
         let (start, requests) = (self.clock.now(), drafts.len());
         self.round = Some(Round { start, requests, plain_seconds: self.costs.seconds(requests) });
 
-        let mut open: Vec<_> = drafts.iter_mut().filter(|draft| draft.has_room()).collect();
+        let mut open: Vec<_> = drafts.iter_mut().filter(|draft| can_draft(draft)).collect();
         let mut rows = 0;
         while !open.is_empty() && rows < spare_rows {
             rows += open.len();
             self.deepen(&mut open, &prices, rows, memory);
             let next_row = prices.next_row(rows);
-            open.retain(|draft| draft.is_worth_deepening(next_row, &self.end_tokens));
+            open.retain(|draft| draft.is_worth_deepening(next_row));
         }
         keep_the_best(drafts, &prices);
     }
@@ -105,7 +109,7 @@ impl Speculator {
             None => vec![None; drafts.len()],
         };
         for ((draft, looked_up), modelled) in drafts.iter_mut().zip(looked_up).zip(modelled) {
-            draft.push(looked_up, modelled);
+            draft.push(looked_up, modelled, &self.end_tokens);
         }
     }
 

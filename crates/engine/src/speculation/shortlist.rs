@@ -9,9 +9,7 @@ use shohin_backend::GROUP_ROWS;
 use crate::{Config, Token};
 
 /// The share of the vocabulary that counts as frequent.
-const FREQUENT_SHARE: f64 = 0.25;
-/// The tokens lost with each miss: rare tokens are hard to guess with the whole head too.
-const MISS_PRICE: f64 = 0.5;
+const FREQUENT_SHARE: f64 = 1.0 / 3.0;
 
 pub struct Shortlist {
     groups: usize,
@@ -49,7 +47,8 @@ impl Shortlist {
         }
         let groups: Vec<_> = (0..self.groups).filter(|&group| wanted[group]).collect();
         let saving = step_price * self.head_share * (1.0 - groups.len() as f64 / self.groups as f64);
-        (saving > MISS_PRICE * self.missed_share).then_some(groups)
+        // A miss costs about a token: it may have been guessed wrong anyway, but it also ends the draft.
+        (saving > self.missed_share).then_some(groups)
     }
 
     pub fn learn(&mut self, history: &[Token], token: Token) {

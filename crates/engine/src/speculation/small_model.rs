@@ -13,8 +13,6 @@ use crate::{Clock, Model, ModelInfo, Span, Token};
 
 /// The confidences at which classes end. Each is two classes, by whether the lookup agrees.
 const CONFIDENCES: [f64; 9] = [0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.95, f64::INFINITY];
-/// A right guess also opens the way to those after it.
-const FOLLOW_ON: f64 = 1.3;
 /// The share of the time that may go on finding out whether an idle drafter has become useful.
 const PROBING_SHARE: f64 = 0.02;
 /// Rounds that catching up is expected to serve, unless the answer must end sooner.
@@ -36,10 +34,20 @@ pub struct SmallModel {
     clock: Clock,
     /// The target's time since it last ran.
     idle_seconds: f64,
-    /// A lone request's rounds since it was last worth running; `None` once the log has said so.
-    idle_rounds: Option<u32>,
-    /// Whether the log has said that it is wrong.
-    complained: bool,
+    /// A lone request's rounds since it was last worth running.
+    idle_rounds: u32,
+    /// Whether its KV fits beside the target's, for the requests of this round.
+    fits: bool,
+    reported: Vec<Trouble>,
+}
+
+/// Each is logged once.
+#[derive(PartialEq)]
+enum Trouble {
+    Failed,
+    Wrong,
+    Dear,
+    NoRoom,
 }
 
 impl SmallModel {
@@ -58,9 +66,15 @@ impl SmallModel {
             model,
             clock,
             idle_seconds: 0.0,
-            idle_rounds: Some(0),
-            complained: false,
+            idle_rounds: 0,
+            fits: true,
+            reported: Vec::new(),
         }
+    }
+
+    /// For a round whose requests leave so many bytes beside each page of the target's.
+    pub fn set_room(&mut self, spare_bytes_per_page: usize) {
+        self.fits = self.model.info().page_bytes() <= spare_bytes_per_page;
     }
 
     /// Takes one step for the drafts where it may do better than `looked_up`, if together they pay for it.
@@ -72,18 +86,20 @@ impl SmallModel {
         row_price: f64,
         memory: &mut Memory,
     ) -> Vec<Option<Guess>> {
-        let (costs, prices) = target;
+        let (mut guesses, (costs, prices)) = (vec![None; drafts.len()], target);
+        if !self.fits {
+            return guesses;
+        }
         let gains: Vec<_> =
             drafts.iter().zip(looked_up).map(|(draft, guess)| self.gain(draft, *guess, row_price)).collect();
         let mut chosen: Vec<_> = (0..drafts.len()).filter(|&index| gains[index] > 0.0).collect();
         let seconds = self.seconds_for(chosen.iter().map(|&index| &*drafts[index]), costs);
         if gains.iter().sum::<f64>() > prices.of_seconds(seconds) {
-            self.idle_rounds = self.idle_rounds.map(|_| 0);
+            self.idle_rounds = 0;
         } else {
             chosen = Vec::from_iter(self.is_due_a_probe(drafts[0], costs).then_some(0));
         }
 
-        let mut guesses = vec![None; drafts.len()];
         let step_price = prices.of_seconds(self.seconds(1, costs));
         for (index, token, confidence) in self.step(drafts, chosen, step_price, memory) {
             let agrees = looked_up[index].is_some_and(|guess| guess.token == token);
@@ -100,7 +116,7 @@ impl SmallModel {
         }
         let profit = |chance: f64| (draft.reach() * chance - row_price).max(0.0);
         let without = profit(looked_up.map_or(0.0, |guess| guess.chance));
-        FOLLOW_ON * self.odds.expect(|chance| (profit(chance) - without).max(0.0))
+        self.odds.expect(|chance| (profit(chance) - without).max(0.0))
     }
 
     /// The time of a step, with any backlog spread over the rounds that it will serve.
@@ -164,7 +180,9 @@ impl SmallModel {
             })
             .collect();
         if let Err(error) = self.model.run_pruned(&mut spans, groups.as_deref()) {
-            self.complain(format_args!("the drafter failed: {error}"));
+            if self.is_news(Trouble::Failed) {
+                log::warn!("the drafter failed: {error}");
+            }
             return Vec::new();
         }
         members.iter_mut().for_each(|((_, draft), tokens)| self.model.accept(draft.sequence, tokens.len()));
@@ -178,15 +196,23 @@ impl SmallModel {
             predictions.push((index, token, confidence));
         }
         self.costs.note(inputs.iter().map(Vec::len).sum(), self.clock.seconds_since(start));
-        self.idle_seconds = 0.0;
+        // A probe is not over until it has caught up.
+        if !predictions.is_empty() {
+            self.idle_seconds = 0.0;
+        }
         predictions
     }
 
     /// The target took so long over a round of so many requests, in which drafts were wanted.
     pub fn note_round(&mut self, seconds: f64, requests: usize) {
         self.idle_seconds += seconds;
-        self.idle_rounds = self.idle_rounds.map(|rounds| rounds + u32::from(requests == 1));
-        if self.idle_rounds.take_if(|rounds| *rounds > IDLE_ROUNDS).is_some() && !self.complained {
+        self.idle_rounds = self.idle_rounds.saturating_add((self.fits && requests == 1).into());
+        if !self.fits && self.is_news(Trouble::NoRoom) {
+            log::info!("the drafter rests while its KV does not fit beside the model's; raise --cache-ram");
+        } else if self.idle_rounds > IDLE_ROUNDS
+            && !self.reported.contains(&Trouble::Wrong)
+            && self.is_news(Trouble::Dear)
+        {
             log::info!(
                 "the drafter would cost more time than it saves just now, so it runs only when it pays"
             );
@@ -197,18 +223,18 @@ impl SmallModel {
         self.shortlist.learn(history, truth);
         self.odds.learn(guess, truth);
         let Odds { guesses, hits, .. } = self.odds;
-        if guesses >= TRIAL_GUESSES && hits * 20 <= guesses {
-            self.complain(format_args!(
+        if guesses >= TRIAL_GUESSES && hits * 20 <= guesses && self.is_news(Trouble::Wrong) {
+            log::warn!(
                 "the drafter's acceptance is near zero ({hits} of {guesses} guesses right), so it will \
                  hardly be used; check that it was made for this model"
-            ));
+            );
         }
     }
 
-    fn complain(&mut self, message: std::fmt::Arguments<'_>) {
-        if !std::mem::replace(&mut self.complained, true) {
-            log::warn!("{message}");
-        }
+    fn is_news(&mut self, trouble: Trouble) -> bool {
+        let is_news = !self.reported.contains(&trouble);
+        self.reported.extend(is_news.then_some(trouble));
+        is_news
     }
 }
 

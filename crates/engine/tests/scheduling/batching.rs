@@ -18,14 +18,17 @@ fn so_many_run_so_many_wait_and_the_rest_are_refused() {
 }
 
 #[test]
-fn a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt() {
-    let mut rig = Rig::new(Setup::default());
+fn a_long_prompt_holds_up_neither_a_stream_nor_a_short_or_cached_prompt() {
+    let (mut rig, chat) = (Rig::new(Setup::default()), text(0, 1600));
+    rig.run(request(&chat, 1));
+    rig.take_steps();
     let stream = rig.submit(request(&[1], 100)).unwrap();
     rig.scheduler.step();
     let [long, short] = [1500, 50].map(|len| rig.submit(request(&text(len as u64, len), 1)).unwrap());
+    let cached = rig.submit(request(&chat, 1)).unwrap();
     (0..10).for_each(|_| _ = rig.scheduler.step());
     assert_eq!((stream.tokens().len(), short.is_over(), long.is_over()), (11, true, false));
-    assert!(rig.take_steps()[0].iter().all(|&rows| rows < 40));
+    assert!(cached.is_over() && rig.take_steps()[0].iter().all(|&rows| rows < 40));
 }
 
 #[test]
@@ -43,6 +46,18 @@ fn requests_that_outgrow_the_memory_take_turns_and_get_the_same_answers() {
     let ((roomy, least_rows), (tight, rows)) = (answers(12), answers(5));
     assert_eq!(tight, roomy);
     assert!(least_rows == 4 * 349 && (least_rows + 1..2 * least_rows).contains(&rows), "{rows}");
+}
+
+#[test]
+fn cancelling_a_request_that_was_set_aside_lets_others_start() {
+    let mut rig = Rig::new(Setup { pages: 3, ..Setup::default() });
+    let [first, second] = [0, 1].map(|seed| rig.submit(request(&text(seed, 120), 100)).unwrap());
+    (0..20).for_each(|_| _ = rig.scheduler.step());
+    assert!(second.tokens().len() < 10);
+    drop(second);
+    let third = rig.submit(request(&[1], 1)).unwrap();
+    rig.scheduler.step();
+    assert!(third.is_over() && !first.is_over());
 }
 
 #[test]

@@ -31,12 +31,24 @@ fn prompts_with_a_common_prefix_share_its_pages_and_read_it_once_even_when_they_
 
 #[test]
 fn short_requests_push_out_each_other_and_not_a_long_chat() {
-    let (mut rig, chat) = (Rig::new(Setup { pages: 10, ..Setup::default() }), text(0, 1000));
-    rig.run(request(&chat, 1));
-    for side in 1..40 {
-        rig.run(request(&text(side, 40), 20));
+    for (system, pages) in [(Vec::new(), 10), (text(99, 520), 14)] {
+        let (mut rig, chat) = (Rig::new(Setup { pages, ..Setup::default() }), text(0, 1000));
+        rig.run(request(&[&system[..], &[0]].concat(), 1));
+        rig.run(request(&chat, 1));
+        for side in 1..40 {
+            rig.run(request(&[system.clone(), text(side, 40)].concat(), 20));
+        }
+        assert_eq!(reused(&mut rig, &chat), 999);
     }
-    assert_eq!(reused(&mut rig, &chat), 999);
+}
+
+#[test]
+fn a_drafter_that_cannot_fit_leaves_the_cache_alone() {
+    let drafter = Some(Drafter { file: tiny().gguf(), cost: roofline(0.02, 16), size: 0.02 });
+    let (mut rig, chat) = (Rig::new(Setup { drafter, pages: 10, ..Setup::default() }), text(0, 200));
+    rig.run(request(&chat, 1));
+    rig.run(request(&text(1, 800), 50));
+    assert!(rig.take_steps()[1].is_empty() && reused(&mut rig, &chat) == 199);
 }
 
 #[test]

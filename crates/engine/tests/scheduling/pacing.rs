@@ -120,6 +120,7 @@ fn the_limits_are_kept() {
     assert!(drafted_rows(|limits| limits.max_tokens = 0).is_empty());
     assert_eq!(drafted_rows(|limits| limits.max_tokens = 2).iter().max(), Some(&2));
     assert_eq!(drafted_rows(|limits| limits.min_tokens = 6).iter().min(), Some(&6));
+    assert_eq!(drafted_rows(|limits| (limits.min_tokens, limits.max_tokens) = (6, 2)).iter().min(), Some(&2));
     let [all, sure] = [drafted_rows(|_| {}), drafted_rows(|limits| limits.min_confidence = 0.6)]
         .map(|rows| rows.iter().sum::<usize>());
     assert!(sure > 0 && sure < all / 2, "{sure} of {all}");

@@ -2,30 +2,32 @@
 
 use std::collections::BTreeMap;
 
-use shohin_engine::{Error, Finish, Model, Request, Sampler, Sampling, Sequence, Token};
+use shohin_engine::{Error, Finish, Language, Model, Request, Sampler, Sampling, Sequence, Token};
 use shohin_testkit::{Random, TinyModel, bits};
+use shohin_text::TextStream;
 
 use crate::rig::{self, Drafter, Reply, Rig, Setup};
 
 const END_TOKENS: [Token; 2] = [261, TinyModel::END_TOKEN];
 
 /// The plain twin of the scheduler: a token at a time, from nothing.
-fn plain_run(model: &mut dyn Model, request: &Request) -> Vec<(Token, Vec<u32>)> {
+fn plain_run(model: &mut dyn Model, language: &Language, request: &Request) -> Vec<(Token, Vec<u32>)> {
     let mut sampling = request.sampling.clone();
     sampling
         .logit_bias
         .extend(END_TOKENS.map(|end| (end, f32::NEG_INFINITY)).into_iter().filter(|_| request.ignore_end));
     let (mut sampler, mut sequence, mut tokens) =
         (Sampler::new(sampling), Sequence::default(), request.prompt.clone());
-    let mut answer = Vec::new();
-    while Some(answer.len()) < request.max_tokens {
+    let (mut answer, mut text) = (Vec::new(), TextStream::new(request.stop.clone()));
+    while Some(answer.len()) < request.max_tokens && tokens.len() < model.info().context {
         let unread = &tokens[sequence.len()..];
         model.extend(&mut sequence, unread).unwrap();
         let logits = model.logits(0).unwrap();
         let token = sampler.sample(logits, &tokens);
         tokens.push(token);
         answer.push((token, bits(logits)));
-        if END_TOKENS.contains(&token) {
+        text.push(language.bytes(token));
+        if END_TOKENS.contains(&token) || text.stop().is_some() {
             break;
         }
     }
@@ -52,6 +54,7 @@ fn random_setup(random: &mut Random) -> Setup {
         cost: Box::new(move |rows| f64::from(noise.between(0.5, 2.0)) * (rows as f64 / free_rows).max(1.0)),
         drafter: file.map(|file| Drafter { file, cost: rig::roofline(0.02, 16), size: 0.02 }),
         lookup: random.below(3) > 0,
+        context: pick(random, &[300, 2048]),
         step_rows,
         parallel: 1 + random.below(5),
         pages: pick(random, &[3, 4, 6, 10, 100]),
@@ -87,6 +90,8 @@ fn random_request(random: &mut Random, earlier: &[Vec<Token>]) -> Request {
     let mut request = Request::new(prompt, sampling);
     request.max_tokens = Some(pick(random, &[0, 1, 2, 20, 50, 140]));
     (request.ignore_end, request.reuse_prefix) = (random.below(2) == 0, random.below(8) > 0);
+    let stops = pick(random, &[0, 0, 8]);
+    request.stop = (0..stops).map(|_| char::from(random.below(128) as u8).into()).collect();
     request.drafts.max_tokens = pick(random, &[0, 1, 3, 31, 31, 1000]);
     request.drafts.min_tokens = pick(random, &[0, 0, 0, 3]);
     request.drafts.min_confidence = pick(random, &[0.0, 0.0, 0.0, 0.4]);
@@ -125,6 +130,8 @@ fn check(Case { request, expected, reply, cancel_at }: &Case, seen: &mut Seen, l
         ("hits of more than a page", summary.reused_tokens > 128),
         ("hits with drafts", summary.reused_tokens > 0 && summary.accepted_tokens > 0),
         ("cancellations", summary.finish == Finish::Cancelled),
+        ("stop strings", matches!(summary.finish, Finish::Stop(_))),
+        ("full contexts", summary.finish == Finish::ContextFull),
         ("end tokens", summary.finish == Finish::End),
     ];
     events.into_iter().for_each(|(name, happened)| *seen.entry(name).or_default() += usize::from(happened));
@@ -133,18 +140,22 @@ fn check(Case { request, expected, reply, cancel_at }: &Case, seen: &mut Seen, l
 fn random_session(seed: u64, seen: &mut Seen) {
     let mut random = Random::new(seed);
     let setup = random_setup(&mut random);
-    let (mut plain, mut rig) = (rig::load(&setup.target, 1), Rig::new(setup));
+    let language = Language::read(&setup.target.metadata, TinyModel::VOCABULARY).unwrap();
+    let (mut plain, mut rig) = (rig::load(&setup.target, setup.context, 1), Rig::new(setup));
     let (mut cases, mut texts, pace) = (Vec::<Case>::new(), Vec::new(), pick(&mut random, &[1, 5, 40]));
     for step in 0.. {
         assert!(step < 100_000, "session {seed} makes no progress");
         if texts.len() < 14 && random.below(pace) == 0 {
             let request = random_request(&mut random, &texts);
-            let expected = plain_run(&mut *plain, &request);
+            let expected = plain_run(&mut *plain, &language, &request);
             texts.push(request.prompt.iter().copied().chain(expected.iter().map(|token| token.0)).collect());
             let cancel_at = (random.below(5) == 0).then(|| step + random.below(12));
             match rig.submit(request.clone()) {
                 Ok(reply) => cases.push(Case { request, expected, reply, cancel_at }),
-                Err(error) => assert!(matches!(error, Error::MemoryExceeded { .. }), "{error}"),
+                Err(error) => assert!(
+                    matches!(error, Error::MemoryExceeded { .. } | Error::ContextExceeded { .. }),
+                    "{error}"
+                ),
             }
         }
         cases.iter().filter(|case| case.cancel_at == Some(step)).for_each(|case| case.reply.ticket.cancel());

@@ -9,8 +9,6 @@ use shohin_engine::*;
 use shohin_formats::BlockType;
 use shohin_testkit::{GgufFile, Random, TinyModel, bits};
 
-pub const CONTEXT: usize = 2048;
-
 pub fn tiny() -> TinyModel {
     TinyModel {
         width: 128,
@@ -22,10 +20,10 @@ pub fn tiny() -> TinyModel {
     }
 }
 
-pub fn load(file: &GgufFile, step_rows: usize) -> Box<dyn Model> {
+pub fn load(file: &GgufFile, context: usize, step_rows: usize) -> Box<dyn Model> {
     Blueprint::new(&file.open().unwrap())
         .unwrap()
-        .load(Cpu::new(None, 1).unwrap(), CONTEXT, step_rows)
+        .load(Cpu::new(None, 1).unwrap(), context, step_rows)
         .unwrap()
 }
 
@@ -105,6 +103,7 @@ pub struct Setup {
     pub cost: Cost,
     pub drafter: Option<Drafter>,
     pub lookup: bool,
+    pub context: usize,
     pub step_rows: usize,
     pub parallel: usize,
     pub queue: usize,
@@ -120,6 +119,7 @@ impl Default for Setup {
             cost: roofline(1.0, 4),
             drafter: None,
             lookup: false,
+            context: 2048,
             step_rows: 256,
             parallel: 8,
             queue: 100,
@@ -166,7 +166,7 @@ impl Rig {
     pub fn new(setup: Setup) -> Self {
         let record = Arc::new(Mutex::new(Record::default()));
         let watch = |file: &GgufFile, cost, role| {
-            let model = load(file, setup.step_rows);
+            let model = load(file, setup.context, setup.step_rows);
             record.lock().unwrap().meters.push(model.info().kv_meter.clone());
             Watched { info: model.info().clone(), model, cost, role, record: record.clone() }
         };

@@ -73,7 +73,9 @@ fn import(mut tensor: Tensor, config: &Config, import_as: BlockType) -> Result<O
                 tensor.columns()
             )));
         }
-        tensor.block_type = import_as;
+        // The output head suffers most from four bits.
+        let is_head = ["token_embd.weight", "output.weight"].contains(&tensor.name.as_str());
+        tensor.block_type = if is_head && import_as == BlockType::Q4_0 { BlockType::Q8_0 } else { import_as };
         let is_rotated = tensor.name.ends_with("attn_q.weight") || tensor.name.ends_with("attn_k.weight");
         if is_rotated && config.model_type == "llama" {
             tensor.storage.interleave_heads = Some(config.head_size());

@@ -94,6 +94,22 @@ struct IgnoredArgs {
     /// [-ngld] The same, for the drafter
     #[arg(long, aliases = ["ngld", "gpu-layers-draft", "spec-draft-ngl"], value_name = "N")]
     n_gpu_layers_draft: Option<String>,
+    /// [-td, -tbd, -cd, -devd, -ctkd, -ctvd] The drafter has the model's threads, context, device and KV type
+    #[arg(long, value_name = "VALUE", aliases = [
+        "td", "threads-batch-draft", "tbd", "ctx-size-draft", "cd", "device-draft", "devd",
+        "cache-type-k-draft", "ctkd", "cache-type-v-draft", "ctvd",
+    ])]
+    threads_draft: Option<String>,
+    /// Drafts share the sampler's noise. The --spec-ngram-* lengths are accepted too: the lookup has none
+    #[arg(long, value_name = "VALUE", aliases = [
+        "spec-ngram-mod-n-match", "spec-ngram-mod-n-min", "spec-ngram-mod-n-max",
+        "spec-ngram-simple-size-n", "spec-ngram-simple-size-m", "spec-ngram-map-k-size-n",
+        "spec-ngram-map-k-size-m", "spec-ngram-map-k4v-size-n", "spec-ngram-map-k4v-size-m",
+    ])]
+    spec_draft_sampling: Option<String>,
+    /// Speculation is on by default
+    #[arg(long)]
+    spec_default: bool,
     /// [-kvu] Requests always share one KV cache, and are always batched continuously
     #[arg(long, aliases = ["kvu", "cont-batching", "cb"])]
     kv_unified: bool,

@@ -61,10 +61,6 @@ impl SpeculationArgs {
             is_named || !self.spec_type.contains(&SpecType::DraftSimple),
             "--spec-type draft-simple needs a drafter; name one with -md or -hfd"
         );
-        ensure!(
-            self.spec_draft_n_min <= self.spec_draft_n_max || self.spec_draft_n_max == 0,
-            "--spec-draft-n-min is above --spec-draft-n-max, so no draft could ever be used"
-        );
         options.drafter = match &self.hf_repo_draft {
             Some(name) => Some(source.fetch_beside(name)?),
             None => self.model_draft.clone(),
