@@ -53,6 +53,11 @@ impl TinyModel {
         }
     }
 
+    /// The quickest ternary model, with a head of its own so that it does not just repeat its input.
+    pub fn narrow() -> Self {
+        Self { width: 128, ffn_width: 128, heads: 2, kv_heads: 1, tied_head: false, ..Self::new(Q2_0) }
+    }
+
     /// The model's file.
     pub fn gguf(&self) -> GgufFile {
         let mut file = GgufFile { metadata: self.metadata(), ..GgufFile::default() };

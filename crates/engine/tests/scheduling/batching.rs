@@ -4,7 +4,7 @@ use shohin_engine::{Error, Finish, Request};
 use shohin_formats::BlockType;
 use shohin_testkit::TinyModel;
 
-use crate::rig::{Rig, Setup, request, text, tiny};
+use crate::rig::{Rig, Setup, request, text};
 
 #[test]
 fn so_many_run_so_many_wait_and_the_rest_are_refused() {
@@ -76,7 +76,7 @@ fn what_can_never_fit_is_refused_and_what_may_is_cut_off_if_it_does_not() {
 
 #[test]
 fn an_overflow_fails_its_own_request_and_no_other() {
-    let mut target = TinyModel { types: vec![BlockType::F32], ..tiny() }.gguf();
+    let mut target = TinyModel { types: vec![BlockType::F32], ..TinyModel::narrow() }.gguf();
     let huge = 3e38f32.to_le_bytes().repeat(128);
     target.tensor("token_embd.weight").data[266 * huge.len()..].copy_from_slice(&huge);
     let mut sound = request(&[1], 10);

@@ -1,8 +1,9 @@
 //! What the prefix cache keeps.
 
 use shohin_engine::{Request, Token};
+use shohin_testkit::TinyModel;
 
-use crate::rig::{Drafter, Rig, Setup, request, roofline, text, tiny};
+use crate::rig::{Drafter, Rig, Setup, request, roofline, text};
 
 fn reused(rig: &mut Rig, prompt: &[Token]) -> usize {
     rig.run(request(prompt, 1)).summary().reused_tokens
@@ -44,7 +45,7 @@ fn short_requests_push_out_each_other_and_not_a_long_chat() {
 
 #[test]
 fn a_drafter_that_cannot_fit_leaves_the_cache_alone() {
-    let drafter = Some(Drafter { file: tiny().gguf(), cost: roofline(0.02, 16), size: 0.02 });
+    let drafter = Some(Drafter { file: TinyModel::narrow().gguf(), cost: roofline(0.02, 16), size: 0.02 });
     let (mut rig, chat) = (Rig::new(Setup { drafter, pages: 10, ..Setup::default() }), text(0, 200));
     rig.run(request(&chat, 1));
     rig.run(request(&text(1, 800), 50));
@@ -73,7 +74,7 @@ fn a_cancelled_prompt_keeps_what_was_read() {
 
 #[test]
 fn the_drafter_does_not_read_a_cached_prompt_again() {
-    let drafter = Drafter { file: tiny().gguf(), cost: roofline(0.05, 16), size: 0.05 };
+    let drafter = Drafter { file: TinyModel::narrow().gguf(), cost: roofline(0.05, 16), size: 0.05 };
     let (mut rig, prompt) = (Rig::new(Setup { drafter: Some(drafter), ..Setup::default() }), text(0, 500));
     let mut drafter_rows = || {
         assert!(rig.run(request(&prompt, 60)).summary().accepted_tokens > 10);

@@ -3,7 +3,7 @@
 use shohin_engine::{DraftLimits, Request};
 use shohin_testkit::{GgufFile, TinyModel};
 
-use crate::rig::{Drafter, Rig, Setup, request, roofline, text, tiny};
+use crate::rig::{Drafter, Rig, Setup, request, roofline, text};
 
 const TOKENS: usize = 400;
 
@@ -14,7 +14,7 @@ fn rig(file: GgufFile, size: f64, free_rows: usize) -> Rig {
 }
 
 fn always_wrong() -> GgufFile {
-    TinyModel { seed: 5, ..tiny() }.gguf()
+    TinyModel { seed: 5, ..TinyModel::narrow() }.gguf()
 }
 
 /// Only frequent tokens are chosen, which leaves the pruned head nothing to miss.
@@ -41,7 +41,7 @@ fn a_perfect_drafter_comes_near_the_best_depth_also_under_sampling_and_penalties
     // Three drafts a round give 4 tokens in 1.3 s, and deeper ones at most 1 in 0.35 s.
     let mut request = usual(0);
     (request.sampling.temperature, request.sampling.presence_penalty) = (1.5, 1.5);
-    let speedup = speedup(&mut rig(tiny().gguf(), 0.1, 4), request);
+    let speedup = speedup(&mut rig(TinyModel::narrow().gguf(), 0.1, 4), request);
     assert!(speedup > 2.8, "{speedup}");
 }
 
@@ -49,7 +49,7 @@ fn a_perfect_drafter_comes_near_the_best_depth_also_under_sampling_and_penalties
 fn the_whole_head_is_used_for_text_that_the_pruned_one_misses() {
     let mut request = request(&[1], 100);
     request.sampling.temperature = 5.0;
-    let summary = rig(tiny().gguf(), 0.1, 4).run(request).summary();
+    let summary = rig(TinyModel::narrow().gguf(), 0.1, 4).run(request).summary();
     assert!(summary.accepted_tokens > 60, "{summary}");
 }
 
@@ -60,14 +60,14 @@ fn a_drafter_that_is_always_wrong_or_as_slow_as_the_model_costs_next_to_nothing(
             let speedup = speedup(&mut rig(always_wrong(), size, free_rows), greedy(0));
             assert!(speedup > 0.95, "{speedup} with {free_rows} free rows and a drafter of {size}");
         }
-        let mut slow = rig(tiny().gguf(), 1.0, free_rows);
+        let mut slow = rig(TinyModel::narrow().gguf(), 1.0, free_rows);
         assert!(speedup(&mut slow, usual(0)) > 0.999 && slow.take_steps()[1].is_empty());
     }
 }
 
 #[test]
 fn a_drafter_that_is_slower_than_its_size_suggests_is_found_out() {
-    let drafter = Some(Drafter { file: tiny().gguf(), cost: roofline(1.0, 16), size: 0.1 });
+    let drafter = Some(Drafter { file: TinyModel::narrow().gguf(), cost: roofline(1.0, 16), size: 0.1 });
     let speedup = speedup(&mut Rig::new(Setup { drafter, ..Setup::default() }), usual(0));
     assert!(speedup > 0.95, "{speedup}");
 }
@@ -98,7 +98,7 @@ fn lookup_alone_speeds_up_a_repetitive_answer_and_hardly_slows_another() {
 #[test]
 fn drafts_give_way_as_the_batch_fills() {
     let drafted_share = |requests: u64| {
-        let (target, file) = tiny().gguf_and_drafter();
+        let (target, file) = TinyModel::narrow().gguf_and_drafter();
         let drafter = Some(Drafter { file, cost: roofline(0.05, 8), size: 0.05 });
         let replies =
             Rig::new(Setup { target, drafter, ..Setup::default() }).run_all((0..requests).map(usual));
@@ -112,7 +112,7 @@ fn drafts_give_way_as_the_batch_fills() {
 #[test]
 fn the_limits_are_kept() {
     let drafted_rows = |change: fn(&mut DraftLimits)| {
-        let (mut rig, mut request) = (rig(tiny().gguf(), 0.02, 4), usual(0));
+        let (mut rig, mut request) = (rig(TinyModel::narrow().gguf(), 0.02, 4), usual(0));
         change(&mut request.drafts);
         rig.run(request);
         rig.take_steps()[0][1..].iter().map(|rows| rows - 1).filter(|&rows| rows > 0).collect::<Vec<_>>()

@@ -39,7 +39,7 @@ fn pick<T: Copy>(random: &mut Random, choices: &[T]) -> T {
 }
 
 fn random_setup(random: &mut Random) -> Setup {
-    let tiny = TinyModel { tied_head: random.below(2) == 0, ..rig::tiny() };
+    let tiny = TinyModel { tied_head: random.below(2) == 0, ..TinyModel::narrow() };
     let (target, often_right) = tiny.gguf_and_drafter();
     let file = match random.below(5) {
         0 => None,

@@ -6,19 +6,7 @@ use std::time::Duration;
 use shohin_backend::Limits;
 use shohin_cpu::Cpu;
 use shohin_engine::*;
-use shohin_formats::BlockType;
 use shohin_testkit::{GgufFile, Random, TinyModel, bits};
-
-pub fn tiny() -> TinyModel {
-    TinyModel {
-        width: 128,
-        ffn_width: 128,
-        heads: 2,
-        kv_heads: 1,
-        tied_head: false,
-        ..TinyModel::new(BlockType::Q2_0)
-    }
-}
 
 pub fn load(file: &GgufFile, context: usize, step_rows: usize) -> Box<dyn Model> {
     Blueprint::new(&file.open().unwrap())
@@ -115,7 +103,7 @@ pub struct Setup {
 impl Default for Setup {
     fn default() -> Self {
         Self {
-            target: tiny().gguf(),
+            target: TinyModel::narrow().gguf(),
             cost: roofline(1.0, 4),
             drafter: None,
             lookup: false,

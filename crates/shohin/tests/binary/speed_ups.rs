@@ -3,22 +3,13 @@
 use std::io::{BufRead, BufReader};
 
 use serde_json::{Value, json};
-use shohin_formats::BlockType;
 use shohin_testkit::{GgufFile, Random, TinyModel};
 
 use crate::mock_hub::MockHub;
 use crate::support::{Sandbox, Server, with};
 
 fn tiny() -> TinyModel {
-    TinyModel {
-        layers: 24,
-        width: 128,
-        ffn_width: 128,
-        heads: 2,
-        kv_heads: 1,
-        tied_head: false,
-        ..TinyModel::new(BlockType::Q2_0)
-    }
+    TinyModel { layers: 24, ..TinyModel::narrow() }
 }
 
 /// Whether drafts pay depends on the machine and its load. With this they are made in any case.
