@@ -12,12 +12,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gguf
+import numpy as np
+
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = ROOT / "target/release/shohin"
 SHARED = Path(os.environ.get("SHOHIN_SHARED", ROOT.parent / "shared"))
 CACHE = Path(os.environ.get("SHOHIN_CI_CACHE", Path.home() / ".cache/shohin-ci"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = ROOT / "conformance/text.txt"
+
+# Mean gaps in the top three log-probabilities, in nats. Two builds of llama.cpp differ by 0.02 on
+# quantised random weights and by 0.07 on trained ones; leaving out YaRN gives 0.35.
+FLOAT, RANDOM, TRAINED = 0.005, 0.1, 0.2
 
 
 def stand_in(*arguments: str) -> Path:
@@ -50,6 +57,29 @@ def save(writer: Any) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def float_copy(source: Path, path: Path, tied: bool = False, template: str | None = None) -> Path:
+    """A shaped stand-in's metadata and small tensors, with new F32 matrices."""
+    reader, random = gguf.GGUFReader(source), np.random.default_rng(0)
+    architecture = reader.fields["general.architecture"].contents()
+    out = gguf.GGUFWriter(path, architecture)
+    changed: dict[str, Any] = {"tokenizer.chat_template": template} if template else {}
+    if tied and (names := reader.fields.get("prism.hadamard.weight_names")):
+        changed[names.name] = [name for name in names.contents() if name != "output.weight"]
+        changed["prism.hadamard.version"] = 2
+        out.add_bool("prism.hadamard.tied_output", True)
+    for key, field in reader.fields.items():
+        if key.startswith((architecture, "tokenizer.", "prism.")):
+            out.add_key_value(key, changed.get(key, field.contents()), field.types[0], field.types[-1])
+    for tensor in reader.tensors:
+        shape = [int(size) for size in reversed(tensor.shape)]
+        is_small = tensor.tensor_type == gguf.GGMLQuantizationType.F32
+        values = tensor.data if is_small else random.normal(0, shape[1] ** -0.5, shape)
+        if not (tied and tensor.name == "output.weight"):
+            out.add_tensor(tensor.name, np.array(values, np.float32))
+    save(out)
+    return path
 
 
 def llama_cpp_logprobs(model: Path, count: int) -> Any:
@@ -99,3 +129,27 @@ def serve(*flags: str | Path, **variables: str) -> Iterator[Server]:
             yield Server(line.split()[-1])
         finally:
             process.kill()
+
+
+def gap(model: Path, count: int = 64) -> float:
+    """Between llama.cpp and shohin, on the same file."""
+    peer = llama_cpp_logprobs(model, count)
+    with serve("-m", model) as server:
+        ours = server.logprobs(peer["tokens"], 100)
+    rows = zip(ours, peer["top"], strict=True)
+    gaps = [abs(row[int(token)] - value) for row, top in rows for token, value in list(top.items())[:3]]
+    print(f"{model.name}: mean gap {np.mean(gaps):.5f}")
+    return float(np.mean(gaps))
+
+
+def capital_of_france(model: Path) -> str:
+    question = ["-p", "What is the capital of France?", "--temp", "0", "-n", "20"]
+    return subprocess.check_output([BINARY, "run", "-m", model, *question], text=True)
+
+
+def sampled_probabilities(model: Path) -> Any:
+    """Enough of a seeded answer's probabilities to show a single bit that differs."""
+    with serve("-m", model) as server:
+        answer = server.post("/completion", prompt=TEXT.read_text()[:300], n_predict=12, n_probs=1000, seed=1)
+    assert len(answer["completion_probabilities"]) == 12
+    return answer["completion_probabilities"]

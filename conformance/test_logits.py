@@ -3,59 +3,33 @@
 import ctypes
 import subprocess
 
-import gguf
 import llama_cpp
-import numpy as np
 import pytest
-from support import BINARY, SMOLLM, TEXT, copy_keys, llama_cpp_logprobs, save, serve, stand_in, twin
-
-# Mean gaps in the top three log-probabilities, in nats. Two builds of llama.cpp differ by 0.02 on
-# quantised random weights and by 0.07 on trained ones; leaving out YaRN gives 0.35.
-FLOAT, RANDOM, TRAINED = 0.005, 0.1, 0.2
-
-
-def gap(model, *flags, count=64):
-    """Between llama.cpp on `model`, and shohin with these flags or else on the same file."""
-    peer = llama_cpp_logprobs(model, count)
-    with serve(*(flags or ("-m", model))) as server:
-        ours = server.logprobs(peer["tokens"], 100)
-    rows = zip(ours, peer["top"], strict=True)
-    mean = np.mean(
-        [abs(row[int(token)] - value) for row, top in rows for token, value in list(top.items())[:3]]
-    )
-    print(f"{model.name} {' '.join(flags)}: mean gap {mean:.5f}")
-    return mean
+from support import (
+    BINARY,
+    FLOAT,
+    RANDOM,
+    SMOLLM,
+    TRAINED,
+    capital_of_france,
+    float_copy,
+    gap,
+    sampled_probabilities,
+    serve,
+    stand_in,
+    twin,
+)
 
 
 @pytest.mark.parametrize("packing", ["q1_0", "q2_0", "q2_0_g128", "pq2_0", "ptq1_0"])
 def test_the_twin_answers_in_english(packing):
-    command = [
-        BINARY,
-        "run",
-        "-m",
-        twin(packing),
-        "-p",
-        "What is the capital of France?",
-        "--temp",
-        "0",
-        "-n",
-        "20",
-    ]
-    assert "capital of France is Paris" in subprocess.check_output(command, text=True)
+    assert "capital of France is Paris" in capital_of_france(twin(packing))
 
 
 def test_the_ternary_packings_give_equal_bits():
-    def logprobs(packing):
-        with serve("-m", twin(packing)) as server:
-            answer = server.post(
-                "/completion", prompt=TEXT.read_text()[:300], n_predict=12, n_probs=1000, seed=1
-            )
-        return answer["completion_probabilities"]
-
-    expected = logprobs("q2_0")
-    assert len(expected) == 12
+    expected = sampled_probabilities(twin("q2_0"))
     for packing in ["q2_0_g128", "pq2_0", "ptq1_0"]:
-        assert logprobs(packing) == expected, packing
+        assert sampled_probabilities(twin(packing)) == expected, packing
 
 
 @pytest.mark.parametrize("packing", ["q1_0", "q2_0"])
@@ -88,17 +62,8 @@ def test_low_bit_qwen3_with_yarn_agrees(packing):
 
 @pytest.fixture(scope="module")
 def float_qwen3(tmp_path_factory):
-    """The tiny qwen3's metadata and norms, with F32 matrices."""
-    source = gguf.GGUFReader(stand_in("shaped", "tiny", "--type", "tq2_0"))
     path = tmp_path_factory.mktemp("qwen3") / "tiny-f32.gguf"
-    out, random = gguf.GGUFWriter(path, "qwen3"), np.random.default_rng(0)
-    copy_keys(source.fields, out, "qwen3.", "tokenizer.")
-    for tensor in source.tensors:
-        shape = [int(size) for size in reversed(tensor.shape)]
-        values = tensor.data if len(shape) == 1 else random.normal(0, shape[1] ** -0.5, shape)
-        out.add_tensor(tensor.name, np.array(values, np.float32))
-    save(out)
-    return path
+    return float_copy(stand_in("shaped", "tiny", "--type", "tq2_0"), path)
 
 
 def test_float_qwen3_with_yarn_agrees(float_qwen3):

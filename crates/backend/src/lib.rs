@@ -1,15 +1,18 @@
 //! The operations a model needs from a device, on buffers it cannot look into.
 //!
-//! Every operation treats rows independently, or for attention depends only on a row's absolute
-//! position and the tokens before it. A back end must keep that true to the bit: it is what lets
+//! Every operation treats rows independently, or for attention and recurrence depends only on a row's
+//! absolute position and the tokens before it. A back end must keep that true to the bit: it is what lets
 //! the engine cut, merge and repeat steps freely. `docs/architecture.md` has the arithmetic rules.
+
+mod attention;
+mod recurrence;
 
 use std::ops::Range;
 
 use shohin_formats::Tensor;
 
-/// The tokens in one page of the KV cache. Pages start at multiples of this position.
-pub const PAGE_TOKENS: usize = 128;
+pub use self::attention::{Attention, AttentionShape, Entries, PAGE_TOKENS, RotaryPairs, Segment, Sight};
+pub use self::recurrence::{Readout, Recurrence, RecurrenceShape, RecurrenceWeights, Run};
 
 /// The rows of a matrix that [`Backend::project_groups`] takes or leaves together.
 pub const GROUP_ROWS: usize = 16;
@@ -33,83 +36,47 @@ pub enum Error {
     Unavailable(String),
 }
 
-/// The shape of a model's attention.
-#[derive(Clone, Copy, Debug)]
-pub struct AttentionShape {
-    /// Layers that keep keys and values.
-    pub layers: usize,
-    /// Query heads: a multiple of `kv_heads`.
-    pub heads: usize,
-    /// Key and value heads.
-    pub kv_heads: usize,
-    /// The size of a head: a multiple of 16.
-    pub head_size: usize,
-}
-
-impl AttentionShape {
-    /// The size of one token's keys and values in all layers, as f16.
-    pub const fn kv_bytes_per_token(&self) -> usize {
-        self.layers * self.kv_heads * self.head_size * 2 * size_of::<u16>()
-    }
-
-    /// The size of a page.
-    pub const fn page_bytes(&self) -> usize {
-        PAGE_TOKENS * self.kv_bytes_per_token()
-    }
-}
-
-/// Which two elements of a head turn together under rotary position embedding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RotaryPairs {
-    /// `2i` and `2i + 1`.
-    Adjacent,
-    /// `i` and `i + pairs`, as in GPT-NeoX.
-    Halves,
-}
-
 /// An RMS norm: `weight * x / sqrt(mean(x²) + epsilon)`.
-pub struct Norm<B: Backend> {
+pub struct Norm<Buffer> {
     /// One row, as wide as what is normalised.
-    pub weight: B::Buffer,
+    pub weight: Buffer,
     /// Keeps the divisor away from zero.
     pub epsilon: f32,
 }
 
-/// The rows of a step that continue one sequence, and that sequence's pages.
-pub struct Segment<'a, B: Backend> {
-    /// Their place in the step's buffers.
-    pub rows: Range<usize>,
-    /// The position of the first in its sequence.
-    pub position: usize,
-    /// The pages before the one that holds `position`. Other sequences may be reading them too.
-    pub earlier_pages: Vec<&'a B::Page>,
-    /// The pages that the rows fall in.
-    pub open_pages: Vec<&'a mut B::Page>,
-}
-
-impl<B: Backend> Segment<'_, B> {
-    /// The page that holds `position`.
-    pub fn page_at(&self, position: usize) -> &B::Page {
-        let index = position / PAGE_TOKENS;
-        match index.checked_sub(self.earlier_pages.len()) {
-            None => self.earlier_pages[index],
-            Some(index) => self.open_pages[index],
-        }
+impl<Buffer> Norm<Buffer> {
+    /// `rows`, to be normalised on their way into a product.
+    pub fn of<'a>(&'a self, rows: &'a Buffer) -> Input<'a, Buffer> {
+        Input { rows, norm: Some(self) }
     }
 }
 
-/// One layer's attention for one step.
-pub struct Attention<'a, B: Backend> {
-    /// The model's shape.
-    pub shape: AttentionShape,
-    /// Which layer of each page to use.
-    pub layer: usize,
-    /// Rotated queries.
-    pub queries: &'a B::Buffer,
-    /// Rotated keys.
-    pub keys: &'a B::Buffer,
-    /// Values.
-    pub values: &'a B::Buffer,
+/// What a matrix multiplies. The norm goes with it so that a device can normalise, rotate and quantise a
+/// row in one go.
+pub struct Input<'a, Buffer> {
+    /// The rows.
+    pub rows: &'a Buffer,
+    /// What they pass through first.
+    pub norm: Option<&'a Norm<Buffer>>,
+}
+
+impl<'a, Buffer> From<&'a Buffer> for Input<'a, Buffer> {
+    fn from(rows: &'a Buffer) -> Self {
+        Self { rows, norm: None }
+    }
+}
+
+/// A convolution along the rows of each block, whose weights vary by row: `out[i][c]` is the sum over
+/// taps `t` of `(base[t][c] + shifts[i][t][c / group]) * input[i - t][c]`.
+pub struct Convolution<'a, B: Backend> {
+    /// A row for each tap, the current row's first.
+    pub base: &'a B::Buffer,
+    /// A row for each of the input's, with a value for every tap and group of channels.
+    pub shifts: &'a B::Buffer,
+    /// They cover the rows in order. Nothing precedes the first row of a block.
+    pub blocks: &'a [Range<usize>],
+    /// Whether to add to the output, rather than replace it.
+    pub adds: bool,
 }
 
 /// The two ceilings on a device's speed, measured.
@@ -129,15 +96,24 @@ pub trait Backend: Sized + Send + 'static {
     /// Weights, packed however suits the device.
     type Matrix: Send;
     /// Rows of `f32`.
-    type Buffer: Send;
+    type Buffer: Send + 'static;
     /// Keys and values of [`PAGE_TOKENS`] tokens in every layer.
     type Page: Send + Sync + 'static;
+    /// What the recurrent layers remember of a sequence.
+    type State: Send + Sync + 'static;
+    /// The basis in which some matrices are stored.
+    type Rotation;
 
     /// The device and the kernels in use, for the log.
     fn describe(&self) -> String;
 
-    /// Reads and packs a matrix.
-    fn load_matrix(&mut self, tensor: &Tensor) -> Result<Self::Matrix>;
+    /// The rotation `H(signs * x)`, where `H` is the normalised Hadamard transform of each run of `block`
+    /// values. `block` is a power of two that divides the number of signs.
+    fn new_rotation(&mut self, block: usize, signs: &[f32]) -> Result<Self::Rotation>;
+
+    /// Reads and packs a matrix. If it is stored under a `rotation`, it behaves from here on as if it were
+    /// not: products rotate their input, and a row that is looked up is rotated back.
+    fn load_matrix(&mut self, tensor: &Tensor, rotation: Option<&Self::Rotation>) -> Result<Self::Matrix>;
 
     /// The memory a matrix takes.
     fn matrix_bytes(matrix: &Self::Matrix) -> usize;
@@ -151,25 +127,34 @@ pub trait Backend: Sized + Send + 'static {
     /// A new page with the first `tokens` tokens of `page`.
     fn copy_page(&mut self, shape: AttentionShape, page: &Self::Page, tokens: usize) -> Result<Self::Page>;
 
+    /// The state of an empty sequence, or a copy of `original`.
+    fn new_state(&mut self, shape: RecurrenceShape, original: Option<&Self::State>) -> Result<Self::State>;
+
     /// Replaces a buffer's contents with whole rows.
     fn write(&mut self, values: &[f32], out: &mut Self::Buffer);
 
     /// One row of a buffer.
     fn read<'a>(&'a self, buffer: &'a Self::Buffer, row: usize) -> &'a [f32];
 
-    /// Copies the given rows of `input`.
-    fn select(&mut self, input: &Self::Buffer, rows: &[usize], out: &mut Self::Buffer);
+    /// Copies each of `rows`, a buffer and a row of it, into a row of `out` from `column` on. The other
+    /// columns stay.
+    fn gather<'a>(
+        &mut self,
+        rows: impl ExactSizeIterator<Item = (&'a Self::Buffer, usize)>,
+        column: usize,
+        out: &mut Self::Buffer,
+    );
 
     /// Looks up one row of `table` for each token.
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Buffer);
 
     /// Normalises each row.
-    fn normalize(&mut self, input: &Self::Buffer, norm: &Norm<Self>, out: &mut Self::Buffer);
+    fn normalize(&mut self, input: &Self::Buffer, norm: &Norm<Self::Buffer>, out: &mut Self::Buffer);
 
     /// `out = matrix · input`, for several matrices that read one input.
     fn project<const N: usize>(
         &mut self,
-        input: &Self::Buffer,
+        input: Input<'_, Self::Buffer>,
         products: [(&Self::Matrix, &mut Self::Buffer); N],
     );
 
@@ -177,7 +162,7 @@ pub trait Backend: Sized + Send + 'static {
     /// outputs are negative infinity.
     fn project_groups(
         &mut self,
-        input: &Self::Buffer,
+        input: Input<'_, Self::Buffer>,
         matrix: &Self::Matrix,
         groups: &[usize],
         out: &mut Self::Buffer,
@@ -189,7 +174,7 @@ pub trait Backend: Sized + Send + 'static {
     /// `out = silu(gate · input) * (up · input)`.
     fn project_gated(
         &mut self,
-        input: &Self::Buffer,
+        input: Input<'_, Self::Buffer>,
         gate: &Self::Matrix,
         up: &Self::Matrix,
         out: &mut Self::Buffer,
@@ -201,19 +186,33 @@ pub trait Backend: Sized + Send + 'static {
         &mut self,
         heads: &mut Self::Buffer,
         head_size: usize,
-        norm: Option<&Norm<Self>>,
+        norm: Option<&Norm<Self::Buffer>>,
         pairs: RotaryPairs,
         turns: &Self::Buffer,
     );
 
-    /// Stores the step's keys and values in the open pages, then lets each row attend, causally, to what
-    /// is stored. The segments cover the step's rows in order.
+    /// Stores the segments' rows of keys and values in their open pages.
+    fn store(&mut self, entries: &Entries<'_, Self>, segments: &mut [Segment<'_, Self>]);
+
+    /// Lets each row attend to what is stored. The segments cover the step's rows in order.
     fn attend(
         &mut self,
         attention: &Attention<'_, Self>,
-        segments: &mut [Segment<'_, Self>],
+        segments: &[Segment<'_, Self>],
         out: &mut Self::Buffer,
     );
+
+    /// Takes each run's state through its rows, a token at a time. The runs are in order, and with a
+    /// `readout` they cover the step's rows.
+    fn recur(
+        &mut self,
+        recurrence: &Recurrence<'_, Self>,
+        runs: &mut [Run<'_, Self>],
+        readout: Option<Readout<'_, Self>>,
+    );
+
+    /// See [`Convolution`].
+    fn convolve(&mut self, convolution: &Convolution<'_, Self>, input: &Self::Buffer, out: &mut Self::Buffer);
 
     /// Times the device, streaming these very matrices.
     fn measure_limits(&mut self, matrices: &[&Self::Matrix]) -> Limits;

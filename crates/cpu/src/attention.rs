@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use shohin_backend::{Attention, AttentionShape, PAGE_TOKENS, Result, Segment};
+use shohin_backend::{Attention, AttentionShape, Entries, PAGE_TOKENS, Result, Segment, Sight};
 
 use crate::Cpu;
 use crate::buffer::{Buffer, SharedRows};
 use crate::isa::Tier;
-use crate::kernels::attend::{Attend, Query, Store, head_len};
+use crate::kernels::attend::{Attend, Conclude, Query, Store, head_len};
 use crate::memory::Block;
 use crate::pool::Pool;
 use crate::simd::LANES;
@@ -35,24 +35,24 @@ impl Page {
 }
 
 /// Where a head's part of a page lies.
-fn head_range(attention: &Attention<'_, Cpu>, kv_head: usize) -> Range<usize> {
-    let len = head_len(attention.shape.head_size);
-    let start = (attention.layer * attention.shape.kv_heads + kv_head) * len;
+fn head_range(shape: AttentionShape, layer: usize, kv_head: usize) -> Range<usize> {
+    let len = head_len(shape.head_size);
+    let start = (layer * shape.kv_heads + kv_head) * len;
     start..start + len
 }
 
-pub fn store(tier: Tier, pool: &mut Pool, attention: &Attention<'_, Cpu>, segments: &mut [Segment<'_, Cpu>]) {
-    let head_size = attention.shape.head_size;
-    let segments = &*segments;
-    pool.split(attention.shape.kv_heads, 1, |kv_heads| {
+pub fn store(tier: Tier, pool: &mut Pool, entries: &Entries<'_, Cpu>, segments: &mut [Segment<'_, Cpu>]) {
+    let Entries { shape, layer, keys, values } = *entries;
+    let (head_size, segments) = (shape.head_size, &*segments);
+    pool.split(shape.kv_heads, 1, |kv_heads| {
         for kv_head in kv_heads {
             for segment in segments {
                 for (row, position) in segment.rows.clone().zip(segment.position..) {
                     let page = &segment.open_pages[position / PAGE_TOKENS - segment.earlier_pages.len()];
                     // SAFETY: we hold the open pages exclusively, and the pool gives each head to one thread.
-                    let head = unsafe { page.0.part_mut(head_range(attention, kv_head)) };
-                    let [key, value] = [attention.keys, attention.values]
-                        .map(|all| &all.row(row)[kv_head * head_size..][..head_size]);
+                    let head = unsafe { page.0.part_mut(head_range(shape, layer, kv_head)) };
+                    let [key, value] =
+                        [keys, values].map(|all| &all.row(row)[kv_head * head_size..][..head_size]);
                     tier.run(Store { key, value, slot: position % PAGE_TOKENS, head });
                 }
             }
@@ -106,22 +106,31 @@ impl QueryBlock<'_> {
         let AttentionShape { heads, kv_heads, head_size, .. } = attention.shape;
         let group = heads / kv_heads;
 
+        let place = |number: usize| {
+            (segment.rows.start + number / group, (kv_head * group + number % group) * head_size)
+        };
+        let keys_seen = |number: usize| {
+            let (Sight { window, ahead }, end) = (attention.sight, segment.position + number / group + 1);
+            let start = window.map_or(0, |window| end.saturating_sub(window));
+            start..if ahead { segment.position + segment.rows.len() } else { end }
+        };
+
         let mut queries: [Query<'_>; BLOCK_QUERIES] = Default::default();
         let queries = &mut queries[..numbers.len()];
         for (query, number) in queries.iter_mut().zip(numbers.clone()) {
-            let (row, column) =
-                (segment.rows.start + number / group, (kv_head * group + number % group) * head_size);
+            let (row, column) = place(number);
             let vector = &attention.queries.row(row)[column..][..head_size];
             // SAFETY: this is the query's own part.
-            *query = Query::new(vector, segment.position + number / group, unsafe {
-                out.part(row, column, head_size)
-            });
+            *query = Query::new(vector, keys_seen(number), unsafe { out.part(row, column, head_size) });
         }
-        let last_position = segment.position + (numbers.end - 1) / group;
-        for page_start in (0..=last_position).step_by(PAGE_TOKENS) {
-            let head = &segment.page_at(page_start).0.as_slice()[head_range(attention, kv_head)];
+        let first_page = keys_seen(numbers.start).start / PAGE_TOKENS * PAGE_TOKENS;
+        for page_start in (first_page..keys_seen(numbers.end - 1).end).step_by(PAGE_TOKENS) {
+            let head = &segment.page_at(page_start).0.as_slice()
+                [head_range(attention.shape, attention.layer, kv_head)];
             tier.run(Attend { queries, head, page_start });
         }
-        queries.iter_mut().for_each(Query::finish);
+        for (query, (row, column)) in queries.iter_mut().zip(numbers.map(place)) {
+            tier.run(Conclude { query, gates: attention.gates.map(|gates| &gates.row(row)[column..]) });
+        }
     }
 }

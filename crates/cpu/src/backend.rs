@@ -1,13 +1,16 @@
 //! The [`Backend`] operations on the CPU.
 
 use shohin_backend::{
-    Attention, AttentionShape, Backend, Error, GROUP_ROWS, Limits, Norm, Result, RotaryPairs, Segment,
+    Attention, AttentionShape, Backend, Convolution, Entries, Error, GROUP_ROWS, Input, Limits, Norm,
+    Readout, Recurrence, RecurrenceShape, Result, RotaryPairs, Run, Segment,
 };
 use shohin_formats::Tensor;
 
 use crate::attention::{self, Page};
 use crate::buffer::Buffer;
+use crate::convolution::convolve_row;
 use crate::isa::{Isa, Tier};
+use crate::kernels::hadamard::{Hadamard, Rotation};
 use crate::kernels::norm::RmsNorm;
 use crate::kernels::product::{Finish, Target};
 use crate::kernels::rotate::Rotate;
@@ -16,6 +19,7 @@ use crate::matmul::{Multiplier, Outputs};
 use crate::matrix::Matrix;
 use crate::memory::Arena;
 use crate::pool::Pool;
+use crate::recurrence::{Recurrer, State};
 use crate::simd::LANES;
 use crate::{limits, repack};
 
@@ -30,6 +34,7 @@ pub struct Cpu {
     pool: Pool,
     arena: Arena,
     multiplier: Multiplier,
+    recurrer: Recurrer,
     reported_unmerged_scales: bool,
 }
 
@@ -63,8 +68,8 @@ impl Cpu {
     }
 
     fn with_pool(isa: Isa, tier: Tier, pool: Pool) -> Result<Self> {
-        let (arena, multiplier) = (Arena::default(), Multiplier::new()?);
-        Ok(Self { isa, tier, pool, arena, multiplier, reported_unmerged_scales: false })
+        let (arena, multiplier, recurrer) = (Arena::default(), Multiplier::new()?, Recurrer::default());
+        Ok(Self { isa, tier, pool, arena, multiplier, recurrer, reported_unmerged_scales: false })
     }
 
     /// The kernels in use.
@@ -77,7 +82,7 @@ impl Cpu {
         Layout::preferred(tensor.block_type, tensor.columns()).matrix_bytes(tensor.rows(), tensor.columns())
     }
 
-    fn multiply(&mut self, input: &Buffer, targets: &[Target<'_>], outputs: Outputs) {
+    fn multiply(&mut self, input: &Input<'_, Buffer>, targets: &[Target<'_>], outputs: Outputs) {
         self.multiplier.multiply(self.tier, &mut self.pool, input, targets, outputs);
     }
 
@@ -100,13 +105,19 @@ impl Backend for Cpu {
     type Matrix = Matrix;
     type Buffer = Buffer;
     type Page = Page;
+    type State = State;
+    type Rotation = Rotation;
 
     fn describe(&self) -> String {
         let threads = self.pool.threads();
         format!("CPU, {} kernels, {threads} thread{}", self.isa.title(), if threads == 1 { "" } else { "s" })
     }
 
-    fn load_matrix(&mut self, tensor: &Tensor) -> Result<Matrix> {
+    fn new_rotation(&mut self, block: usize, signs: &[f32]) -> Result<Rotation> {
+        Ok(Rotation::new(block, signs))
+    }
+
+    fn load_matrix(&mut self, tensor: &Tensor, rotation: Option<&Rotation>) -> Result<Matrix> {
         let matrix = repack::repack(tensor, &mut self.arena, &mut self.pool)?;
         if matrix.layout == Layout::Ternary64 && !std::mem::replace(&mut self.reported_unmerged_scales, true)
         {
@@ -115,11 +126,11 @@ impl Backend for Cpu {
                 tensor.name
             );
         }
-        Ok(matrix)
+        Ok(Matrix { rotation: rotation.cloned(), ..matrix })
     }
 
     fn matrix_bytes(matrix: &Matrix) -> usize {
-        matrix.tiles.len()
+        matrix.strips() * matrix.layout.strip_bytes(matrix.columns)
     }
 
     fn new_buffer(&mut self, capacity: usize, width: usize) -> Result<Buffer> {
@@ -135,6 +146,10 @@ impl Backend for Cpu {
         page.copy(shape, tokens)
     }
 
+    fn new_state(&mut self, shape: RecurrenceShape, original: Option<&State>) -> Result<State> {
+        State::new(shape, original)
+    }
+
     fn write(&mut self, values: &[f32], out: &mut Buffer) {
         let rows = values.chunks_exact(out.width());
         out.rows_mut(rows.len()).zip(rows).for_each(|(out, row)| out.copy_from_slice(row));
@@ -144,18 +159,28 @@ impl Backend for Cpu {
         buffer.row(row)
     }
 
-    fn select(&mut self, input: &Buffer, rows: &[usize], out: &mut Buffer) {
-        out.rows_mut(rows.len()).zip(rows).for_each(|(out, &row)| out.copy_from_slice(input.row(row)));
+    fn gather<'a>(
+        &mut self,
+        rows: impl ExactSizeIterator<Item = (&'a Buffer, usize)>,
+        column: usize,
+        out: &mut Buffer,
+    ) {
+        for (out, (input, row)) in out.rows_mut(rows.len()).zip(rows) {
+            out[column..][..input.width()].copy_from_slice(input.row(row));
+        }
     }
 
     fn embed(&mut self, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
-        let width = out.width();
-        self.for_each_row(out, tokens.len(), |row, out| {
-            table.decode_row(tokens[row] as usize, &mut out[..width])
+        let (tier, width) = (self.tier, out.width());
+        self.for_each_row(out, tokens.len(), |row, values| {
+            table.decode_row(tokens[row] as usize, &mut values[..width]);
+            if let Some(rotation) = &table.rotation {
+                tier.run(Hadamard { values, rotation, inverse: true });
+            }
         });
     }
 
-    fn normalize(&mut self, input: &Buffer, norm: &Norm<Self>, out: &mut Buffer) {
+    fn normalize(&mut self, input: &Buffer, norm: &Norm<Buffer>, out: &mut Buffer) {
         assert_eq!(input.width(), norm.weight.width());
         let tier = self.tier;
         self.for_each_row(out, input.rows(), |row, values| {
@@ -169,38 +194,44 @@ impl Backend for Cpu {
         });
     }
 
-    fn project<const N: usize>(&mut self, input: &Buffer, products: [(&Matrix, &mut Buffer); N]) {
-        let targets = products.map(|(matrix, out)| target(matrix, input, out, Finish::Store));
-        self.multiply(input, &targets, Outputs::Separate);
+    fn project<const N: usize>(&mut self, input: Input<'_, Buffer>, products: [(&Matrix, &mut Buffer); N]) {
+        let targets = products.map(|(matrix, out)| target(matrix, input.rows, out, Finish::Store));
+        self.multiply(&input, &targets, Outputs::Separate);
     }
 
-    fn project_groups(&mut self, input: &Buffer, matrix: &Matrix, groups: &[usize], out: &mut Buffer) {
+    fn project_groups(
+        &mut self,
+        input: Input<'_, Buffer>,
+        matrix: &Matrix,
+        groups: &[usize],
+        out: &mut Buffer,
+    ) {
         const { assert!(GROUP_ROWS == LANES) };
         assert!(groups.is_sorted_by(|a, b| a < b));
-        out.rows_mut(input.rows()).for_each(|row| row.fill(f32::NEG_INFINITY));
+        out.rows_mut(input.rows.rows()).for_each(|row| row.fill(f32::NEG_INFINITY));
         // The last strip is done again to fill its band, by the thread that has it anyway.
         let mut strips = groups.to_vec();
         strips.resize(groups.len().next_multiple_of(BAND_STRIPS), groups.last().copied().unwrap_or(0));
-        let target = Target { strips: Some(&strips), ..target(matrix, input, out, Finish::Store) };
-        self.multiply(input, &[target], Outputs::Separate);
+        let target = Target { strips: Some(&strips), ..target(matrix, input.rows, out, Finish::Store) };
+        self.multiply(&input, &[target], Outputs::Separate);
     }
 
     fn project_add(&mut self, input: &Buffer, matrix: &Matrix, sum: &mut Buffer) {
         assert_eq!(sum.rows(), input.rows());
-        self.multiply(input, &[target(matrix, input, sum, Finish::Add)], Outputs::Separate);
+        self.multiply(&input.into(), &[target(matrix, input, sum, Finish::Add)], Outputs::Separate);
     }
 
-    fn project_gated(&mut self, input: &Buffer, gate: &Matrix, up: &Matrix, out: &mut Buffer) {
+    fn project_gated(&mut self, input: Input<'_, Buffer>, gate: &Matrix, up: &Matrix, out: &mut Buffer) {
         assert_eq!(gate.rows, up.rows);
-        let gate = target(gate, input, out, Finish::Store);
-        self.multiply(input, &[gate, Target { matrix: up, finish: Finish::Gate, ..gate }], Outputs::Common);
+        let gate = target(gate, input.rows, out, Finish::Store);
+        self.multiply(&input, &[gate, Target { matrix: up, finish: Finish::Gate, ..gate }], Outputs::Common);
     }
 
     fn rotate(
         &mut self,
         heads: &mut Buffer,
         head_size: usize,
-        norm: Option<&Norm<Self>>,
+        norm: Option<&Norm<Buffer>>,
         pairs: RotaryPairs,
         turns: &Buffer,
     ) {
@@ -219,14 +250,27 @@ impl Backend for Cpu {
         });
     }
 
-    fn attend(
-        &mut self,
-        attention: &Attention<'_, Self>,
-        segments: &mut [Segment<'_, Self>],
-        out: &mut Buffer,
-    ) {
-        attention::store(self.tier, &mut self.pool, attention, segments);
+    fn store(&mut self, entries: &Entries<'_, Self>, segments: &mut [Segment<'_, Self>]) {
+        attention::store(self.tier, &mut self.pool, entries, segments);
+    }
+
+    fn attend(&mut self, attention: &Attention<'_, Self>, segments: &[Segment<'_, Self>], out: &mut Buffer) {
         attention::attend(self.tier, &mut self.pool, attention, segments, out);
+    }
+
+    fn recur(
+        &mut self,
+        recurrence: &Recurrence<'_, Self>,
+        runs: &mut [Run<'_, Self>],
+        readout: Option<Readout<'_, Self>>,
+    ) {
+        self.recurrer.convolve(self.tier, &mut self.pool, recurrence, runs);
+        self.recurrer.advance(self.tier, &mut self.pool, recurrence, runs, readout);
+    }
+
+    fn convolve(&mut self, convolution: &Convolution<'_, Self>, input: &Buffer, out: &mut Buffer) {
+        assert_eq!(input.width(), out.width());
+        self.for_each_row(out, input.rows(), |row, out| convolve_row(convolution, input, row, out));
     }
 
     fn measure_limits(&mut self, matrices: &[&Matrix]) -> Limits {

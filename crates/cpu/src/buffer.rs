@@ -14,8 +14,17 @@ pub struct Buffer {
 
 impl Buffer {
     pub(crate) fn new(capacity: usize, width: usize) -> Result<Self> {
-        let bytes = capacity.saturating_mul(width.next_multiple_of(BAND_ROWS) * size_of::<f32>());
-        Ok(Self { values: Block::new(bytes)?, rows: 0, width })
+        Ok(Self { values: Block::new(padded_bytes(capacity, width))?, rows: 0, width })
+    }
+
+    /// Whether it has the memory for rows of that size.
+    pub(crate) fn can_hold(&self, rows: usize, width: usize) -> bool {
+        padded_bytes(rows, width) <= self.values.len()
+    }
+
+    /// Empties it and gives it another width. Whoever writes a row must then write its padding too.
+    pub(crate) fn reshape(&mut self, width: usize) {
+        (self.rows, self.width) = (0, width);
     }
 
     pub(crate) fn rows(&self) -> usize {
@@ -55,6 +64,10 @@ impl Buffer {
         self.rows = rows;
         &mut self.values.as_mut_slice()[..len]
     }
+}
+
+fn padded_bytes(rows: usize, width: usize) -> usize {
+    rows.saturating_mul(width.next_multiple_of(BAND_ROWS) * size_of::<f32>())
 }
 
 /// A buffer that several threads write different parts of.

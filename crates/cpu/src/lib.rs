@@ -10,6 +10,7 @@
 mod attention;
 mod backend;
 mod buffer;
+mod convolution;
 mod cores;
 mod isa;
 mod kernels;
@@ -20,6 +21,7 @@ mod matrix;
 mod memory;
 mod pool;
 mod ram;
+mod recurrence;
 mod repack;
 mod simd;
 

@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
-use shohin_backend::Result;
+use shohin_backend::{Input, Result};
 
 use crate::buffer::Buffer;
 use crate::isa::Tier;
+use crate::kernels::hadamard::Hadamard;
+use crate::kernels::norm::RmsNorm;
 use crate::kernels::product::{Product, Target};
 use crate::kernels::quantize::Quantize;
-use crate::layout::{Layout, PANEL_TOKENS, RecordFormat};
+use crate::layout::{Layout, PANEL_TOKENS};
+use crate::matrix::Matrix;
 use crate::memory::{Block, Shared};
 use crate::pool::Pool;
 
@@ -26,84 +29,115 @@ pub enum Outputs {
     Common,
 }
 
-/// Multiplies, and owns the quantised form of the input.
+/// Multiplies, and owns the forms that an input takes on its way to a matrix.
 pub struct Multiplier {
+    /// Normalised and rotated.
+    transformed: Buffer,
     records: Block,
 }
 
 impl Multiplier {
     pub fn new() -> Result<Self> {
-        Ok(Self { records: Block::new(0)? })
+        Ok(Self { transformed: Buffer::new(0, 0)?, records: Block::new(0)? })
     }
 
-    /// Makes room to quantise an input of this size in any format.
+    /// Makes room for an input of this size in any form.
     pub fn reserve(&mut self, rows: usize, columns: usize) -> Result<()> {
         // No format has more bytes to a column.
         let bytes = Layout::Byte16.records().bytes(rows, columns);
         if bytes > self.records.len() {
             self.records = Block::new(bytes)?;
         }
+        if !self.transformed.can_hold(rows, columns) {
+            self.transformed = Buffer::new(rows, columns)?;
+        }
         Ok(())
     }
 
+    /// Neighbouring targets that want the input in the same form share it.
     pub fn multiply(
         &mut self,
         tier: Tier,
         pool: &mut Pool,
-        input: &Buffer,
+        input: &Input<'_, Buffer>,
         targets: &[Target<'_>],
         outputs: Outputs,
     ) {
-        let format = |target: &Target<'_>| target.matrix.layout.records();
-        for targets in targets.chunk_by(|a, b| format(a) == format(b)) {
-            if !targets[0].matrix.layout.is_float() {
-                self.quantize(tier, pool, input, format(&targets[0]));
-            }
-            self.multiply_quantized(tier, pool, input, targets, outputs);
+        let are_alike =
+            |a: &Matrix, b: &Matrix| a.layout.records() == b.layout.records() && a.rotation == b.rotation;
+        for targets in targets.chunk_by(|a, b| are_alike(a.matrix, b.matrix)) {
+            self.prepare(tier, pool, input, targets[0].matrix);
+            multiply_prepared(tier, pool, &self.transformed, self.records.as_slice(), targets, outputs);
         }
     }
 
-    fn quantize(&mut self, tier: Tier, pool: &mut Pool, input: &Buffer, format: RecordFormat) {
-        let records = Shared::new(self.records.as_mut_slice());
-        pool.split(input.rows().div_ceil(PANEL_TOKENS), 1, |panels| {
-            for token in panels.start * PANEL_TOKENS..input.rows().min(panels.end * PANEL_TOKENS) {
+    /// Normalises, rotates and quantises each row while it is in the first-level cache.
+    fn prepare(&mut self, tier: Tier, pool: &mut Pool, input: &Input<'_, Buffer>, matrix: &Matrix) {
+        let (&Input { rows, norm }, is_float) = (input, matrix.layout.is_float());
+        let (tokens, width) = (rows.rows(), rows.width());
+        assert!(width == matrix.columns && norm.is_none_or(|norm| norm.weight.width() == width));
+        self.transformed.reshape(width);
+        let (transformed, records) =
+            (self.transformed.share(tokens), Shared::new(self.records.as_mut_slice()));
+        pool.split(tokens.div_ceil(PANEL_TOKENS), 1, |panels| {
+            let claim = panels.start * PANEL_TOKENS..tokens.min(panels.end * PANEL_TOKENS);
+            for token in claim.clone() {
+                // Only float matrices read the rows again. For the others, one row serves the whole claim.
+                let row = if is_float { token } else { claim.start };
                 // SAFETY: the pool gives each panel, and so each token, to one thread.
-                tier.run(unsafe { Quantize::new(input.row(token), token, format, records) });
-            }
-        });
-    }
-
-    fn multiply_quantized(
-        &self,
-        tier: Tier,
-        pool: &mut Pool,
-        input: &Buffer,
-        targets: &[Target<'_>],
-        outputs: Outputs,
-    ) {
-        let records = self.records.as_slice();
-        let (tokens, band_bytes) = (input.rows(), targets[0].matrix.band_bytes());
-        let units = match outputs {
-            Outputs::Separate => targets.iter().map(|target| target.bands()).sum(),
-            Outputs::Common => targets[0].bands(),
-        };
-        // Up to four tokens go through the weights in one pass, which wants the longest streams.
-        let block_bands = if tokens <= 4 { units } else { (CACHED_WEIGHT_BYTES / band_bytes).max(1) };
-        let multiply_block = |block: Range<usize>| {
-            let mut first = 0;
-            for &target in targets {
-                let own = |band: usize| band.saturating_sub(first).min(target.bands());
-                // SAFETY: the pool gives each unit to one thread, and a unit is one band of an output.
-                tier.run(unsafe { Product::new(target, own(block.start)..own(block.end), input, records) });
-                if let Outputs::Separate = outputs {
-                    first += target.bands();
+                let values = unsafe { transformed.part(row, 0, transformed.stride) };
+                values.copy_from_slice(rows.padded_row(token));
+                if let Some(norm) = norm {
+                    tier.run(RmsNorm {
+                        values,
+                        weight: norm.weight.padded_row(0),
+                        width,
+                        epsilon: norm.epsilon,
+                    });
+                }
+                if let Some(rotation) = &matrix.rotation {
+                    tier.run(Hadamard { values, rotation, inverse: false });
+                }
+                if !is_float {
+                    // SAFETY: as above.
+                    tier.run(unsafe {
+                        Quantize::new(&values[..width], token, matrix.layout.records(), records)
+                    });
                 }
             }
-        };
-        pool.split(units, LEAST_CLAIM_BYTES.div_ceil(band_bytes * tokens.max(1)), |claim| {
-            for start in claim.clone().step_by(block_bands) {
-                multiply_block(start..claim.end.min(start + block_bands));
-            }
         });
     }
+}
+
+fn multiply_prepared(
+    tier: Tier,
+    pool: &mut Pool,
+    input: &Buffer,
+    records: &[u8],
+    targets: &[Target<'_>],
+    outputs: Outputs,
+) {
+    let (tokens, band_bytes) = (input.rows(), targets[0].matrix.band_bytes());
+    let units = match outputs {
+        Outputs::Separate => targets.iter().map(|target| target.bands()).sum(),
+        Outputs::Common => targets[0].bands(),
+    };
+    // Up to four tokens go through the weights in one pass, which wants the longest streams.
+    let block_bands = if tokens <= 4 { units } else { (CACHED_WEIGHT_BYTES / band_bytes).max(1) };
+    let multiply_block = |block: Range<usize>| {
+        let mut first = 0;
+        for &target in targets {
+            let own = |band: usize| band.saturating_sub(first).min(target.bands());
+            // SAFETY: the pool gives each unit to one thread, and a unit is one band of an output.
+            tier.run(unsafe { Product::new(target, own(block.start)..own(block.end), input, records) });
+            if let Outputs::Separate = outputs {
+                first += target.bands();
+            }
+        }
+    };
+    pool.split(units, LEAST_CLAIM_BYTES.div_ceil(band_bytes * tokens.max(1)), |claim| {
+        for start in claim.clone().step_by(block_bands) {
+            multiply_block(start..claim.end.min(start + block_bands));
+        }
+    });
 }

@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use crate::kernels::hadamard::Rotation;
 use crate::layout::{BAND_ROWS, BAND_STRIPS, Layout, WORD_BYTES};
 use crate::memory::Block;
 use crate::simd::LANES;
@@ -12,11 +13,17 @@ pub struct Matrix {
     pub(crate) rows: usize,
     pub(crate) columns: usize,
     pub(crate) tiles: Block,
+    pub(crate) rotation: Option<Rotation>,
 }
 
 impl Matrix {
     pub(crate) fn bands(&self) -> usize {
         self.rows.div_ceil(BAND_ROWS)
+    }
+
+    /// Those that are not all padding.
+    pub(crate) fn strips(&self) -> usize {
+        self.rows.div_ceil(LANES)
     }
 
     pub(crate) fn band_bytes(&self) -> usize {

@@ -29,6 +29,16 @@ impl Block {
         Ok(Self { mapping: Arc::new(map(bytes)?), range: 0..bytes })
     }
 
+    /// A block in huge pages, for what is streamed whole.
+    pub fn huge(bytes: usize) -> Result<Self> {
+        let mapping = map(bytes + HUGE_PAGE)?;
+        // Only a hint: without huge pages it streams a little slower.
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise(memmap2::Advice::HugePage);
+        let start = mapping.as_ptr().align_offset(HUGE_PAGE);
+        Ok(Self { mapping: Arc::new(mapping), range: start..start + bytes })
+    }
+
     pub fn len(&self) -> usize {
         self.range.len()
     }
@@ -70,7 +80,7 @@ impl Arena {
         let padded = bytes.next_multiple_of(CACHE_LINE);
         let free = match &mut self.free {
             Some(free) if free.len() >= padded => free,
-            exhausted => exhausted.insert(huge_block(padded.max(Self::CHUNK))?),
+            exhausted => exhausted.insert(Block::huge(padded.max(Self::CHUNK))?),
         };
         let start = free.range.start;
         free.range.start += padded;
@@ -85,15 +95,6 @@ impl Arena {
         assert!(Arc::ptr_eq(&free.mapping, &block.mapping) && end == free.range.start);
         free.range.start = block.range.start;
     }
-}
-
-fn huge_block(bytes: usize) -> Result<Block> {
-    let mapping = map(bytes + HUGE_PAGE)?;
-    // Only a hint: without huge pages the weights stream a little slower.
-    #[cfg(target_os = "linux")]
-    let _ = mapping.advise(memmap2::Advice::HugePage);
-    let start = mapping.as_ptr().align_offset(HUGE_PAGE);
-    Ok(Block { mapping: Arc::new(mapping), range: start..start + bytes })
 }
 
 fn map(bytes: usize) -> Result<MmapRaw> {

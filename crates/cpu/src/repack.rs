@@ -28,7 +28,7 @@ pub fn repack(tensor: &Tensor, arena: &mut Arena, pool: &mut Pool) -> Result<Mat
     loop {
         let mut tiles = arena.take(layout.matrix_bytes(rows, columns))?;
         match fill(tensor, layout, tiles.as_mut_slice(), pool) {
-            Ok(()) => return Ok(Matrix { layout, rows, columns, tiles }),
+            Ok(()) => return Ok(Matrix { layout, rows, columns, tiles, rotation: None }),
             Err(Fault::ScalesDiffer) => {
                 arena.give_back(tiles);
                 layout = Layout::Ternary64;

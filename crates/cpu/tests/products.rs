@@ -92,12 +92,12 @@ fn check(block_type: BlockType, columns: usize, data: &[u8], span: usize, random
 
     for isa in Isa::available() {
         let mut cpu = Cpu::new(Some(isa), 1 + random.below(3)).unwrap();
-        let matrix = cpu.load_matrix(&tensor).unwrap();
+        let matrix = cpu.load_matrix(&tensor, None).unwrap();
         let (mut input, mut out) =
             (cpu.new_buffer(ROWS, columns).unwrap(), cpu.new_buffer(19, ROWS).unwrap());
         for tokens in [1, 2, 3, 4, 6, 7, 8, 13, 19] {
             cpu.write(&inputs[..tokens * columns], &mut input);
-            cpu.project(&input, [(&matrix, &mut out)]);
+            cpu.project((&input).into(), [(&matrix, &mut out)]);
             for (token, expected) in expected[..tokens].iter().enumerate() {
                 assert_eq!(
                     bits(cpu.read(&out, token)),
@@ -108,7 +108,7 @@ fn check(block_type: BlockType, columns: usize, data: &[u8], span: usize, random
         }
         let groups = [0, 2, 3, 7, 9];
         cpu.write(&inputs[..columns], &mut input);
-        cpu.project_groups(&input, &matrix, &groups, &mut out);
+        cpu.project_groups((&input).into(), &matrix, &groups, &mut out);
         let kept = |row: usize| {
             if groups.contains(&(row / GROUP_ROWS)) { expected[0][row] } else { f32::NEG_INFINITY }
         };
@@ -172,10 +172,66 @@ fn a_scale_or_weight_that_is_not_finite_is_refused() {
         let mut data = weights(block_type, &mut Random::new(9));
         let last_block = data.len() - block_type.block_bytes();
         data[last_block..].fill(0xff);
-        let refusal = Cpu::new(None, 2).unwrap().load_matrix(&tensor(block_type, COLUMNS, &data)).err();
+        let refusal = Cpu::new(None, 2).unwrap().load_matrix(&tensor(block_type, COLUMNS, &data), None).err();
         assert!(
             refusal.is_some_and(|error| error.to_string().contains("tensor matrix has a NaN")),
             "{block_type}"
         );
+    }
+}
+
+/// The plain twin of the Hadamard kernel.
+fn butterflies(mut values: Vec<f32>, block: usize) -> Vec<f32> {
+    for apart in (0..block.ilog2()).map(|step| 1 << step) {
+        for low in (0..values.len()).filter(|index| index & apart == 0) {
+            (values[low], values[low + apart]) =
+                (values[low] + values[low + apart], values[low] - values[low + apart]);
+        }
+    }
+    values
+}
+
+#[test]
+fn a_rotated_matrix_rotates_its_input_and_turns_its_rows_back() {
+    assert_eq!(butterflies(vec![0.5, -1.0, 1.5, 2.0], 4), [3.0, 1.0, -4.0, 2.0]);
+    let mut random = Random::new(10);
+    for (block_type, block, columns) in [
+        (F32, 1, 7),
+        (F32, 4, 24),
+        (F16, 16, 48),
+        (Q8_0, 32, 96),
+        (PQ2_0, 64, 384),
+        (Q1_0, 512, 1024),
+        (PTQ1_0, 1024, 1024),
+    ] {
+        let data = random_blocks(block_type, 20 * columns, 0.05, &mut random);
+        let signs: Vec<_> = (0..columns).map(|_| [-1.0, 1.0][random.below(2)]).collect();
+        let scaled = |values: &[f32]| {
+            Vec::from_iter(values.iter().zip(&signs).map(|(x, sign)| x * (sign / (block as f32).sqrt())))
+        };
+        let (tensor, inputs) = (tensor(block_type, columns, &data), random.floats(11 * columns, -3.0, 3.0));
+        for isa in Isa::available() {
+            let mut cpu = Cpu::new(Some(isa), 2).unwrap();
+            let rotation = cpu.new_rotation(block, &signs).unwrap();
+            let [rotated, plain] =
+                [Some(&rotation), None].map(|rotation| cpu.load_matrix(&tensor, rotation).unwrap());
+            let [mut input, mut first, mut second] =
+                [columns, 20, 20].map(|width| cpu.new_buffer(11, width).unwrap());
+            cpu.write(&inputs, &mut input);
+            cpu.project((&input).into(), [(&rotated, &mut first), (&plain, &mut second)]);
+            for (token, input) in inputs.chunks(columns).enumerate() {
+                for (out, input) in [(&first, &butterflies(scaled(input), block)[..]), (&second, input)] {
+                    let product =
+                        |row| plain_product(block_type, row, input, block_type.scale_span().min(128));
+                    let expected: Vec<_> = data.chunks(tensor.row_bytes()).map(product).collect();
+                    assert_eq!(bits(cpu.read(out, token)), bits(&expected), "blocks of {block} on {isa}");
+                }
+            }
+            cpu.embed(&rotated, &[0], &mut input);
+            assert_eq!(
+                cpu.read(&input, 0),
+                scaled(&butterflies(block_type.decode(&data[..tensor.row_bytes()]), block))
+            );
+        }
     }
 }

@@ -44,8 +44,11 @@ pub enum Error {
     #[error("{0} requests are running or waiting already; try again shortly, or raise --max-queue")]
     Busy(usize),
     /// The drafter was not made for the model; the text says how they differ.
-    #[error("{0}; use a drafter with the model's own tokenizer")]
+    #[error("{0}; use a drafter that was made for this model")]
     DrafterMismatch(String),
+    /// Loading a model failed in its attached drafter's file.
+    #[error(transparent)]
+    InDrafter(Box<Self>),
     /// The arithmetic overflowed.
     #[error("the model's output is not finite; its weights are damaged, so download or convert it again")]
     NotFinite,

@@ -19,7 +19,10 @@ pub use clock::Clock;
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use language::Language;
-pub use model::{Blueprint, Config, KvMeter, Model, ModelInfo, Sequence, Span};
+pub use model::{
+    Ask, AttachedInfo, Blueprint, Config, DrafterKind, KvMeter, Model, ModelInfo, Scores, Sequence, Span,
+    has_mtp_block, is_attached_drafter,
+};
 pub use request::{Event, Finish, GeneratedToken, Request, Summary};
 pub use sampler::{LogProbabilities, Overrides, Sampler, Sampling, log_sum_exp};
 pub use scheduler::{Capacity, Intake, Scheduler, Ticket};

@@ -36,7 +36,10 @@ unsafe impl GlobalAlloc for Counting {
 fn more_layers_take_no_more_allocations() {
     // A starting worker thread allocates when it pleases, hence the least of a few runs.
     let allocations = |layers| {
-        let file = TinyModel { layers, ..TinyModel::new(BlockType::Q2_0) }.gguf().open().unwrap();
+        let file = TinyModel { layers, rotation: Some(64), ..TinyModel::new(BlockType::Q2_0).hybrid() }
+            .gguf()
+            .open()
+            .unwrap();
         let mut model = load(&file, None, 2);
         let count_one_run = |_| {
             let before = ALLOCATIONS.load(Ordering::Relaxed);
@@ -45,5 +48,5 @@ fn more_layers_take_no_more_allocations() {
         };
         (0..4).map(count_one_run).min()
     };
-    assert_eq!(allocations(9), allocations(1));
+    assert_eq!(allocations(9), allocations(2));
 }

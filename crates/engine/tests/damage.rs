@@ -1,34 +1,39 @@
 //! Damaged files may be refused, or may run, but must never panic.
 
 use shohin_cpu::Cpu;
-use shohin_engine::{Blueprint, Language, Result, Sequence};
+use shohin_engine::{Ask, Blueprint, Language, Result, Sequence};
 use shohin_formats::{BlockType, ModelFile};
-use shohin_testkit::{Random, TinyModel};
+use shohin_testkit::{Family, GgufFile, Random, TinyModel};
 use shohin_text::Specials;
 
-fn load_and_run(path: &std::path::Path) -> Result<()> {
-    let file = ModelFile::open(path, BlockType::Q8_0)?;
-    let blueprint = Blueprint::new(&file)?;
-    let tokens = Language::read(&file.metadata, blueprint.config.vocabulary)?
+fn load_and_run(model: &ModelFile, drafter: Option<&ModelFile>) -> Result<()> {
+    let mut blueprint = Blueprint::new(model)?;
+    blueprint.attach_own_head()?;
+    drafter.map(|drafter| blueprint.attach(drafter)).transpose()?;
+    let tokens = Language::read(&model.metadata, blueprint.config.vocabulary)?
         .encode("hello there", Specials::Parse)?;
-    blueprint.load(Cpu::new(None, 1)?, 64, 8)?.extend(&mut Sequence::default(), &tokens)
+    let (mut model, mut sequence) = (blueprint.load(Cpu::new(None, 1)?, 64, 8)?, Sequence::default());
+    model.extend(&mut sequence, &tokens)?;
+    model.draft(&mut [Ask { sequence: &mut sequence, tokens: &[1], width: 1 }], None).map(drop)
 }
 
-#[test]
-fn random_damage_to_the_header_gives_one_line_or_a_model() {
-    let gguf = TinyModel { layers: 1, width: 128, ffn_width: 128, ..TinyModel::new(BlockType::Q2_0) }.gguf();
+fn damage(gguf: &GgufFile, rounds: usize, try_out: impl Fn(&ModelFile) -> Result<()>) {
     let bytes = gguf.to_bytes();
-    let header_bytes = bytes.len() - gguf.tensors.iter().map(|tensor| tensor.data.len()).sum::<usize>();
+    let header_bytes =
+        bytes.len() - gguf.tensors.iter().map(|tensor| tensor.data.len().next_multiple_of(32)).sum::<usize>();
     let (file, mut random) = (tempfile::NamedTempFile::new().unwrap(), Random::new(0));
     let (mut refused, mut ran) = (0, 0);
-    for _ in 0..3000 {
+    for _ in 0..rounds {
         // The middle of the header is the vocabulary; the keys and the tensor table are at its ends.
         let place = [random.below(1000), header_bytes - 1 - random.below(1000), random.below(header_bytes)]
             [random.below(3)];
         let mut damaged = bytes.clone();
         damaged[place] = [0, 0xff, 0x7f, b'\n', bytes[place] ^ 1 << random.below(8)][random.below(5)];
         std::fs::write(&file, damaged).unwrap();
-        match load_and_run(file.path()) {
+        match ModelFile::open(file.path(), BlockType::Q8_0)
+            .map_err(Into::into)
+            .and_then(|file| try_out(&file))
+        {
             Ok(()) => ran += 1,
             Err(error) => {
                 assert!(!error.to_string().contains('\n'), "{error}");
@@ -36,5 +41,22 @@ fn random_damage_to_the_header_gives_one_line_or_a_model() {
             }
         }
     }
-    assert!(refused > 1000 && ran > 100, "{refused} refused, {ran} ran");
+    assert!(refused > rounds / 3 && ran > rounds / 30, "{refused} refused, {ran} ran");
+}
+
+#[test]
+fn random_damage_to_a_model_s_header_gives_one_line_or_a_model() {
+    let dense = TinyModel { layers: 1, width: 128, ffn_width: 128, ..TinyModel::new(BlockType::Q2_0) };
+    for tiny in [dense, TinyModel { rotation: Some(64), mtp: true, ..TinyModel::narrow().hybrid() }] {
+        damage(&tiny.gguf(), 3000, |file| load_and_run(file, None));
+    }
+}
+
+#[test]
+fn so_does_damage_to_a_drafter_s() {
+    let tiny = TinyModel { mtp: true, ..TinyModel::narrow().hybrid() };
+    let model = tiny.gguf().open().unwrap();
+    for drafter in [tiny.mtp_block(), tiny.dflash(Family::Dflash2), tiny.old_dflash(Family::Dspark)] {
+        damage(&drafter, 1500, |file| load_and_run(&model, Some(file)));
+    }
 }

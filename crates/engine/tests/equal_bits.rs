@@ -36,15 +36,33 @@ fn models() -> Vec<TinyModel> {
     ]
 }
 
+/// Rotated or not, with each kind of type for the decay's matrices, and heads of one, three and eight vectors.
+fn hybrids() -> Vec<TinyModel> {
+    let narrow = TinyModel { layers: 3, ..TinyModel::narrow().hybrid() };
+    vec![
+        TinyModel { rotation: Some(128), recurrence: [1, 2, 128], layers: 2, ..narrow.clone() },
+        TinyModel {
+            types: vec![Q1_0, BF16, Q8_0, F32],
+            recurrence: [2, 8, 16],
+            rotation: Some(32),
+            tied_head: true,
+            ..narrow.clone()
+        },
+        TinyModel { types: vec![F16], width: 40, ffn_width: 72, recurrence: [2, 6, 48], ..narrow },
+    ]
+}
+
 /// A text, the logits it must give, and a sequence somewhere along it.
 struct Reader<'a> {
     tokens: &'a [Token],
     expected: &'a [Vec<f32>],
     sequence: Sequence,
+    /// An earlier point, which shares its memory.
+    snapshot: Sequence,
 }
 
 /// One step of every reader: some right tokens, perhaps followed by wrong drafts, of which some right
-/// ones are accepted. Now and then a reader is cut back.
+/// ones are accepted. Now and then a reader is cut back, or returns to its snapshot.
 fn random_step(model: &mut dyn Model, readers: &mut [Reader<'_>], random: &mut Random, context: &str) {
     let mut plans = Vec::new();
     for reader in &*readers {
@@ -55,15 +73,21 @@ fn random_step(model: &mut dyn Model, readers: &mut [Reader<'_>], random: &mut R
         let tokens =
             [&reader.tokens[start..start + right], &random.tokens(wrong, TinyModel::VOCABULARY)].concat();
         let logits = if random.below(3) == 0 { random.below(tokens.len() + 1) } else { tokens.len() };
-        plans.push((tokens, right, logits));
+        let kept = if random.below(4) == 0 { random.below(right + 1) } else { right };
+        plans.push((tokens, right, logits, kept));
     }
     let mut spans: Vec<_> = (readers.iter_mut().zip(&plans))
-        .map(|(reader, (tokens, _, logits))| Span { sequence: &mut reader.sequence, tokens, logits: *logits })
+        .map(|(reader, (tokens, _, logits, kept))| Span {
+            sequence: &mut reader.sequence,
+            tokens,
+            logits: *logits,
+            tentative: *kept < tokens.len() || logits.is_multiple_of(3),
+        })
         .collect();
     model.run(&mut spans).unwrap();
 
     let mut row = 0;
-    for (reader, (tokens, right, logits)) in readers.iter_mut().zip(plans) {
+    for (reader, (tokens, right, logits, kept)) in readers.iter_mut().zip(plans) {
         for offset in tokens.len() - logits..tokens.len() {
             let position = reader.sequence.len() + offset;
             assert!(
@@ -72,18 +96,21 @@ fn random_step(model: &mut dyn Model, readers: &mut [Reader<'_>], random: &mut R
             );
             row += 1;
         }
-        model
-            .accept(&mut reader.sequence, if random.below(4) == 0 { random.below(right + 1) } else { right });
-        if random.below(12) == 0 {
-            let len = reader.sequence.len().saturating_sub(random.below(60));
-            reader.sequence.truncate(len);
+        model.accept(&mut reader.sequence, kept);
+        match random.below(16) {
+            0 => reader.sequence = reader.snapshot.fork(usize::MAX),
+            1 if model.info().config.recurrence.is_none() => {
+                reader.sequence.truncate(reader.sequence.len().saturating_sub(random.below(60)))
+            }
+            2..6 => reader.snapshot = reader.sequence.fork(usize::MAX),
+            _ => {}
         }
     }
 }
 
 #[test]
 fn tiers_threads_cuts_neighbours_and_rejected_drafts_change_no_bit() {
-    for (tiny, seed) in models().into_iter().zip(0..) {
+    for (tiny, seed) in [models(), hybrids()].concat().into_iter().zip(0..) {
         let (file, mut random) = (tiny.gguf().open().unwrap(), Random::new(seed));
         let texts = [270, 131].map(|length| random.tokens(length, TinyModel::VOCABULARY));
         let mut plain = load(&file, Some(Isa::Portable), 1);
@@ -96,6 +123,7 @@ fn tiers_threads_cuts_neighbours_and_rejected_drafts_change_no_bit() {
                     tokens: &texts[i],
                     expected: &expected[i],
                     sequence: Sequence::default(),
+                    snapshot: Sequence::default(),
                 });
                 while readers[0].sequence.len() < texts[0].len() {
                     random_step(
@@ -128,15 +156,16 @@ fn every_packing_of_one_model_gives_the_same_bits() {
 /// the arithmetic is changed on purpose.
 #[test]
 fn the_bits_are_the_same_on_every_machine() {
-    const PINNED: u64 = 0x21de_0069_09de_aec4;
     let tokens = Random::new(0).tokens(140, TinyModel::VOCABULARY);
-    for isa in Isa::available() {
-        let logits = |tiny: TinyModel| {
-            logits_one_by_one(&mut *load(&tiny.gguf().open().unwrap(), Some(isa), 2), &tokens)
-        };
-        let all: Vec<f32> = models().into_iter().flat_map(logits).flatten().collect();
-        let fnv = |hash: u64, word: u32| (hash ^ u64::from(word)).wrapping_mul(0x0100_0000_01b3);
-        let hash = bits(&all).into_iter().fold(0xcbf2_9ce4_8422_2325, fnv);
-        assert_eq!(hash, PINNED, "{isa} gives {hash:#x}");
+    for (models, pinned) in [(models(), 0x21de_0069_09de_aec4), (hybrids(), 0xfe0f_4600_d266_58f9)] {
+        for isa in Isa::available() {
+            let logits = |tiny: &TinyModel| {
+                logits_one_by_one(&mut *load(&tiny.gguf().open().unwrap(), Some(isa), 2), &tokens)
+            };
+            let all: Vec<f32> = models.iter().flat_map(logits).flatten().collect();
+            let fnv = |hash: u64, word: u32| (hash ^ u64::from(word)).wrapping_mul(0x0100_0000_01b3);
+            let hash = bits(&all).into_iter().fold(0xcbf2_9ce4_8422_2325, fnv);
+            assert_eq!(hash, pinned, "{isa} gives {hash:#x}");
+        }
     }
 }

@@ -4,6 +4,7 @@
 mod block;
 mod error;
 mod gguf;
+mod integers;
 mod metadata;
 mod model_file;
 mod safetensors;
@@ -12,6 +13,7 @@ mod tensor;
 
 pub use block::{BlockType, Unpacked};
 pub use error::{Error, Result};
+pub use integers::Integers;
 pub use metadata::{FromValue, Metadata, Value};
 pub use model_file::{Container, ModelFile};
 pub use tensor::Tensor;

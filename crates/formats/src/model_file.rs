@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crate::{BlockType, Error, Metadata, Result, Tensor, gguf, safetensors};
+use crate::{BlockType, Error, Integers, Metadata, Result, Tensor, gguf, safetensors};
 
 /// What a model was read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,8 +21,10 @@ pub struct ModelFile {
     pub container: Container,
     /// Its keys and values.
     pub metadata: Metadata,
-    /// Its tensors, by name.
+    /// Its tensors of weights, by name.
     pub tensors: BTreeMap<String, Tensor>,
+    /// Its tensors of whole numbers, by name.
+    pub integers: BTreeMap<String, Integers>,
 }
 
 impl ModelFile {
@@ -43,10 +45,20 @@ impl ModelFile {
         let mut tensors = BTreeMap::new();
         for tensor in list {
             if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
-                return Err(Error::Malformed(format!("two tensors are named {}", twin.name)));
+                return Err(named_twice(&twin.name));
             }
         }
-        Ok(Self { container, metadata, tensors })
+        Ok(Self { container, metadata, tensors, integers: BTreeMap::new() })
+    }
+
+    pub(crate) fn with_integers(mut self, list: Vec<Integers>) -> Result<Self> {
+        for tensor in list {
+            if self.tensors.contains_key(&tensor.name) || self.integers.contains_key(&tensor.name) {
+                return Err(named_twice(&tensor.name));
+            }
+            self.integers.insert(tensor.name.clone(), tensor);
+        }
+        Ok(self)
     }
 
     /// The number of weights in all tensors.
@@ -69,4 +81,8 @@ impl ModelFile {
             .sort_by_key(|(_, tensors)| std::cmp::Reverse(tensors.iter().map(|t| t.weights()).sum::<u64>()));
         groups
     }
+}
+
+fn named_twice(name: &str) -> Error {
+    Error::Malformed(format!("two tensors are named {name}"))
 }

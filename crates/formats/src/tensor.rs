@@ -30,6 +30,28 @@ pub(crate) struct Storage {
     pub block_type: BlockType,
     /// The head size, if each head's two halves must be interleaved to make rotary pairs adjacent.
     pub interleave_heads: Option<usize>,
+    /// Which of the stored rows are the tensor's, if not all.
+    pub picked: Option<Picked>,
+}
+
+/// Runs of rows that start `stride` apart.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Picked {
+    first: usize,
+    run: usize,
+    stride: usize,
+}
+
+impl Storage {
+    pub fn new(file: Arc<File>, offset: u64, block_type: BlockType) -> Self {
+        Self { file, offset, block_type, interleave_heads: None, picked: None }
+    }
+
+    fn stored_row(&self, row: usize) -> usize {
+        let row =
+            self.picked.map_or(row, |Picked { first, run, stride }| first + row / run * stride + row % run);
+        self.interleave_heads.map_or(row, |size| row - row % size + row % size / 2 + row % 2 * (size / 2))
+    }
 }
 
 impl Tensor {
@@ -58,19 +80,33 @@ impl Tensor {
         self.row_bytes() as u64 * self.rows() as u64
     }
 
+    /// The matrix made of the rows `within` each `period` of rows. That takes apart matrices that were
+    /// stacked or interleaved.
+    pub fn pick_rows(&self, within: Range<usize>, period: usize) -> Self {
+        assert!(self.storage.picked.is_none() && within.end <= period && self.rows().is_multiple_of(period));
+        let mut part = self.clone();
+        part.dims = vec![self.columns(), self.rows() / period * within.len()];
+        part.storage.picked = Some(Picked { first: within.start, run: within.len(), stride: period });
+        part
+    }
+
     /// Replaces the contents of `out` with `rows`. Several threads may read at once.
     pub fn read_rows(&self, rows: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
-        let Storage { block_type: stored, interleave_heads, .. } = self.storage;
+        let (storage, stored) = (&self.storage, self.storage.block_type);
         out.resize(rows.len() * self.row_bytes(), 0);
-        if stored == self.block_type && interleave_heads.is_none() {
-            return self.read_stored(rows.start, out);
+        let first = storage.stored_row(rows.start);
+        let are_adjacent = rows.clone().zip(first..).all(|(row, next)| storage.stored_row(row) == next);
+        if stored == self.block_type && are_adjacent {
+            return self.read_stored(first, out);
         }
         let mut stored_row = vec![0; stored.bytes(self.columns())];
         for (row, out) in rows.zip(out.chunks_exact_mut(self.row_bytes())) {
-            let source =
-                interleave_heads.map_or(row, |size| row - row % size + row % size / 2 + row % 2 * (size / 2));
-            self.read_stored(source, &mut stored_row)?;
-            self.block_type.encode(&stored.decode(&stored_row), out);
+            self.read_stored(storage.stored_row(row), &mut stored_row)?;
+            if stored == self.block_type {
+                out.copy_from_slice(&stored_row);
+            } else {
+                self.block_type.encode(&stored.decode(&stored_row), out);
+            }
         }
         Ok(())
     }

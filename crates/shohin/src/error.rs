@@ -49,6 +49,7 @@ impl Error {
             EngineError::File(_)
             | EngineError::Backend(shohin_backend::Error::File(_))
             | EngineError::DrafterMismatch(_)
+            | EngineError::InDrafter(_)
             | EngineError::NotFinite => ErrorKind::Model,
             EngineError::Backend(_) | EngineError::Step(_) | EngineError::Stopped => ErrorKind::Device,
             EngineError::InvalidRequest(_) | EngineError::Text(shohin_text::Error::Template(_)) => {

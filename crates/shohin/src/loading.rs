@@ -16,9 +16,10 @@ const MAX_STEP_TOKENS: usize = 8192;
 
 /// A model that is ready to run, with what else its file held.
 pub struct Loaded {
-    pub file: ModelFile,
     pub model: Box<dyn Model>,
     pub language: Language,
+    /// The type that most of its weights have.
+    pub packing: String,
     /// The device it is on, for a drafter to share.
     pub cpu: Cpu,
 }
@@ -42,27 +43,35 @@ pub fn open(path: &Path, weight_type: Option<WeightType>) -> Result<ModelFile> {
     Ok(file)
 }
 
+/// The model alone, with no drafter.
 pub fn load(path: &Path, options: &Options) -> Result<Loaded> {
-    load_opened(path, open(path, options.weight_type)?, options)
+    let file = open(path, options.weight_type)?;
+    let blueprint = Blueprint::new(&file).map_err(|error| Error::of_loading(path, error))?;
+    load_checked(&file, blueprint, options, |error| Error::of_loading(path, error))
 }
 
-pub fn load_opened(path: &Path, file: ModelFile, options: &Options) -> Result<Loaded> {
+/// `explain` names the file that is at fault.
+pub fn load_checked(
+    file: &ModelFile,
+    blueprint: Blueprint<'_>,
+    options: &Options,
+    explain: impl FnOnce(shohin_engine::Error) -> Error,
+) -> Result<Loaded> {
     let start = Instant::now();
     let step_tokens = options.step_tokens.unwrap_or(DEFAULT_STEP_TOKENS);
     if !(1..=MAX_STEP_TOKENS).contains(&step_tokens) || options.context == Some(0) {
         let bounds = format!("a step must have 1 to {MAX_STEP_TOKENS} tokens, and the context at least 1");
         return Err(Error::new(ErrorKind::Request, bounds));
     }
-    let (model, language, cpu) =
-        build(&file, options, step_tokens).map_err(|error| Error::of_loading(path, error))?;
+    let loaded = build(file, blueprint, options, step_tokens).map_err(explain)?;
 
-    let info = model.info();
+    let info = loaded.model.info();
     log::info!(
         "loaded in {:.1} s, {}, context {}; {}",
         start.elapsed().as_secs_f64(),
-        describe(&file, info),
+        describe(file, info),
         info.context,
-        info.device,
+        info.device
     );
     if info.context > info.config.trained_context {
         log::warn!(
@@ -70,12 +79,16 @@ pub fn load_opened(path: &Path, file: ModelFile, options: &Options) -> Result<Lo
             info.config.trained_context
         );
     }
-    Ok(Loaded { file, model, language, cpu })
+    Ok(loaded)
 }
 
 pub fn describe(file: &ModelFile, info: &ModelInfo) -> String {
+    let state = match info.config.state_bytes() {
+        0 => String::new(),
+        bytes => format!(" and {} of state a request", HumanBytes(bytes as u64)),
+    };
     format!(
-        "{} {}: {} of weights, {} of KV a token",
+        "{} {}: {} of weights, {} of KV a token{state}",
         info.config.architecture,
         packing(file),
         HumanBytes(info.weight_bytes as u64),
@@ -83,23 +96,27 @@ pub fn describe(file: &ModelFile, info: &ModelInfo) -> String {
     )
 }
 
-/// The type that most of the weights have.
-pub fn packing(file: &ModelFile) -> String {
+fn packing(file: &ModelFile) -> String {
     file.tensors_by_type().first().map_or_else(String::new, |(block_type, _)| block_type.to_string())
 }
 
 /// The weights come last, so that every other fault shows at once.
 fn build(
     file: &ModelFile,
+    blueprint: Blueprint<'_>,
     options: &Options,
     step_tokens: usize,
-) -> shohin_engine::Result<(Box<dyn Model>, Language, Cpu)> {
-    let blueprint = Blueprint::new(file)?;
+) -> shohin_engine::Result<Loaded> {
     let language = Language::read(&file.metadata, blueprint.config.vocabulary)?;
     let cpu = Cpu::new(options.isa, options.threads.unwrap_or_else(shohin_cpu::default_threads))?;
     if options.isa.is_none() && cpu.isa() == Isa::Portable {
         log::warn!("there are no fast kernels for this processor, so the much slower portable ones will run");
     }
     let context = options.context.unwrap_or(blueprint.config.trained_context);
-    Ok((blueprint.load(cpu.sibling()?, context, step_tokens)?, language, cpu))
+    Ok(Loaded {
+        model: blueprint.load(cpu.sibling()?, context, step_tokens)?,
+        language,
+        packing: packing(file),
+        cpu,
+    })
 }

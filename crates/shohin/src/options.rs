@@ -19,15 +19,18 @@ pub struct Options {
     pub step_tokens: Option<usize>,
     /// What to turn safetensors matrices into; by default `Q8_0`. A GGUF file is used as it is.
     pub weight_type: Option<WeightType>,
-    /// A smaller model with the same tokens, to guess ahead: a GGUF file or a folder of safetensors.
+    /// What guesses ahead: an MTP head, a DFlash or DSpark drafter, or a smaller model with the same tokens.
+    /// The file says which.
     pub drafter: Option<PathBuf>,
+    /// Whether an MTP head in the model's own file guesses ahead, if there is no `drafter`. On by default.
+    pub own_drafter: bool,
     /// Whether to guess ahead from repeats in the prompt and the answer. On by default.
     pub lookup: bool,
     /// The requests that run at once; by default 8.
     pub parallel: usize,
     /// The further requests that may wait; by default 128. More are refused.
     pub queue: usize,
-    /// The most memory for the KV of running and cached requests. By default, 60% of what is available
+    /// The most memory for the KV and recurrent state of running and cached requests. By default, 60% of what is available
     /// once the weights are loaded.
     pub cache_bytes: Option<usize>,
     /// Whether to keep what a request has read and written, for later ones. On by default.
@@ -43,6 +46,7 @@ impl Default for Options {
             step_tokens: None,
             weight_type: None,
             drafter: None,
+            own_drafter: true,
             lookup: true,
             parallel: 8,
             queue: 128,

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use indicatif::HumanBytes;
 use shohin_engine::{
-    Blueprint, Capacity, Clock, Drafters, Engine, Model, ModelInfo, Sampling, Scheduler,
-    check_drafter_vocabulary,
+    Blueprint, Capacity, Clock, DrafterKind, Drafters, Engine, Error as EngineError, Model, ModelInfo,
+    Sampling, Scheduler, check_drafter_vocabulary,
 };
 use shohin_formats::ModelFile;
 
@@ -16,38 +16,59 @@ use crate::{Error, ErrorKind, Options, Result};
 const CACHE_SHARE: f64 = 0.6;
 /// Where the system does not say what is available.
 const FALLBACK_CACHE_BYTES: usize = 4 << 30;
+/// The snapshots of one chat take about this much, and there are at least so many.
+const CHAT_SNAPSHOT_BYTES: usize = 1 << 30;
+const LEAST_CHAT_SNAPSHOTS: usize = 4;
 
 pub fn start(path: &Path, options: &Options) -> Result<Engine> {
+    start_if(path, options, |_| Ok(()))
+}
+
+/// `approve` is told what kind of drafter there will be, before any weights are read.
+pub fn start_if(
+    path: &Path,
+    options: &Options,
+    approve: impl FnOnce(Option<DrafterKind>) -> Result<()>,
+) -> Result<Engine> {
     if options.parallel == 0 {
         return Err(Error::new(ErrorKind::Request, "at least one request must be able to run"));
     }
-    // Both files are checked before the weights of either are read.
+    let explain = |error| match (error, &options.drafter) {
+        (EngineError::InDrafter(error), Some(drafter)) => Error::of_loading(drafter, *error),
+        (error, _) => Error::of_loading(path, error),
+    };
+    let in_drafter = |error| explain(EngineError::InDrafter(Box::new(error)));
+
     let file = loading::open(path, options.weight_type)?;
     let sampling =
         Sampling::recommended_by(&file.metadata).map_err(|error| Error::of_loading(path, error))?;
-    let drafter = options.drafter.as_deref().map(|path| open_drafter(path, &file)).transpose()?;
+    let drafter_file = options.drafter.as_deref().map(|path| loading::open(path, None)).transpose()?;
+    let mut blueprint = Blueprint::new(&file).map_err(explain)?;
+    let kind = match &drafter_file {
+        Some(drafter) => {
+            let kind = blueprint.attach(drafter).map_err(in_drafter)?;
+            check_drafter_vocabulary(&file.metadata, &drafter.metadata).map_err(in_drafter)?;
+            Some(kind)
+        }
+        None => {
+            (options.own_drafter && blueprint.attach_own_head().map_err(explain)?).then_some(DrafterKind::Mtp)
+        }
+    };
+    approve(kind)?;
 
-    let loaded = loading::load_opened(path, file, options)?;
-    let drafter = drafter.map(|(path, file)| load_drafter(path, &file, &loaded)).transpose()?;
-    let capacity = capacity(options, loaded.model.info());
-    let drafters = Drafters { lookup: options.lookup, model: drafter };
+    let loaded = loading::load_checked(&file, blueprint, options, explain)?;
+    let small_file = drafter_file.as_ref().filter(|_| kind == Some(DrafterKind::Simple));
+    let model = small_file.map(|file| load_small_model(file, &loaded)).transpose().map_err(in_drafter)?;
+    let (capacity, drafters) =
+        (capacity(options, loaded.model.info()), Drafters { lookup: options.lookup, model });
     announce(&drafters, &capacity, loaded.model.info());
     let scheduler = Scheduler::new(loaded.model, loaded.language, drafters, capacity, Clock::default());
     Engine::start(scheduler, sampling).map_err(Error::of_engine)
 }
 
-fn open_drafter<'a>(path: &'a Path, target: &ModelFile) -> Result<(&'a Path, ModelFile)> {
-    let file = loading::open(path, None)?;
-    Blueprint::for_drafter(&file)
-        .and_then(|_| check_drafter_vocabulary(&target.metadata, &file.metadata))
-        .map_err(|error| Error::of_loading(path, error))?;
-    Ok((path, file))
-}
-
-fn load_drafter(path: &Path, file: &ModelFile, target: &Loaded) -> Result<Box<dyn Model>> {
+fn load_small_model(file: &ModelFile, target: &Loaded) -> shohin_engine::Result<Box<dyn Model>> {
     let ModelInfo { context, step_rows, .. } = *target.model.info();
-    let load = || Blueprint::for_drafter(file)?.load(target.cpu.sibling()?, context, step_rows);
-    let model = load().map_err(|error| Error::of_loading(path, error))?;
+    let model = Blueprint::new(file)?.load(target.cpu.sibling()?, context, step_rows)?;
     log::info!("loaded the drafter, {}", loading::describe(file, model.info()));
     Ok(model)
 }
@@ -65,11 +86,23 @@ fn capacity(options: &Options, info: &ModelInfo) -> Capacity {
         queue: options.queue,
         kv_bytes: options.cache_bytes.unwrap_or_else(fitting),
         keeps_prefixes: options.prefix_cache,
+        chat_snapshots: (CHAT_SNAPSHOT_BYTES / info.config.state_bytes().max(1)).max(LEAST_CHAT_SNAPSHOTS),
     }
 }
 
 fn announce(drafters: &Drafters, capacity: &Capacity, info: &ModelInfo) {
-    let speculation = match (drafters.model.is_some(), drafters.lookup) {
+    if let Some(drafter) = &info.drafter {
+        let pruned = (drafter.head_rows < info.config.vocabulary)
+            .then(|| format!(", a head of {} tokens", drafter.head_rows));
+        log::info!(
+            "loaded the {}: {} of weights, {} of KV a token{}",
+            drafter.kind,
+            HumanBytes(drafter.weight_bytes as u64),
+            HumanBytes(drafter.attention.kv_bytes_per_token() as u64),
+            pruned.unwrap_or_default(),
+        );
+    }
+    let speculation = match (drafters.model.is_some() || info.drafter.is_some(), drafters.lookup) {
         (true, true) => "drafter and lookup",
         (true, false) => "drafter",
         (false, true) => "lookup",

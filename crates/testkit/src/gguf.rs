@@ -39,6 +39,14 @@ impl GgufFile {
         });
     }
 
+    /// Adds a list of whole numbers of 4 or 8 bytes.
+    pub fn add_integers(&mut self, name: &str, value_bytes: usize, values: &[i64]) {
+        let data =
+            values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(value_bytes)).collect();
+        let type_id = if value_bytes == 4 { 26 } else { 27 };
+        self.tensors.push(RawTensor { name: name.to_owned(), dims: vec![values.len()], type_id, data });
+    }
+
     /// The tensor of that name.
     pub fn tensor(&mut self, name: &str) -> &mut RawTensor {
         self.tensors.iter_mut().find(|tensor| tensor.name == name).expect("no such tensor")

@@ -2,11 +2,14 @@
 //! same on every machine.
 
 mod blocks;
+mod drafters;
 mod gguf;
 mod random;
 mod tiny;
+mod weights;
 
 pub use blocks::{pack_ternary, random_blocks};
+pub use drafters::Family;
 pub use gguf::{GgufFile, RawTensor};
 pub use random::Random;
 pub use tiny::TinyModel;

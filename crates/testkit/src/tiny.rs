@@ -1,12 +1,11 @@
 //! A whole model with random weights, small enough to make in milliseconds.
 
-use std::collections::BTreeMap;
-
 use shohin_formats::BlockType::{self, *};
 use shohin_formats::{Metadata, Value};
 use shohin_text::{ChatTemplate, byte_char};
 
-use crate::{GgufFile, Random, pack_ternary, random_blocks};
+use crate::GgufFile;
+use crate::weights::{Shapes, fill, rotate};
 
 const MERGES: [&str; 5] = ["h e", "Ġ t", "Ġt he", "l l", "he ll"];
 const CONTROL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
@@ -15,7 +14,7 @@ const CONTROL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"
 #[derive(Clone)]
 #[expect(missing_docs, reason = "the usual dimensions")]
 pub struct TinyModel {
-    /// `qwen3`, which gets YaRN, or `llama`.
+    /// `qwen3`, which gets YaRN; `llama`; or `qwen35`, whose every second block attends.
     pub architecture: &'static str,
     /// The matrices take these types in turn.
     pub types: Vec<BlockType>,
@@ -26,6 +25,12 @@ pub struct TinyModel {
     pub kv_heads: usize,
     pub head_size: usize,
     pub tied_head: bool,
+    /// For `qwen35`: key heads, value heads, and their size.
+    pub recurrence: [usize; 3],
+    /// The block size, if the matrices are to be stored rotated.
+    pub rotation: Option<usize>,
+    /// Whether an MTP block follows the others.
+    pub mtp: bool,
     pub seed: u64,
 }
 
@@ -49,6 +54,9 @@ impl TinyModel {
             kv_heads: 2,
             head_size: 64,
             tied_head: true,
+            recurrence: [2, 4, 32],
+            rotation: None,
+            mtp: false,
             seed: 0,
         }
     }
@@ -58,19 +66,27 @@ impl TinyModel {
         Self { width: 128, ffn_width: 128, heads: 2, kv_heads: 1, tied_head: false, ..Self::new(Q2_0) }
     }
 
+    /// The same as a `qwen35`, whose first block is a DeltaNet.
+    pub fn hybrid(self) -> Self {
+        Self { architecture: "qwen35", ..self }
+    }
+
+    /// Whether it is one.
+    pub fn is_hybrid(&self) -> bool {
+        self.architecture == "qwen35"
+    }
+
+    /// Whether it has YaRN.
+    pub fn has_yarn(&self) -> bool {
+        !["llama", "qwen35"].contains(&self.architecture)
+    }
+
     /// The model's file.
     pub fn gguf(&self) -> GgufFile {
         let mut file = GgufFile { metadata: self.metadata(), ..GgufFile::default() };
-        let (mut random, mut types) = (Random::new(self.seed), self.types.iter().copied().cycle());
-        for (name, dims) in self.shapes() {
-            let (block_type, data) = match dims[..] {
-                [columns, rows] => types
-                    .next()
-                    .map(|kind| (kind, matrix(kind, columns, rows, &mut random)))
-                    .expect("no types"),
-                _ => (F32, random.floats(dims[0], 0.7, 1.3).into_iter().flat_map(f32::to_le_bytes).collect()),
-            };
-            file.add(&format!("{name}.weight"), &dims, block_type, data);
+        fill(&mut file, self.shapes(), &self.types, self.seed);
+        if let Some(block) = self.rotation {
+            rotate(&mut file, block, self.layers);
         }
         file
     }
@@ -93,36 +109,66 @@ impl TinyModel {
         (target, drafter)
     }
 
-    fn shapes(&self) -> BTreeMap<String, Vec<usize>> {
-        let Self { width, ffn_width, head_size, .. } = *self;
-        let (query_width, kv_width) = (self.heads * head_size, self.kv_heads * head_size);
-        let mut block = vec![
-            ("attn_norm", vec![width]),
-            ("attn_q", vec![width, query_width]),
-            ("attn_k", vec![width, kv_width]),
-            ("attn_v", vec![width, kv_width]),
-            ("attn_output", vec![query_width, width]),
-            ("ffn_norm", vec![width]),
-            ("ffn_gate", vec![width, ffn_width]),
-            ("ffn_up", vec![width, ffn_width]),
-            ("ffn_down", vec![ffn_width, width]),
-        ];
-        if self.architecture == "qwen3" {
-            block.extend([("attn_q_norm", vec![head_size]), ("attn_k_norm", vec![head_size])]);
-        }
-        let mut shapes = BTreeMap::from([("output_norm".to_owned(), vec![width])]);
+    fn shapes(&self) -> Shapes {
+        let width = self.width;
+        let mut shapes = Shapes::from([("output_norm.weight".to_owned(), vec![width])]);
         for table in if self.tied_head { &["token_embd"][..] } else { &["token_embd", "output"] } {
-            shapes.insert((*table).to_owned(), vec![width, Self::VOCABULARY]);
+            shapes.insert(format!("{table}.weight"), vec![width, Self::VOCABULARY]);
         }
-        for layer in 0..self.layers {
-            shapes.extend(block.iter().map(|(name, dims)| (format!("blk.{layer}.{name}"), dims.clone())));
-        }
+        (0..self.layers + usize::from(self.mtp)).for_each(|layer| shapes.extend(self.block_shapes(layer)));
         shapes
     }
 
-    fn metadata(&self) -> Metadata {
+    pub(crate) fn block_shapes(&self, layer: usize) -> Shapes {
+        let Self { width, ffn_width, head_size, recurrence: [key_heads, value_heads, size], .. } = *self;
+        let (query_width, kv_width) = (self.heads * head_size, self.kv_heads * head_size);
+        let mut block = vec![
+            ("attn_norm.weight", vec![width]),
+            (if self.is_hybrid() { "post_attention_norm.weight" } else { "ffn_norm.weight" }, vec![width]),
+            ("ffn_gate.weight", vec![width, ffn_width]),
+            ("ffn_up.weight", vec![width, ffn_width]),
+            ("ffn_down.weight", vec![ffn_width, width]),
+        ];
+        if self.is_hybrid() && layer.is_multiple_of(2) && layer < self.layers {
+            let channels = (2 * key_heads + value_heads) * size;
+            block.extend([
+                ("attn_qkv.weight", vec![width, channels]),
+                ("attn_gate.weight", vec![width, value_heads * size]),
+                ("ssm_alpha.weight", vec![width, value_heads]),
+                ("ssm_beta.weight", vec![width, value_heads]),
+                ("ssm_conv1d.weight", vec![4, channels]),
+                ("ssm_a", vec![value_heads]),
+                ("ssm_dt.bias", vec![value_heads]),
+                ("ssm_norm.weight", vec![size]),
+                ("ssm_out.weight", vec![value_heads * size, width]),
+            ]);
+        } else {
+            block.extend([
+                ("attn_q.weight", vec![width, query_width * if self.is_hybrid() { 2 } else { 1 }]),
+                ("attn_k.weight", vec![width, kv_width]),
+                ("attn_v.weight", vec![width, kv_width]),
+                ("attn_output.weight", vec![query_width, width]),
+            ]);
+            if self.architecture != "llama" {
+                block.extend([
+                    ("attn_q_norm.weight", vec![head_size]),
+                    ("attn_k_norm.weight", vec![head_size]),
+                ]);
+            }
+        }
+        if layer == self.layers {
+            block.push(("nextn.eh_proj.weight", vec![2 * width, width]));
+            block.extend(
+                ["nextn.enorm.weight", "nextn.hnorm.weight", "nextn.shared_head_norm.weight"]
+                    .map(|name| (name, vec![width])),
+            );
+        }
+        block.into_iter().map(|(name, dims)| (format!("blk.{layer}.{name}"), dims)).collect()
+    }
+
+    pub(crate) fn metadata(&self) -> Metadata {
         let mut keys: Vec<(&str, Value)> = vec![
-            ("block_count", self.layers.into()),
+            ("block_count", (self.layers + usize::from(self.mtp)).into()),
             ("context_length", Self::CONTEXT.into()),
             ("embedding_length", self.width.into()),
             ("feed_forward_length", self.ffn_width.into()),
@@ -132,7 +178,21 @@ impl TinyModel {
             ("attention.layer_norm_rms_epsilon", 1e-6.into()),
             ("rope.freq_base", 1e4.into()),
         ];
-        if self.architecture == "qwen3" {
+        keys.extend(self.mtp.then(|| ("nextn_predict_layers", 1.into())));
+        if self.is_hybrid() {
+            let [key_heads, value_heads, size] = self.recurrence;
+            let sizes = [
+                ("full_attention_interval", 2),
+                ("rope.dimension_count", self.head_size / 2),
+                ("ssm.conv_kernel", 4),
+                ("ssm.group_count", key_heads),
+                ("ssm.time_step_rank", value_heads),
+                ("ssm.state_size", size),
+                ("ssm.inner_size", value_heads * size),
+            ];
+            keys.extend(sizes.map(|(key, size)| (key, size.into())));
+        }
+        if self.has_yarn() {
             keys.push(("rope.scaling.type", "yarn".into()));
             keys.push(("rope.scaling.factor", 4.0.into()));
             keys.push(("rope.scaling.original_context_length", (Self::CONTEXT / 4).into()));
@@ -158,13 +218,4 @@ impl TinyModel {
         metadata.insert("tokenizer.chat_template", ChatTemplate::CHATML);
         metadata
     }
-}
-
-fn matrix(block_type: BlockType, columns: usize, rows: usize, random: &mut Random) -> Vec<u8> {
-    let (count, size) = (columns * rows, 1.5 / (columns as f32).sqrt());
-    if !matches!(block_type, Q2_0 | Q2_0_G128 | TQ2_0_G128 | PQ2_0 | PTQ1_0) {
-        return random_blocks(block_type, count, size, random);
-    }
-    let weights: Vec<_> = (0..count).map(|_| random.below(3) as i8 - 1).collect();
-    pack_ternary(block_type, &weights, &random.floats(count / 128, 0.5 * size, 1.5 * size), 128)
 }

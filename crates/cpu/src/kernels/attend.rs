@@ -6,11 +6,12 @@
 //! pages start at absolute positions, so a query's result depends on nothing but its position.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use shohin_backend::PAGE_TOKENS;
 
 use super::float_dots::float_dots;
-use super::math::exp;
+use super::math::{exp, times_sigmoid};
 use crate::layout::Layout;
 use crate::simd::{Kernel, LANES, Simd};
 
@@ -62,7 +63,8 @@ fn store_saturating<S: Simd>(s: S, values: &[f32; LANES], out: &mut [u16; LANES]
 #[derive(Default)]
 pub struct Query<'a> {
     vector: &'a [f32],
-    position: usize,
+    /// The positions that it sees.
+    keys: Range<usize>,
     /// The values so far, weighted by `exp(score - top_score)`.
     out: &'a mut [f32],
     top_score: f32,
@@ -70,16 +72,32 @@ pub struct Query<'a> {
 }
 
 impl<'a> Query<'a> {
-    pub fn new(vector: &'a [f32], position: usize, out: &'a mut [f32]) -> Self {
+    pub fn new(vector: &'a [f32], keys: Range<usize>, out: &'a mut [f32]) -> Self {
         assert!(vector.len() == out.len() && vector.len().is_multiple_of(LANES));
         out.fill(0.0);
-        Self { vector, position, out, top_score: f32::NEG_INFINITY, total_weight: 0.0 }
+        Self { vector, keys, out, top_score: f32::NEG_INFINITY, total_weight: 0.0 }
     }
+}
 
-    /// To be called after the page that holds the query's own position.
-    pub fn finish(&mut self) {
-        let scale = 1.0 / self.total_weight;
-        self.out.iter_mut().for_each(|value| *value *= scale);
+/// Completes a query's output, after the last page that it sees.
+pub struct Conclude<'a, 'q> {
+    pub query: &'a mut Query<'q>,
+    pub gates: Option<&'a [f32]>,
+}
+
+impl Kernel for Conclude<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let scale = s.splat(1.0 / self.query.total_weight);
+        for (index, values) in self.query.out.as_chunks_mut().0.iter_mut().enumerate() {
+            let mut result = s.mul(s.load(values), scale);
+            if let Some(gates) = self.gates {
+                result = times_sigmoid(s, result, s.load(&gates.as_chunks().0[index]));
+            }
+            s.store(result, values);
+        }
     }
 }
 
@@ -96,8 +114,9 @@ impl Kernel for Attend<'_, '_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Self { queries, head, page_start } = self;
-        let earlier = queries.partition_point(|query| query.position < page_start);
-        for queries in queries[earlier..].chunks_mut(4) {
+        let earlier = queries.partition_point(|query| query.keys.end <= page_start);
+        let later = queries.partition_point(|query| query.keys.start < page_start + PAGE_TOKENS);
+        for queries in queries[earlier..later].chunks_mut(4) {
             match queries.len() {
                 1 => s.enter(Tile::<1> { queries, head, page_start }),
                 2 => s.enter(Tile::<2> { queries, head, page_start }),
@@ -136,12 +155,12 @@ impl<const N: usize> Tile<'_, '_, N> {
     fn run_with<S: Simd, const R: usize>(mut self, s: S) {
         let head_size = self.head.len() / head_len(1);
         assert!(self.queries.len() == N && self.queries.iter().all(|query| query.vector.len() == head_size));
-        let visible: [usize; N] =
-            from_fn(|n| PAGE_TOKENS.min(self.queries[n].position + 1 - self.page_start));
+        let visible: [usize; N] = from_fn(|n| PAGE_TOKENS.min(self.queries[n].keys.end - self.page_start));
 
         let mut weights = self.scores::<S, R>(s, head_size, visible[N - 1]);
         let mut fades = [0.0; N];
         for n in 0..N {
+            weights[n][..self.queries[n].keys.start.saturating_sub(self.page_start)].fill(f32::NEG_INFINITY);
             fades[n] = soften(s, &mut self.queries[n], &mut weights[n], visible[n]);
         }
         let vectors = head_size / LANES;

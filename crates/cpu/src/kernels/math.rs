@@ -26,7 +26,23 @@ pub fn exp<S: Simd>(s: S, x: S::Floats) -> S::Floats {
 
 #[inline(always)]
 pub fn silu<S: Simd>(s: S, x: S::Floats) -> S::Floats {
-    s.div(x, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), x))))
+    times_sigmoid(s, x, x)
+}
+
+/// `value * sigmoid(gate)`.
+#[inline(always)]
+pub fn times_sigmoid<S: Simd>(s: S, value: S::Floats, gate: S::Floats) -> S::Floats {
+    s.div(value, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), gate))))
+}
+
+/// The sum of `a * b`, over whole vectors.
+#[inline(always)]
+pub fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
+    let mut total = s.splat(0.0);
+    for (a, b) in a.as_chunks().0.iter().zip(b.as_chunks().0) {
+        total = s.fma(s.load(a), s.load(b), total);
+    }
+    s.sum_lanes(total)
 }
 
 #[cfg(test)]

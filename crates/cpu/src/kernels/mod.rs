@@ -8,7 +8,9 @@
 )]
 
 pub mod attend;
+pub mod delta;
 mod float_dots;
+pub mod hadamard;
 mod int_dots;
 mod math;
 pub mod norm;
@@ -16,6 +18,7 @@ pub mod probes;
 pub mod product;
 pub mod quantize;
 pub mod rotate;
+pub mod short_convolution;
 
 /// How far ahead of each stream of weights to prefetch.
 const PREFETCH_BYTES: usize = 1024;

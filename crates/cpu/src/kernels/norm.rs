@@ -1,5 +1,6 @@
 //! The RMS norm.
 
+use super::math::dot;
 use crate::simd::{Kernel, Simd};
 
 /// Normalises each run of `weight.len()` values, in place. Only the first `width` of a run count
@@ -17,15 +18,10 @@ impl Kernel for RmsNorm<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         for run in self.values.chunks_exact_mut(self.weight.len()) {
-            let run = run.as_chunks_mut().0;
-            let mut squares = s.splat(0.0);
-            for values in &*run {
-                squares = s.fma(s.load(values), s.load(values), squares);
-            }
-            let mean = s.sum_lanes(squares) / self.width as f32;
+            let mean = dot(s, run, run) / self.width as f32;
             // An overflow must show, and would otherwise scale everything to a harmless-looking zero.
             let scale = s.splat(if mean.is_finite() { 1.0 / (mean + self.epsilon).sqrt() } else { f32::NAN });
-            for (values, weight) in run.iter_mut().zip(self.weight.as_chunks().0) {
+            for (values, weight) in run.as_chunks_mut().0.iter_mut().zip(self.weight.as_chunks().0) {
                 s.store(s.mul(s.mul(s.load(values), scale), s.load(weight)), values);
             }
         }

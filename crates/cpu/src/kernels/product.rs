@@ -140,8 +140,10 @@ impl<const L: usize, const R: usize, const N: usize> Kernel for Pass<'_, L, R, N
         let Product { target: Target { matrix, strips: chosen, out, finish }, ref strips, input, records } =
             *self.product;
         let (layout, columns) = (const { Layout::ALL[L] }, matrix.columns);
+        let end =
+            if chosen.is_some() { strips.end } else { strips.end.min(matrix.strips().next_multiple_of(R)) };
         // The `R` strips lie far apart, so that each is part of one long stream for the prefetcher.
-        let apart = strips.len() / R;
+        let apart = end.saturating_sub(strips.start) / R;
         let (strip_bytes, all_tiles) = (layout.strip_bytes(columns), matrix.tiles.as_slice::<u8>());
         for first in strips.start..strips.start + apart {
             let (mut numbers, mut tiles) = ([0; R], [all_tiles.as_ptr(); R]);

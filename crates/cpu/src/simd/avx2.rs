@@ -123,6 +123,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn zero_if_less(a: Floats, b: Floats, value: Floats) -> Floats {
             halves!(|h| _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a[h], b[h]), value[h]))
         }
+        fn exchange(a: Floats, apart: usize) -> Floats {
+            match apart {
+                1 => halves!(|h| _mm256_permute_ps::<0b10_11_00_01>(a[h])),
+                2 => halves!(|h| _mm256_permute_ps::<0b01_00_11_10>(a[h])),
+                4 => halves!(|h| _mm256_permute2f128_ps::<1>(a[h], a[h])),
+                _ => [a[1], a[0]],
+            }
+        }
         fn sum_lanes(a: Floats) -> f32 { sum_of_eight(_mm256_add_ps(a[0], a[1])) }
         fn max_lane(a: Floats) -> f32 { max_of_eight(_mm256_max_ps(a[0], a[1])) }
 

@@ -79,6 +79,14 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn zero_if_less(a: __m512, b: __m512, value: __m512) -> __m512 {
             _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(a, b), value)
         }
+        fn exchange(a: __m512, apart: usize) -> __m512 {
+            match apart {
+                1 => _mm512_permute_ps::<0b10_11_00_01>(a),
+                2 => _mm512_permute_ps::<0b01_00_11_10>(a),
+                4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(a, a),
+                _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(a, a),
+            }
+        }
         fn sum_lanes(a: __m512) -> f32 {
             sum_of_eight(_mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)))
         }

@@ -77,6 +77,8 @@ pub trait Simd: Copy {
     fn pow2(self, n: Self::Floats) -> Self::Floats;
     /// `if a < b { 0.0 } else { value }`.
     fn zero_if_less(self, a: Self::Floats, b: Self::Floats, value: Self::Floats) -> Self::Floats;
+    /// Lane `i` gets lane `i ^ apart`, where `apart` is 1, 2, 4 or 8.
+    fn exchange(self, a: Self::Floats, apart: usize) -> Self::Floats;
     /// Adds lanes 8 apart, then 4, 2 and 1.
     fn sum_lanes(self, a: Self::Floats) -> f32;
     /// As [`sum_lanes`](Self::sum_lanes), with [`max`](Self::max).

@@ -94,6 +94,10 @@ impl Simd for Portable {
         from_fn(|i| if a[i] < b[i] { 0.0 } else { value[i] })
     }
 
+    fn exchange(self, a: Floats, apart: usize) -> Floats {
+        from_fn(|i| a[i ^ apart])
+    }
+
     fn sum_lanes(self, a: Floats) -> f32 {
         fold_halves(a, |a, b| a + b)
     }

@@ -2,6 +2,9 @@
 //!
 //! It is a plain list. Entries with a common prefix share its pages already, and comparing a prompt with
 //! all of them takes far less than a step.
+//!
+//! A hybrid's entries are snapshots: each has the recurrent state after its last token, and is of use only
+//! whole. So a chat has several, at the places where it may resume.
 
 use shohin_backend::PAGE_TOKENS;
 
@@ -12,6 +15,8 @@ use crate::Token;
 const MAX_ENTRIES: usize = 1024;
 /// The age, in tokens stored since, that halves an entry's worth.
 const HALF_WORTH_AGE: f64 = 512.0;
+/// How likely a prompt is to need a snapshot on the grid, beside one at a place with a meaning.
+const GRID_WEIGHT: f64 = 1.0 / 16.0;
 
 /// Tokens, and the KV of all of them or some first ones.
 #[derive(Clone, Copy)]
@@ -24,65 +29,147 @@ pub fn common_len(a: &[Token], b: &[Token]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
+/// Why a hybrid's state was kept at some place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// Chats resume there, or some prompts were seen to part there.
+    Junction,
+    /// It only bounds what must be read again.
+    Grid,
+    /// A request stopped there.
+    End,
+}
+
 struct Entry {
     tokens: Vec<Token>,
     kv: Kv,
     stored_at: u64,
+    reason: Reason,
+    /// For a snapshot, the length of the longest entry that is a prefix of it.
+    base: usize,
 }
 
-#[derive(Default)]
+impl Entry {
+    /// The tokens that would have to be read again without it, weighted by how likely that is to matter.
+    fn value(&self) -> f64 {
+        match (self.kv.target.is_recurrent(), self.reason) {
+            (false, _) => self.kv.target.unshared_len() as f64,
+            (true, Reason::Grid) => (self.tokens.len() - self.base) as f64 * GRID_WEIGHT,
+            (true, _) => (self.tokens.len() - self.base) as f64,
+        }
+    }
+}
+
 pub struct PrefixCache {
     entries: Vec<Entry>,
     /// The tokens ever added: the clock by which entries age.
     stored: u64,
+    chat_snapshots: usize,
 }
 
 impl PrefixCache {
+    /// One chat may keep so many snapshots.
+    pub fn new(chat_snapshots: usize) -> Self {
+        Self { entries: Vec::new(), stored: 0, chat_snapshots }
+    }
+
     pub fn prefixes(&self) -> impl Iterator<Item = Prefix<'_>> {
         self.entries.iter().map(|entry| Prefix { tokens: &entry.tokens, kv: &entry.kv })
     }
 
     /// Keeps as many of `tokens` as `kv` holds.
-    pub fn store(&mut self, tokens: &[Token], mut kv: Kv) {
+    pub fn store(&mut self, tokens: &[Token], mut kv: Kv, reason: Reason) {
+        kv.truncate(kv.target.len());
         let tokens = &tokens[..kv.target.len()];
         if tokens.is_empty() {
             return;
         }
-        kv.truncate(tokens.len());
-        self.remove_prefixes_of(tokens);
-        self.stored += kv.target.unshared_len() as u64;
-        self.entries.push(Entry { tokens: tokens.to_vec(), kv, stored_at: self.stored });
-        if let Some(index) = (self.entries.len() > MAX_ENTRIES).then(|| self.least_worth()).flatten() {
-            self.entries.swap_remove(index);
+        let mut entry = Entry { tokens: tokens.to_vec(), kv, stored_at: 0, reason, base: 0 };
+        if entry.kv.target.is_recurrent() {
+            self.make_way_for_snapshot(&mut entry);
+            self.stored += (tokens.len() - entry.base) as u64;
+        } else {
+            self.note_hit(tokens);
+            self.stored += entry.kv.target.unshared_len() as u64;
+        }
+        self.entries.push(Entry { stored_at: self.stored, ..entry });
+        self.thin_out_chat(tokens);
+        if let Some(index) = (self.entries.len() > MAX_ENTRIES).then(|| self.least_worth(|_| true)).flatten()
+        {
+            self.remove(index);
         }
     }
 
-    /// For entries that something longer has taken the place of.
-    pub fn remove_prefixes_of(&mut self, tokens: &[Token]) {
-        self.entries.retain(|entry| !tokens.starts_with(&entry.tokens));
+    /// A request has the KV of `tokens`. It will leave something longer, which can be cut back to any entry
+    /// that is a prefix of it, so those go. Snapshots stay, since they could not be had again.
+    pub fn note_hit(&mut self, tokens: &[Token]) {
+        self.entries.retain(|entry| entry.kv.target.is_recurrent() || !tokens.starts_with(&entry.tokens));
+        if let Some(entry) = self.entries.iter_mut().find(|entry| entry.tokens == tokens) {
+            entry.stored_at = self.stored;
+        }
     }
 
-    /// Cuts the last page off the entry of least worth, and says whether there was one. That frees
-    /// memory unless something else holds the page too.
-    pub fn shed_page(&mut self) -> bool {
-        let Some(index) = self.least_worth() else { return false };
+    /// Cuts the last page off the entry of least worth, or drops it if it is a snapshot, and says whether
+    /// there was one. That frees memory unless something else holds it too.
+    pub fn shed(&mut self) -> bool {
+        let Some(index) = self.least_worth(|_| true) else { return false };
         let Entry { tokens, kv, .. } = &mut self.entries[index];
-        tokens.truncate((tokens.len() - 1) / PAGE_TOKENS * PAGE_TOKENS);
-        kv.truncate(tokens.len());
-        if tokens.is_empty() {
-            self.entries.swap_remove(index);
+        let len = (tokens.len() - 1) / PAGE_TOKENS * PAGE_TOKENS;
+        kv.truncate(len);
+        if kv.target.is_empty() {
+            self.remove(index);
+        } else {
+            tokens.truncate(len);
         }
         true
+    }
+
+    fn make_way_for_snapshot(&mut self, new: &mut Entry) {
+        if let Some(index) = self.entries.iter().position(|entry| entry.tokens == new.tokens) {
+            self.remove(index);
+        }
+        for entry in &mut self.entries {
+            if new.tokens.starts_with(&entry.tokens) {
+                new.base = new.base.max(entry.tokens.len());
+            } else if entry.tokens.starts_with(&new.tokens) {
+                entry.base = entry.base.max(new.tokens.len());
+            }
+        }
+    }
+
+    fn remove(&mut self, index: usize) {
+        let Entry { tokens, base, .. } = self.entries.swap_remove(index);
+        let rested_on_it =
+            |entry: &&mut Entry| entry.base == tokens.len() && entry.tokens.starts_with(&tokens);
+        self.entries.iter_mut().filter(rested_on_it).for_each(|entry| entry.base = base);
+    }
+
+    /// Keeps the chat that has just reached `tokens` to its allowance. Replies that it has left behind go
+    /// first. Its last two snapshots stay: the next turn is likeliest to resume at one of them.
+    fn thin_out_chat(&mut self, tokens: &[Token]) {
+        let is_on_path = |entry: &Entry| tokens.starts_with(&entry.tokens);
+        let is_left_behind = |entry: &Entry| {
+            entry.reason == Reason::End
+                && entry.base > 0
+                && (entry.base..entry.tokens.len().min(tokens.len()))
+                    .contains(&common_len(&entry.tokens, tokens))
+        };
+        let last_but_one = self.entries.last().map_or(0, |newest| newest.base);
+        while self.entries.iter().filter(|entry| is_on_path(entry) || is_left_behind(entry)).count()
+            > self.chat_snapshots
+            && let Some(index) = (self.least_worth(is_left_behind))
+                .or_else(|| self.least_worth(|entry| is_on_path(entry) && entry.tokens.len() < last_but_one))
+        {
+            self.remove(index);
+        }
     }
 
     /// Worth is the tokens that would be lost with an entry, over its age, and age is counted in tokens
     /// rather than requests. So short requests push out one another before they touch a long chat, also
     /// behind a long system prompt, and an abandoned chat still goes in the end.
-    fn least_worth(&self) -> Option<usize> {
-        let worth = |index: &usize| {
-            let Entry { kv, stored_at, .. } = &self.entries[*index];
-            kv.target.unshared_len() as f64 / ((self.stored - stored_at) as f64 + HALF_WORTH_AGE)
-        };
-        (0..self.entries.len()).min_by(|a, b| worth(a).total_cmp(&worth(b)))
+    fn least_worth(&self, is_eligible: impl Fn(&Entry) -> bool) -> Option<usize> {
+        let worth = |entry: &Entry| entry.value() / ((self.stored - entry.stored_at) as f64 + HALF_WORTH_AGE);
+        let eligible = self.entries.iter().enumerate().filter(|(_, entry)| is_eligible(entry));
+        eligible.min_by(|a, b| worth(a.1).total_cmp(&worth(b.1))).map(|(index, _)| index)
     }
 }

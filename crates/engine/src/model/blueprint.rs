@@ -1,54 +1,58 @@
 //! From a file to a model.
 
-use std::collections::BTreeMap;
+use shohin_backend::Backend;
+use shohin_formats::ModelFile;
 
-use shohin_backend::{Backend, Norm};
-use shohin_formats::{Error, ModelFile, Tensor};
-
+use super::attached::Plan;
+use super::reader::{Device, Nowhere, Reader};
+use super::rotation::{Extent, Rotations};
 use super::transformer::Transformer;
-use super::weights::{Source, Weights};
-use super::{Config, KvMeter, Model, ModelInfo, config};
+use super::weights::{Weights, take_angles};
+use super::{Config, DrafterKind, KvMeter, Model, ModelInfo};
 use crate::Result;
 
-const ROPE_DIVISORS: &str = "rope_freqs.weight";
-
-/// A file that holds exactly the tensors its metadata calls for. Making one reads no weights, so a bad
+/// A file that holds exactly the tensors its metadata calls for. Making one reads no matrix, so a bad
 /// file is refused at once, and every size has been borne out before anything is allocated.
 pub struct Blueprint<'a> {
     file: &'a ModelFile,
+    rotations: Rotations,
+    drafter: Option<Plan<'a>>,
     /// The model's shape.
     pub config: Config,
 }
 
 impl<'a> Blueprint<'a> {
-    /// Checks `file`.
+    /// Checks `file`, with any MTP block in it. That is loaded only [on request](Self::attach_own_head).
     pub fn new(file: &'a ModelFile) -> Result<Self> {
-        let config = Config::read(file)?;
-        let mut unclaimed =
-            Checker(file.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect());
-        Weights::take(&config, &mut unclaimed)?;
-        if file.tensors.contains_key(ROPE_DIVISORS) {
-            unclaimed.claim(ROPE_DIVISORS, &[config.rope.dimensions / 2])?;
+        let (config, rotations) = (Config::read(file)?, Rotations::read(file, Extent::Whole)?);
+        let mut reader = Reader::new(file, &rotations, config.norm_epsilon, Nowhere);
+        Weights::take(&config, &mut reader)?;
+        take_angles(&config, &mut reader)?;
+        if config.has_mtp_block {
+            Plan::in_model(file, &config)?.check(&mut reader)?;
         }
-        if let Some(name) = unclaimed.0.keys().next() {
-            return Err(Error::Unsupported(format!(
-                "tensor {name} has no place in a {} model of {} blocks, and ignoring it would change the output; \
-                 use a model without it",
-                config.architecture, config.attention.layers
-            ))
-            .into());
-        }
-        Ok(Self { file, config })
+        reader.finish(&format!("a {} model of {} blocks", config.architecture, config.blocks))?;
+        Ok(Self { file, rotations, drafter: None, config })
     }
 
-    /// Checks a file that is to draft for another.
-    pub fn for_drafter(file: &'a ModelFile) -> Result<Self> {
-        if config::is_attached_drafter(file) {
-            let fault =
-                "MTP, DFlash, DSpark and EAGLE drafters are not supported; use a small ordinary model";
-            return Err(Error::Unsupported(fault.to_owned()).into());
+    /// Makes the file's own MTP block the model's drafter, and says whether it has one.
+    pub fn attach_own_head(&mut self) -> Result<bool> {
+        if self.config.has_mtp_block {
+            self.drafter = Some(Plan::in_model(self.file, &self.config)?);
         }
-        Self::new(file)
+        Ok(self.config.has_mtp_block)
+    }
+
+    /// Checks a drafter's file against this model. One that reads the model's hidden states will be loaded
+    /// as a part of it; a [simple](DrafterKind::Simple) one is left to be loaded as a model of its own.
+    pub fn attach(&mut self, file: &'a ModelFile) -> Result<DrafterKind> {
+        let kind = DrafterKind::of(file, self.file)?;
+        if kind == DrafterKind::Simple {
+            Blueprint::new(file)?;
+        } else {
+            self.drafter = Some(Plan::beside_model(file, kind, &self.config)?);
+        }
+        Ok(kind)
     }
 
     /// Loads the weights. A sequence may then hold `context` tokens, and a step `step_rows`.
@@ -58,74 +62,25 @@ impl<'a> Blueprint<'a> {
         context: usize,
         step_rows: usize,
     ) -> Result<Box<dyn Model>> {
-        let Self { file, config } = self;
-        let weights = Weights::take(
-            &config,
-            &mut Loader { file, backend: &mut backend, epsilon: config.norm_epsilon },
-        )?;
-        let divisors = file.tensors.get(ROPE_DIVISORS).map(Tensor::read_values).transpose()?;
-        let angles = config.rope.angles(divisors.as_deref());
+        let Self { file, rotations, drafter, config } = self;
+        let mut reader =
+            Reader::new(file, &rotations, config.norm_epsilon, Device::new(&mut backend, &rotations)?);
+        let (weights, angles) = (Weights::take(&config, &mut reader)?, take_angles(&config, &mut reader)?);
+        let weight_bytes = reader.store.matrix_bytes;
+        drop(reader);
+        let (drafter, drafter_info) =
+            drafter.map(|plan| plan.load(&mut backend, &weights, step_rows)).transpose()?.unzip();
         let info = ModelInfo {
             config,
             device: backend.describe(),
             context,
             step_rows,
             parameters: file.weights(),
-            weight_bytes: weights.matrices().map(B::matrix_bytes).sum(),
-            streamed_bytes: weights.streamed().map(B::matrix_bytes).sum(),
+            weight_bytes,
+            streamed_bytes: weights.streamed().into_iter().map(B::matrix_bytes).sum(),
+            drafter: drafter_info,
             kv_meter: KvMeter::default(),
         };
-        Ok(Box::new(Transformer::new(backend, info, weights, angles)?))
-    }
-}
-
-/// The tensors that nothing has asked for yet.
-struct Checker<'a>(BTreeMap<&'a str, &'a Tensor>);
-
-impl Checker<'_> {
-    fn claim(&mut self, name: &str, dims: &[usize]) -> Result<()> {
-        let fault = match self.0.remove(name) {
-            Some(tensor) if tensor.dims == dims => return Ok(()),
-            Some(tensor) => format!(
-                "tensor {name} has the shape {:?}, where the metadata calls for {dims:?}",
-                tensor.dims
-            ),
-            None => format!("tensor {name} is missing"),
-        };
-        Err(Error::Malformed(fault).into())
-    }
-}
-
-impl Source for Checker<'_> {
-    type Matrix = ();
-    type Norm = ();
-
-    fn matrix(&mut self, name: &str, columns: usize, rows: usize) -> Result<()> {
-        self.claim(name, &[columns, rows])
-    }
-
-    fn norm(&mut self, name: &str, width: usize) -> Result<()> {
-        self.claim(name, &[width])
-    }
-}
-
-struct Loader<'a, B> {
-    file: &'a ModelFile,
-    backend: &'a mut B,
-    epsilon: f32,
-}
-
-impl<B: Backend> Source for Loader<'_, B> {
-    type Matrix = B::Matrix;
-    type Norm = Norm<B>;
-
-    fn matrix(&mut self, name: &str, _columns: usize, _rows: usize) -> Result<B::Matrix> {
-        Ok(self.backend.load_matrix(&self.file.tensors[name])?)
-    }
-
-    fn norm(&mut self, name: &str, width: usize) -> Result<Norm<B>> {
-        let mut weight = self.backend.new_buffer(1, width)?;
-        self.backend.write(&self.file.tensors[name].read_values()?, &mut weight);
-        Ok(Norm { weight, epsilon: self.epsilon })
+        Ok(Box::new(Transformer::new(backend, info, weights, angles, drafter)?))
     }
 }

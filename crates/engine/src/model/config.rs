@@ -1,111 +1,176 @@
-//! A model's shape, from its metadata. `llama` and `qwen3` are two settings of one design.
+//! A model's shape, from its metadata. `llama`, `qwen3` and `qwen35` are settings of one design.
 
-use shohin_backend::{AttentionShape, RotaryPairs};
-use shohin_formats::{Error, FromValue, Metadata, ModelFile, Result};
+use shohin_backend::{AttentionShape, RecurrenceShape, RotaryPairs};
+use shohin_formats::{Error, ModelFile, Result};
 
+use super::keys::Keys;
+use super::kind;
 use super::rope::Rope;
 
 /// Keys that would change the output, each with the value at which it does not.
-const UNIMPLEMENTED_SETTINGS: [(&str, f32); 5] = [
-    ("attention.sliding_window", 0.0),
+const UNIMPLEMENTED_SETTINGS: [(&str, f32); 4] = [
     ("rope.scaling.yarn_attn_factor", 1.0),
     ("rope.scaling.yarn_beta_fast", 32.0),
     ("rope.scaling.yarn_beta_slow", 1.0),
     ("rope.scaling.yarn_log_multiplier", 0.0),
 ];
+/// Far above any model, and low enough that no product of sizes overflows.
+const MAX_RECURRENT_HEADS: usize = 1 << 16;
 
 /// A model's shape.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// Its `general.architecture`.
     pub architecture: String,
+    /// Its blocks, without any MTP block.
+    pub blocks: usize,
     /// The width of the residual stream.
     pub width: usize,
     /// The inner width of the feed-forward networks.
     pub ffn_width: usize,
     /// The rows of the embedding, which may include padding that no token has.
     pub vocabulary: usize,
-    /// Its layers and heads.
+    /// The blocks that attend, and their heads.
     pub attention: AttentionShape,
+    /// The others, if it is a hybrid.
+    pub recurrence: Option<RecurrenceShape>,
     /// The longest context it was made for.
     pub trained_context: usize,
     /// Whether the embedding is also the output head.
     pub tied_head: bool,
+    pub(super) has_mtp_block: bool,
     pub(super) norm_epsilon: f32,
     pub(super) norms_heads: bool,
+    pub(super) gates_attention: bool,
+    /// The name of the feed-forward's norm.
+    pub(super) ffn_norm: &'static str,
     pub(super) rope: Rope,
+    pattern: Pattern,
 }
 
-/// The keys under one architecture's prefix.
-pub(super) struct Keys<'a> {
-    metadata: &'a Metadata,
-    architecture: &'a str,
-}
-
-impl<'a> Keys<'a> {
-    pub fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
-        self.metadata.get(&format!("{}.{key}", self.architecture))
-    }
-
-    /// A number above zero, which must be there unless it has a default.
-    pub fn positive<T: FromValue<'a> + Default + PartialOrd>(
-        &self,
-        key: &str,
-        default: Option<T>,
-    ) -> Result<T> {
-        match self.get(key)?.or(default) {
-            Some(value) if value > T::default() => Ok(value),
-            Some(_) => {
-                Err(Error::Malformed(format!("the key {}.{key} is not above zero", self.architecture)))
-            }
-            None => Err(Error::Malformed(format!("the key {}.{key} is missing", self.architecture))),
-        }
-    }
+/// Which blocks attend.
+#[derive(Clone, Debug)]
+enum Pattern {
+    /// The last of every so many.
+    Every(usize),
+    /// Those not marked as recurrent.
+    Listed(Vec<bool>),
 }
 
 impl Config {
+    /// Of a model that runs by itself.
     pub(super) fn read(file: &ModelFile) -> Result<Self> {
-        let architecture = supported_architecture(file)?;
-        let keys = Keys { metadata: &file.metadata, architecture };
+        let keys = Keys::new(&file.metadata, kind::model_architecture(file)?);
+        keys.refuse_unless_neutral(&[("attention.sliding_window", 0.0)])?;
+        Self::of_blocks(file, None)
+    }
+
+    /// Of any file of blocks. A drafter's need not give a context, since it has its `target`'s.
+    pub(super) fn of_blocks(file: &ModelFile, target: Option<&Self>) -> Result<Self> {
+        let architecture: &str = file.metadata.require("general.architecture")?;
+        let keys = Keys::new(&file.metadata, architecture);
         if keys.get::<usize>("expert_count")?.is_some_and(|experts| experts > 0) {
             return Err(Error::Unsupported(
                 "mixture-of-experts models are not supported; use a dense one".to_owned(),
             ));
         }
-        for (key, neutral) in UNIMPLEMENTED_SETTINGS {
-            if let Some(value) = keys.get::<f32>(key)?.filter(|&value| value != neutral) {
-                return Err(Error::Unsupported(format!(
-                    "{architecture}.{key} is {value}, which is not supported; use a model without it"
-                )));
-            }
-        }
+        keys.refuse_unless_neutral(&UNIMPLEMENTED_SETTINGS)?;
+
+        let (blocks, has_mtp_block) = count_blocks(&keys)?;
+        let is_hybrid = architecture == "qwen35";
+        let pattern = if is_hybrid { Pattern::read(&keys, blocks)? } else { Pattern::Every(1) };
         let width = keys.positive("embedding_length", None)?;
-        let attention = attention_shape(&keys, width)?;
-        let trained_context = keys.positive("context_length", None)?;
+        let attention = attention_shape(&keys, width, pattern.count(blocks))?;
+        let recurrent_blocks = blocks - attention.layers;
+        let trained_context = keys.positive("context_length", target.map(|target| target.trained_context))?;
         let pairs = if architecture == "llama" { RotaryPairs::Adjacent } else { RotaryPairs::Halves };
+        // If there is no embedding, checking the tensors will say so.
+        let own_vocabulary = file.tensors.get("token_embd.weight").map_or(0, |table| table.rows());
         Ok(Self {
             architecture: architecture.to_owned(),
+            blocks,
             width,
             ffn_width: keys.positive("feed_forward_length", None)?,
-            // If there is no embedding, checking the tensors will say so.
-            vocabulary: file.tensors.get("token_embd.weight").map_or(0, |table| table.rows()),
+            vocabulary: target.map_or(own_vocabulary, |target| target.vocabulary),
             attention,
+            recurrence: (recurrent_blocks > 0)
+                .then(|| recurrence_shape(&keys, recurrent_blocks))
+                .transpose()?,
             trained_context,
             tied_head: !file.tensors.contains_key("output.weight"),
+            has_mtp_block,
             norm_epsilon: keys.positive("attention.layer_norm_rms_epsilon", None)?,
-            norms_heads: architecture == "qwen3",
+            norms_heads: architecture != "llama",
+            gates_attention: is_hybrid,
+            ffn_norm: if is_hybrid || architecture == "dflash-draft" {
+                "post_attention_norm"
+            } else {
+                "ffn_norm"
+            },
             rope: Rope::read(&keys, pairs, attention.head_size, trained_context)?,
+            pattern,
         })
+    }
+
+    pub(super) fn attends(&self, block: usize) -> bool {
+        match &self.pattern {
+            Pattern::Every(interval) => (block + 1).is_multiple_of(*interval),
+            Pattern::Listed(is_recurrent) => !is_recurrent[block],
+        }
+    }
+
+    /// The size of a sequence's recurrent state, whatever its length.
+    pub fn state_bytes(&self) -> usize {
+        self.recurrence.map_or(0, |shape| shape.state_bytes())
     }
 
     /// The multiply-adds of one token in the blocks' matrices.
     pub fn block_weights(&self) -> usize {
         let AttentionShape { layers, heads, kv_heads, head_size } = self.attention;
-        layers * self.width * (2 * (heads + kv_heads) * head_size + 3 * self.ffn_width)
+        let attention = layers * ((2 + usize::from(self.gates_attention)) * heads + 2 * kv_heads) * head_size;
+        let recurrence = self.recurrence.map_or(0, |shape| {
+            shape.layers * (shape.channels() + 2 * shape.value_width() + 2 * shape.value_heads)
+        });
+        self.width * (attention + recurrence + self.blocks * 3 * self.ffn_width)
     }
 }
 
-fn attention_shape(keys: &Keys<'_>, width: usize) -> Result<AttentionShape> {
+impl Pattern {
+    fn read(keys: &Keys<'_>, blocks: usize) -> Result<Self> {
+        const LIST: &str = "attention.recurrent_layers";
+        let pattern = match keys.get::<Vec<bool>>(LIST)? {
+            Some(list) if list.len() < blocks => {
+                return Err(keys.malformed(LIST, "does not cover every block"));
+            }
+            Some(list) => Self::Listed(list),
+            None => Self::Every(keys.positive("full_attention_interval", Some(4))?),
+        };
+        if pattern.count(blocks) == 0 {
+            return Err(Error::Unsupported("a hybrid with no attention block is not supported".to_owned()));
+        }
+        Ok(pattern)
+    }
+
+    fn count(&self, blocks: usize) -> usize {
+        match self {
+            Self::Every(interval) => blocks / interval,
+            Self::Listed(is_recurrent) => is_recurrent[..blocks].iter().filter(|&&flag| !flag).count(),
+        }
+    }
+}
+
+/// The model's own blocks, and whether an MTP block follows them.
+fn count_blocks(keys: &Keys<'_>) -> Result<(usize, bool)> {
+    const MTP_BLOCKS: &str = "nextn_predict_layers";
+    match (keys.positive::<usize>("block_count", None)?, keys.get::<usize>(MTP_BLOCKS)?.unwrap_or(0)) {
+        (all, 0) => Ok((all, false)),
+        (1, 1) => Err(keys.malformed("block_count", "counts only the MTP block")),
+        (all, 1) => Ok((all - 1, true)),
+        (_, more) => Err(keys.unsupported(MTP_BLOCKS, more)),
+    }
+}
+
+fn attention_shape(keys: &Keys<'_>, width: usize, layers: usize) -> Result<AttentionShape> {
     let heads: usize = keys.positive("attention.head_count", None)?;
     let kv_heads = keys.positive("attention.head_count_kv", Some(heads))?;
     let head_size = keys.positive("attention.key_length", Some(width / heads))?;
@@ -119,46 +184,28 @@ fn attention_shape(keys: &Keys<'_>, width: usize) -> Result<AttentionShape> {
              use a model where both are the same multiple of 16"
         )));
     }
-    Ok(AttentionShape { layers: keys.positive("block_count", None)?, heads, kv_heads, head_size })
+    Ok(AttentionShape { layers, heads, kv_heads, head_size })
 }
 
-/// Whether this is a drafter that reads its target's hidden states, and so cannot run alone.
-pub(super) fn is_attached_drafter(file: &ModelFile) -> bool {
-    let has_mtp_block = file.tensors.keys().any(|name| name.contains(".nextn."));
-    matches!(
-        file.metadata.get("general.architecture"),
-        Ok(Some("dflash" | "dflash-draft" | "dspark" | "eagle3"))
-    ) || (has_mtp_block && !file.tensors.contains_key("blk.0.ffn_down.weight"))
-}
-
-/// Refuses, saying what they are, the files that lie beside models and those we would run wrongly.
-fn supported_architecture(file: &ModelFile) -> Result<&str> {
-    let architecture: &str = file.metadata.require("general.architecture")?;
-    let companion = |what| {
-        Error::NotAModel(format!("this file is {what}, not a model; name the model's own file instead"))
-    };
-
-    if architecture == "clip" {
-        Err(companion("a vision projector (mmproj)"))
-    } else if is_attached_drafter(file) {
-        Err(companion("a drafter for speculative decoding"))
-    } else if let Some((key, _)) = file.metadata.iter().find(|(key, _)| key.starts_with("prism.hadamard.")) {
-        Err(Error::Unsupported(format!(
-            "the weights are stored rotated ({key}), which is not supported; use a first-generation Bonsai 1.7B, 4B or 8B"
-        )))
-    } else if file.metadata.get::<usize>("split.count")?.is_some_and(|parts| parts > 1) {
-        Err(Error::Unsupported(
-            "this is one part of a split GGUF; join the parts with `llama-gguf-split --merge`".to_owned(),
-        ))
-    } else if file.metadata.get::<usize>("llm.block_count")?.is_some() {
-        Err(Error::Unsupported(
-            "the file has OxiBonsai's `llm.*` keys, which leave out its rope scaling; use PrismML's GGUF of the model".to_owned(),
-        ))
-    } else if !["llama", "qwen3"].contains(&architecture) {
-        Err(Error::Unsupported(format!(
-            "the architecture {architecture:.60?} is not supported; use a qwen3 or llama model"
-        )))
-    } else {
-        Ok(architecture)
+fn recurrence_shape(keys: &Keys<'_>, layers: usize) -> Result<RecurrenceShape> {
+    let size = |key: &str| keys.positive::<usize>(key, None);
+    let (key_heads, value_heads, head_size) =
+        (size("ssm.group_count")?, size("ssm.time_step_rank")?, size("ssm.state_size")?);
+    if !value_heads.is_multiple_of(key_heads) || value_heads > MAX_RECURRENT_HEADS {
+        return Err(Error::Malformed(format!(
+            "{value_heads} DeltaNet value heads cannot share {key_heads} key heads"
+        )));
     }
+    let inner = size("ssm.inner_size")?;
+    if head_size > RecurrenceShape::MAX_HEAD_SIZE
+        || !head_size.is_multiple_of(16)
+        || inner != value_heads * head_size
+    {
+        return Err(Error::Unsupported(format!(
+            "DeltaNet keys of {head_size} with {value_heads} values of {inner} in all are not supported; \
+             use a model where both are the same multiple of 16, up to {}",
+            RecurrenceShape::MAX_HEAD_SIZE
+        )));
+    }
+    Ok(RecurrenceShape { layers, key_heads, value_heads, head_size, taps: size("ssm.conv_kernel")? })
 }

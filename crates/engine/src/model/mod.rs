@@ -1,17 +1,27 @@
 //! A model, as the rest of the engine sees it: run these tokens, then accept this many.
 
+mod attached;
 mod blueprint;
 mod config;
-mod kv;
+mod held;
+mod keys;
+mod kind;
+mod layers;
+mod reader;
 mod rope;
+mod rotation;
+mod sequence;
 mod transformer;
 mod weights;
 
-use shohin_backend::{Limits, PAGE_TOKENS};
+use shohin_backend::{AttentionShape, Limits, PAGE_TOKENS};
 
+pub use self::attached::{Ask, AttachedInfo, Scores};
 pub use self::blueprint::Blueprint;
 pub use self::config::Config;
-pub use self::kv::{KvMeter, Sequence};
+pub use self::held::KvMeter;
+pub use self::kind::{DrafterKind, has_mtp_block, is_attached_drafter};
+pub use self::sequence::Sequence;
 use crate::{Error, Result, Token};
 
 /// Tokens that continue a sequence: a chunk of a prompt, one decoded token, or a draft to verify.
@@ -22,6 +32,8 @@ pub struct Span<'a> {
     pub tokens: &'a [Token],
     /// How many of the last tokens need logits.
     pub logits: usize,
+    /// Whether fewer than all may be accepted. That costs a hybrid a second pass over its state.
+    pub tentative: bool,
 }
 
 /// Facts about a loaded model.
@@ -41,19 +53,34 @@ pub struct ModelInfo {
     pub weight_bytes: usize,
     /// The part of that which a step with logits reads.
     pub streamed_bytes: usize,
+    /// The drafter that reads its hidden states, if it has one.
+    pub drafter: Option<AttachedInfo>,
     /// The memory its sequences take.
     pub kv_meter: KvMeter,
 }
 
 impl ModelInfo {
-    /// The size of one of its KV pages.
+    /// The size of one of its KV pages, with its attached drafter's part.
     pub fn page_bytes(&self) -> usize {
-        self.config.attention.page_bytes()
+        self.planes().map(|shape| shape.page_bytes()).sum()
     }
 
-    /// The tokens whose pages fit in `bytes`.
+    /// The memory that a sequence of so many tokens takes.
+    pub fn bytes_for(&self, tokens: usize) -> usize {
+        tokens
+            .div_ceil(PAGE_TOKENS)
+            .saturating_mul(self.page_bytes())
+            .saturating_add(self.config.state_bytes())
+    }
+
+    /// The length of the longest sequence that fits in `bytes`.
     pub fn tokens_in(&self, bytes: usize) -> usize {
-        bytes / self.page_bytes() * PAGE_TOKENS
+        bytes.saturating_sub(self.config.state_bytes()) / self.page_bytes() * PAGE_TOKENS
+    }
+
+    /// The parts of a page.
+    fn planes(&self) -> impl Iterator<Item = AttentionShape> {
+        [self.config.attention].into_iter().chain(self.drafter.as_ref().map(|drafter| drafter.attention))
     }
 
     /// Checks tokens that would bring a sequence to `total` tokens.
@@ -78,7 +105,7 @@ pub trait Model: Send {
     fn info(&self) -> &ModelInfo;
 
     /// One step: runs every span's tokens, at most [`ModelInfo::step_rows`] in all. They do not join
-    /// their sequences until they are [accepted](Self::accept).
+    /// their sequences until they are [accepted](Self::accept), which must come before the next step.
     fn run(&mut self, spans: &mut [Span<'_>]) -> Result<()> {
         self.run_pruned(spans, None)
     }
@@ -97,6 +124,10 @@ pub trait Model: Send {
     /// Keeps the first `count` of the tokens last run for `sequence`, and forgets the rest.
     fn accept(&mut self, sequence: &mut Sequence, count: usize);
 
+    /// What its attached drafter expects to follow each of `asks`, with `groups` as in
+    /// [`run_pruned`](Self::run_pruned). Their [rows](AttachedInfo::rows) must fit in a step.
+    fn draft(&mut self, asks: &mut [Ask<'_>], groups: Option<&[usize]>) -> Result<Vec<Option<Scores>>>;
+
     /// Times the device on this model's weights.
     fn measure_limits(&mut self) -> Limits;
 
@@ -105,7 +136,12 @@ pub trait Model: Send {
     fn extend(&mut self, sequence: &mut Sequence, tokens: &[Token]) -> Result<()> {
         let mut chunks = tokens.chunks(self.info().step_rows).peekable();
         while let Some(tokens) = chunks.next() {
-            self.run(&mut [Span { sequence, tokens, logits: chunks.peek().is_none().into() }])?;
+            self.run(&mut [Span {
+                sequence,
+                tokens,
+                logits: chunks.peek().is_none().into(),
+                tentative: false,
+            }])?;
             self.accept(sequence, tokens.len());
         }
         Ok(())

@@ -7,7 +7,7 @@ use std::f64::consts::TAU;
 use shohin_backend::RotaryPairs;
 use shohin_formats::{Error, Result};
 
-use super::config::Keys;
+use super::keys::Keys;
 
 /// YaRN keeps the frequencies that turn more than 32 times in the original context, scales those that
 /// turn less than once, and blends the ones between.

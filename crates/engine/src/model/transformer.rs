@@ -1,135 +1,109 @@
 //! The forward pass. Prefill, decoding and verification are all this one, with more or fewer rows.
 
-use shohin_backend::{Attention, Backend, Limits, Norm, Segment};
+use shohin_backend::{Backend, Limits, Run, Sight};
 
+use super::attached::{Attached, Trunk};
+use super::layers::{Attender, Expander, Recurrer, project_head};
 use super::rope::Angles;
-use super::weights::{FeedForward, SelfAttention, Weights};
-use super::{Config, Model, ModelInfo, Sequence, Span};
+use super::sequence::Pending;
+use super::weights::{Mixer, Weights};
+use super::{Ask, Model, ModelInfo, Scores, Sequence, Span};
 use crate::{Error, Result, Token};
 
 pub struct Transformer<B: Backend> {
     info: ModelInfo,
-    weights: Weights<B::Matrix, Norm<B>>,
-    angles: Angles,
-    work: Workspace<B>,
-}
-
-/// A step's spans, laid out as rows.
-struct Step<'a, B: Backend> {
-    tokens: Vec<Token>,
-    segments: Vec<Segment<'a, B>>,
-    turns: Vec<f32>,
-    logit_rows: Vec<usize>,
-}
-
-/// The device, and every buffer that a step needs on it.
-struct Workspace<B: Backend> {
     backend: B,
+    weights: Weights<B::Matrix, B::Buffer>,
+    drafter: Option<Attached<B>>,
+    attender: Attender<B>,
+    recurrer: Option<Recurrer<B>>,
+    expander: Expander<B>,
     residual: B::Buffer,
-    normed: B::Buffer,
-    turns: B::Buffer,
-    queries: B::Buffer,
-    keys: B::Buffer,
-    values: B::Buffer,
-    attended: B::Buffer,
-    inner: B::Buffer,
     selected: B::Buffer,
     logits: B::Buffer,
 }
 
 impl<B: Backend> Transformer<B> {
     pub fn new(
-        backend: B,
+        mut backend: B,
         info: ModelInfo,
-        weights: Weights<B::Matrix, Norm<B>>,
+        weights: Weights<B::Matrix, B::Buffer>,
         angles: Angles,
+        drafter: Option<Attached<B>>,
     ) -> Result<Self> {
-        let work = Workspace::new(backend, &info.config, info.step_rows)?;
-        Ok(Self { info, weights, angles, work })
-    }
-
-    fn lay_out<'a>(&mut self, spans: &'a mut [Span<'_>]) -> Result<Step<'a, B>> {
-        let mut step = Step { tokens: vec![], segments: vec![], turns: vec![], logit_rows: vec![] };
-        for Span { sequence, tokens, logits } in spans {
-            assert!(*logits <= tokens.len());
-            let (position, end) = (sequence.accepted, sequence.accepted + tokens.len());
-            self.info.check_tokens(tokens, end)?;
-            self.reserve(sequence, tokens.len())?;
-
-            let rows = step.tokens.len()..step.tokens.len() + tokens.len();
-            step.tokens.extend_from_slice(tokens);
-            step.logit_rows.extend(rows.end - *logits..rows.end);
-            step.segments.push(sequence.lend(rows));
-            (position..end).for_each(|position| self.angles.append_turns(position, &mut step.turns));
-        }
-        assert!(step.tokens.len() <= self.info.step_rows);
-        Ok(step)
-    }
-
-    fn forward(&mut self, mut step: Step<'_, B>, groups: Option<&[usize]>) {
-        let Self { info, weights, work, .. } = self;
-        work.backend.write(&step.turns, &mut work.turns);
-        work.backend.embed(&weights.embedding, &step.tokens, &mut work.residual);
-        for (layer, block) in weights.blocks.iter().enumerate() {
-            work.self_attention(&info.config, layer, &block.mixer, &mut step.segments);
-            work.feed_forward(&block.feed_forward);
-        }
-        work.backend.select(&work.residual, &step.logit_rows, &mut work.selected);
-        work.backend.normalize(&work.selected, &weights.output_norm, &mut work.normed);
-        match groups {
-            None => work.backend.project(&work.normed, [(weights.head(), &mut work.logits)]),
-            Some(groups) => {
-                work.backend.project_groups(&work.normed, weights.head(), groups, &mut work.logits)
-            }
-        }
-    }
-}
-
-impl<B: Backend> Workspace<B> {
-    fn new(mut backend: B, config: &Config, rows: usize) -> Result<Self> {
-        let mut buffer = |width| backend.new_buffer(rows, width);
-        let [query_width, kv_width] =
-            [config.attention.heads, config.attention.kv_heads].map(|n| n * config.attention.head_size);
+        let (config, rows) = (&info.config, info.step_rows);
         Ok(Self {
-            residual: buffer(config.width)?,
-            normed: buffer(config.width)?,
-            turns: buffer(config.rope.dimensions)?,
-            queries: buffer(query_width)?,
-            keys: buffer(kv_width)?,
-            values: buffer(kv_width)?,
-            attended: buffer(query_width)?,
-            inner: buffer(config.ffn_width)?,
-            selected: buffer(config.width)?,
-            logits: buffer(config.vocabulary)?,
+            attender: Attender::new(&mut backend, config, config.attention, angles, rows)?,
+            recurrer: config.recurrence.map(|shape| Recurrer::new(&mut backend, shape, rows)).transpose()?,
+            expander: Expander::new(&mut backend, config, rows)?,
+            residual: backend.new_buffer(rows, config.width)?,
+            selected: backend.new_buffer(rows, config.width)?,
+            logits: backend.new_buffer(rows, config.vocabulary)?,
+            info,
             backend,
+            weights,
+            drafter,
         })
     }
 
-    fn self_attention(
-        &mut self,
-        config: &Config,
-        layer: usize,
-        weights: &SelfAttention<B::Matrix, Norm<B>>,
-        segments: &mut [Segment<'_, B>],
-    ) {
-        let Self { backend, residual, normed, turns, queries, keys, values, attended, .. } = self;
-        let shape = config.attention;
-        backend.normalize(residual, &weights.norm, normed);
-        backend.project(
-            normed,
-            [(&weights.query, &mut *queries), (&weights.key, keys), (&weights.value, values)],
-        );
-        backend.rotate(queries, shape.head_size, weights.query_norm.as_ref(), config.rope.pairs, turns);
-        backend.rotate(keys, shape.head_size, weights.key_norm.as_ref(), config.rope.pairs, turns);
-        backend.attend(&Attention { shape, layer, queries, keys, values }, segments, attended);
-        backend.project_add(attended, &weights.output, residual);
+    /// Gives each span its rows, and returns all their tokens. If this fails, no sequence has changed.
+    fn lay_out(&mut self, spans: &mut [Span<'_>]) -> Result<Vec<Token>> {
+        for Span { sequence, tokens, logits, .. } in &mut *spans {
+            assert!(*logits <= tokens.len());
+            assert!(
+                sequence.pending.as_ref().is_none_or(|pending| pending.tentative),
+                "a span was not accepted"
+            );
+            self.info.check_tokens(tokens, sequence.accepted + tokens.len())?;
+            self.reserve(sequence, tokens.len())?;
+        }
+        let mut all = Vec::new();
+        for Span { sequence, tokens, tentative, .. } in spans {
+            sequence.pending =
+                Some(Pending { rows: all.len()..all.len() + tokens.len(), tentative: *tentative });
+            sequence.sketch.clear();
+            all.extend_from_slice(tokens);
+        }
+        assert!(all.len() <= self.info.step_rows);
+        Ok(all)
     }
 
-    fn feed_forward(&mut self, weights: &FeedForward<B::Matrix, Norm<B>>) {
-        let Self { backend, residual, normed, inner, .. } = self;
-        backend.normalize(residual, &weights.norm, normed);
-        backend.project_gated(normed, &weights.gate, &weights.up, inner);
-        backend.project_add(inner, &weights.down, residual);
+    /// Leaves the last block's output in `residual`.
+    fn run_blocks(&mut self, spans: &mut [Span<'_>], tokens: &[Token]) {
+        let Self { backend, weights, drafter, attender, recurrer, expander, residual, .. } = self;
+        let (mut segments, runs): (Vec<_>, Vec<_>) =
+            spans.iter_mut().map(|span| span.sequence.lend()).unzip();
+        let mut runs: Vec<_> = runs.into_iter().flatten().collect();
+        attender.place(backend, &segments);
+        backend.embed(&weights.embedding, tokens, residual);
+
+        let mut attention_layers = 0;
+        for (index, block) in weights.blocks.iter().enumerate() {
+            drafter.iter_mut().for_each(|drafter| drafter.tap(backend, index, residual, tokens.len()));
+            let (mixed, output) = match &block.mixer {
+                Mixer::Attention(weights) => {
+                    let layer = (attention_layers, Sight::default());
+                    attention_layers += 1;
+                    (
+                        attender.attend(backend, layer, weights, weights.norm.of(residual), &mut segments),
+                        &weights.output,
+                    )
+                }
+                Mixer::DeltaNet(weights) => {
+                    let (recurrer, layer) =
+                        (recurrer.as_mut().expect("it is a hybrid"), index - attention_layers);
+                    (
+                        recurrer.recur(backend, layer, weights, weights.norm.of(residual), &mut runs),
+                        &weights.output,
+                    )
+                }
+            };
+            backend.project_add(mixed, output, residual);
+            expander.add_to(backend, &block.feed_forward, residual);
+        }
+        drafter
+            .iter_mut()
+            .for_each(|drafter| drafter.tap(backend, weights.blocks.len(), residual, tokens.len()));
     }
 }
 
@@ -139,29 +113,70 @@ impl<B: Backend> Model for Transformer<B> {
     }
 
     fn run_pruned(&mut self, spans: &mut [Span<'_>], groups: Option<&[usize]>) -> Result<()> {
-        let step = self.lay_out(spans)?;
-        self.forward(step, groups);
+        let tokens = self.lay_out(spans)?;
+        self.run_blocks(spans, &tokens);
+
+        let Self { backend, weights, drafter, residual, selected, logits, .. } = self;
+        let (mut logit_rows, mut end) = (Vec::new(), 0);
+        for span in &*spans {
+            end += span.tokens.len();
+            logit_rows.extend(end - span.logits..end);
+        }
+        backend.gather(logit_rows.into_iter().map(|row| (&*residual, row)), 0, selected);
+        project_head(backend, weights.output_norm.of(selected), weights.head(), groups, logits);
+        if let Some(drafter) = drafter {
+            drafter.record(Trunk { backend, weights }, residual, spans, &tokens);
+        }
         Ok(())
     }
 
     fn reserve(&mut self, sequence: &mut Sequence, count: usize) -> Result<()> {
-        Ok(sequence.reserve(&mut self.work.backend, &self.info, count)?)
+        Ok(sequence.reserve(&mut self.backend, &self.info, count)?)
     }
 
     fn logits(&self, row: usize) -> Result<&[f32]> {
-        let logits = self.work.backend.read(&self.work.logits, row);
+        let logits = self.backend.read(&self.logits, row);
         // An overflow anywhere spreads through the last norm to every logit of its row.
         if logits[0].is_finite() { Ok(logits) } else { Err(Error::NotFinite) }
     }
 
     fn accept(&mut self, sequence: &mut Sequence, count: usize) {
-        assert!(count <= sequence.pending, "cannot accept {count} of {} tokens", sequence.pending);
-        // The rest stay in their page, unread, until they are overwritten.
+        let Pending { rows, tentative } = sequence.pending.take().expect("nothing was run");
+        assert!(
+            count == rows.len() || tentative && count < rows.len(),
+            "cannot accept {count} of {} tokens",
+            rows.len()
+        );
+        if count == 0 {
+            return;
+        }
+        // The other tokens' keys stay in their page, unread, until they are overwritten.
         sequence.accepted += count;
-        sequence.pending = 0;
+        let rows = rows.start..rows.start + count;
+        if let Some(drafter) = &self.drafter {
+            drafter.accept(&self.backend, sequence, rows.end - 1);
+        }
+        if tentative && let Some((recurrer, state)) = self.recurrer.as_ref().zip(sequence.state_mut::<B>()) {
+            recurrer.replay(
+                &mut self.backend,
+                self.weights.delta_nets(),
+                Run { rows, state, tentative: false },
+            );
+        }
+    }
+
+    fn draft(&mut self, asks: &mut [Ask<'_>], groups: Option<&[usize]>) -> Result<Vec<Option<Scores>>> {
+        let Some((drafter, info)) = self.drafter.as_mut().zip(self.info.drafter.as_ref()) else {
+            return Ok(asks.iter().map(|_| None).collect());
+        };
+        for ask in &mut *asks {
+            self.info.check_tokens(ask.tokens, 0)?;
+            ask.sequence.reserve(&mut self.backend, &self.info, info.reach(ask.tokens.len(), ask.width))?;
+        }
+        Ok(drafter.draft(Trunk { backend: &mut self.backend, weights: &self.weights }, asks, groups))
     }
 
     fn measure_limits(&mut self) -> Limits {
-        self.work.backend.measure_limits(&self.weights.streamed().collect::<Vec<_>>())
+        self.backend.measure_limits(&self.weights.streamed())
     }
 }

@@ -1,58 +1,80 @@
-//! The tensors of a model: their names, their shapes and their places. The list is written once, and
-//! walked twice: to check a file, and to load it.
+//! The tensors of a model: their names, their shapes and their places. `M` is a matrix and `V` a buffer.
+
+use shohin_backend::{Norm, RecurrenceShape, RecurrenceWeights};
 
 use super::Config;
+use super::reader::{Reader, Store};
+use super::rope::Angles;
 use crate::Result;
 
-/// Where tensors come from.
-pub trait Source {
-    type Matrix;
-    type Norm;
-
-    fn matrix(&mut self, name: &str, columns: usize, rows: usize) -> Result<Self::Matrix>;
-    fn norm(&mut self, name: &str, width: usize) -> Result<Self::Norm>;
-}
-
-pub struct Weights<M, N> {
+pub struct Weights<M, V> {
     pub embedding: M,
-    pub blocks: Vec<Block<M, N>>,
-    pub output_norm: N,
+    pub blocks: Vec<Block<M, V>>,
+    pub output_norm: Norm<V>,
     own_head: Option<M>,
 }
 
-pub struct Block<M, N> {
-    pub mixer: SelfAttention<M, N>,
-    pub feed_forward: FeedForward<M, N>,
+pub struct Block<M, V> {
+    pub mixer: Mixer<M, V>,
+    pub feed_forward: FeedForward<M, V>,
 }
 
-pub struct SelfAttention<M, N> {
-    pub norm: N,
+pub enum Mixer<M, V> {
+    Attention(SelfAttention<M, V>),
+    DeltaNet(DeltaNet<M, V>),
+}
+
+pub struct SelfAttention<M, V> {
+    pub norm: Norm<V>,
     pub query: M,
+    pub gate: Option<M>,
     pub key: M,
     pub value: M,
-    pub query_norm: Option<N>,
-    pub key_norm: Option<N>,
+    pub query_norm: Option<Norm<V>>,
+    pub key_norm: Option<Norm<V>>,
     pub output: M,
 }
 
-pub struct FeedForward<M, N> {
-    pub norm: N,
+pub struct DeltaNet<M, V> {
+    pub norm: Norm<V>,
+    pub mix: M,
+    pub gate: M,
+    pub alpha: M,
+    pub beta: M,
+    pub recurrence: RecurrenceWeights<V>,
+    pub head_norm: Norm<V>,
+    pub groups_heads: bool,
+    pub output: M,
+}
+
+pub struct FeedForward<M, V> {
+    pub norm: Norm<V>,
     pub gate: M,
     pub up: M,
     pub down: M,
 }
 
-impl<M, N> Weights<M, N> {
-    pub fn take(config: &Config, source: &mut impl Source<Matrix = M, Norm = N>) -> Result<Self> {
+impl<M, V> Weights<M, V> {
+    pub fn take(
+        config: &Config,
+        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+    ) -> Result<Self> {
         let Config { width, vocabulary, .. } = *config;
+        let embedding = reader.matrix("token_embd.weight", width, vocabulary)?;
+        let mut blocks = Vec::new();
+        for block in 0..config.blocks {
+            let mixer = match config.recurrence.filter(|_| !config.attends(block)) {
+                Some(shape) => Mixer::DeltaNet(DeltaNet::take(config, shape, block, reader)?),
+                None => Mixer::Attention(SelfAttention::take(config, block, reader)?),
+            };
+            blocks.push(Block { mixer, feed_forward: FeedForward::take(config, block, reader)? });
+        }
         Ok(Self {
-            embedding: source.matrix("token_embd.weight", width, vocabulary)?,
-            blocks: (0..config.attention.layers)
-                .map(|layer| Block::take(config, layer, source))
-                .collect::<Result<_>>()?,
-            output_norm: source.norm("output_norm.weight", width)?,
+            embedding,
+            blocks,
+            output_norm: reader.norm("output_norm.weight", width)?,
             own_head: (!config.tied_head)
-                .then(|| source.matrix("output.weight", width, vocabulary))
+                .then(|| reader.matrix("output.weight", width, vocabulary))
                 .transpose()?,
         })
     }
@@ -62,43 +84,141 @@ impl<M, N> Weights<M, N> {
     }
 
     /// The matrices that a step reads whole.
-    pub fn streamed(&self) -> impl Iterator<Item = &M> {
-        let of_blocks = self.blocks.iter().flat_map(|Block { mixer, feed_forward: ffn }| {
-            [&mixer.query, &mixer.key, &mixer.value, &mixer.output, &ffn.gate, &ffn.up, &ffn.down]
-        });
-        of_blocks.chain([self.head()])
+    pub fn streamed(&self) -> Vec<&M> {
+        let mut matrices = Vec::new();
+        for Block { mixer, feed_forward: FeedForward { gate, up, down, .. } } in &self.blocks {
+            match mixer {
+                Mixer::Attention(SelfAttention { query, gate, key, value, output, .. }) => {
+                    matrices.extend([query].into_iter().chain(gate).chain([key, value, output]));
+                }
+                Mixer::DeltaNet(DeltaNet { mix, gate, alpha, beta, output, .. }) => {
+                    matrices.extend([mix, gate, alpha, beta, output])
+                }
+            }
+            matrices.extend([gate, up, down]);
+        }
+        matrices.push(self.head());
+        matrices
     }
 
-    pub fn matrices(&self) -> impl Iterator<Item = &M> {
-        self.streamed().chain(self.own_head.is_some().then_some(&self.embedding))
+    /// In the order of their layers in a state.
+    pub fn delta_nets(&self) -> impl Iterator<Item = &DeltaNet<M, V>> {
+        self.blocks.iter().filter_map(|block| match &block.mixer {
+            Mixer::DeltaNet(weights) => Some(weights),
+            Mixer::Attention(_) => None,
+        })
     }
 }
 
-impl<M, N> Block<M, N> {
-    fn take(config: &Config, layer: usize, source: &mut impl Source<Matrix = M, Norm = N>) -> Result<Self> {
-        let Config { width, ffn_width, attention, norms_heads, .. } = *config;
-        let [query_width, kv_width] =
-            [attention.heads, attention.kv_heads].map(|heads| heads * attention.head_size);
-        let name = |part: &str| format!("blk.{layer}.{part}.weight");
-        let mixer = SelfAttention {
-            norm: source.norm(&name("attn_norm"), width)?,
-            query: source.matrix(&name("attn_q"), width, query_width)?,
-            key: source.matrix(&name("attn_k"), width, kv_width)?,
-            value: source.matrix(&name("attn_v"), width, kv_width)?,
-            query_norm: norms_heads
-                .then(|| source.norm(&name("attn_q_norm"), attention.head_size))
-                .transpose()?,
-            key_norm: norms_heads
-                .then(|| source.norm(&name("attn_k_norm"), attention.head_size))
-                .transpose()?,
-            output: source.matrix(&name("attn_output"), query_width, width)?,
+pub fn take_angles(config: &Config, reader: &mut Reader<'_, impl Store>) -> Result<Angles> {
+    const DIVISORS: &str = "rope_freqs.weight";
+    let tensor =
+        reader.has(DIVISORS).then(|| reader.claim(DIVISORS, &[config.rope.dimensions / 2])).transpose()?;
+    Ok(config.rope.angles(tensor.map(|tensor| tensor.read_values()).transpose()?.as_deref()))
+}
+
+pub fn in_block(block: usize, part: &str) -> String {
+    format!("blk.{block}.{part}.weight")
+}
+
+impl<M, V> SelfAttention<M, V> {
+    pub fn take(
+        config: &Config,
+        block: usize,
+        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+    ) -> Result<Self> {
+        let (Config { width, attention, norms_heads, .. }, name) = (config, |part| in_block(block, part));
+        let size = attention.head_size;
+        let [query_width, kv_width] = [attention.heads, attention.kv_heads].map(|heads| heads * size);
+        let norm = reader.norm(&name("attn_norm"), *width)?;
+        let (query, gate) = if config.gates_attention {
+            // Each head's query is followed by its gate.
+            let both = reader.claim(&name("attn_q"), &[*width, 2 * query_width])?;
+            (
+                reader.load(&both.pick_rows(0..size, 2 * size))?,
+                Some(reader.load(&both.pick_rows(size..2 * size, 2 * size))?),
+            )
+        } else {
+            (reader.matrix(&name("attn_q"), *width, query_width)?, None)
         };
-        let feed_forward = FeedForward {
-            norm: source.norm(&name("ffn_norm"), width)?,
-            gate: source.matrix(&name("ffn_gate"), width, ffn_width)?,
-            up: source.matrix(&name("ffn_up"), width, ffn_width)?,
-            down: source.matrix(&name("ffn_down"), ffn_width, width)?,
+        Ok(Self {
+            norm,
+            query,
+            gate,
+            key: reader.matrix(&name("attn_k"), *width, kv_width)?,
+            value: reader.matrix(&name("attn_v"), *width, kv_width)?,
+            query_norm: norms_heads.then(|| reader.norm(&name("attn_q_norm"), size)).transpose()?,
+            key_norm: norms_heads.then(|| reader.norm(&name("attn_k_norm"), size)).transpose()?,
+            output: reader.matrix(&name("attn_output"), query_width, *width)?,
+        })
+    }
+}
+
+impl<M, V> DeltaNet<M, V> {
+    fn take(
+        config: &Config,
+        shape: RecurrenceShape,
+        block: usize,
+        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+    ) -> Result<Self> {
+        let (width, name) = (config.width, |part| in_block(block, part));
+        let (channels, heads, taps) = (shape.channels(), shape.value_heads, shape.taps);
+        let norm = reader.norm(&name("attn_norm"), width)?;
+        // Some converters stack each pair as one matrix.
+        let mut pair = |stacked, [first, second]: [_; 2], [split, more]: [usize; 2]| -> Result<_> {
+            if !reader.has(&name(stacked)) {
+                return Ok((
+                    reader.matrix(&name(first), width, split)?,
+                    reader.matrix(&name(second), width, more)?,
+                ));
+            }
+            let rows = split + more;
+            let both = reader.claim(&name(stacked), &[width, rows])?;
+            Ok((
+                reader.load(&both.pick_rows(0..split, rows))?,
+                reader.load(&both.pick_rows(split..rows, rows))?,
+            ))
         };
-        Ok(Self { mixer, feed_forward })
+        let (mix, gate) = pair("attn_qkv_gate", ["attn_qkv", "attn_gate"], [channels, shape.value_width()])?;
+        let (beta, alpha) = pair("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"], [heads, heads])?;
+
+        let by_channel = reader.claim(&name("ssm_conv1d"), &[taps, channels])?;
+        let by_tap = || {
+            let values = by_channel.read_values()?;
+            Ok((0..taps).flat_map(|tap| values[tap..].iter().step_by(taps).copied()).collect())
+        };
+        let recurrence = RecurrenceWeights {
+            convolution: reader.store.buffer(channels, by_tap)?,
+            decay_rates: reader.vector(&format!("blk.{block}.ssm_a"), heads)?,
+            decay_biases: reader.vector(&format!("blk.{block}.ssm_dt.bias"), heads)?,
+            epsilon: config.norm_epsilon,
+        };
+        Ok(Self {
+            norm,
+            mix,
+            gate,
+            alpha,
+            beta,
+            recurrence,
+            head_norm: reader.norm(&name("ssm_norm"), shape.head_size)?,
+            groups_heads: reader.rotations.groups_heads(&name("ssm_out")),
+            output: reader.matrix(&name("ssm_out"), shape.value_width(), width)?,
+        })
+    }
+}
+
+impl<M, V> FeedForward<M, V> {
+    pub fn take(
+        config: &Config,
+        block: usize,
+        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+    ) -> Result<Self> {
+        let (Config { width, ffn_width, .. }, name) = (config, |part| in_block(block, part));
+        Ok(Self {
+            norm: reader.norm(&name(config.ffn_norm), *width)?,
+            gate: reader.matrix(&name("ffn_gate"), *width, *ffn_width)?,
+            up: reader.matrix(&name("ffn_up"), *width, *ffn_width)?,
+            down: reader.matrix(&name("ffn_down"), *ffn_width, *width)?,
+        })
     }
 }

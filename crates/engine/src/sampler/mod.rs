@@ -11,7 +11,8 @@ mod settings;
 use std::collections::BTreeMap;
 
 pub use self::overrides::Overrides;
-use self::ranking::{Candidate, best};
+use self::ranking::Candidate;
+pub(crate) use self::ranking::best;
 pub use self::ranking::{LogProbabilities, log_sum_exp};
 pub use self::settings::Sampling;
 use crate::Token;

@@ -4,8 +4,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, mpsc};
 
-use shohin_backend::PAGE_TOKENS;
-
 use super::Capacity;
 use crate::{Error, Event, Language, ModelInfo, Request, Result};
 
@@ -92,7 +90,7 @@ impl Intake {
         // The last token of an answer is never run.
         let answer = certain.map_or(0, |tokens| tokens.saturating_sub(1));
         let tokens = request.prompt.len().saturating_add(answer).min(self.info.context);
-        let needed = tokens.div_ceil(PAGE_TOKENS).saturating_mul(self.info.page_bytes());
+        let needed = self.info.bytes_for(tokens);
         let limit = self.capacity.kv_bytes;
         if needed > limit { Err(Error::MemoryExceeded { tokens, needed, limit }) } else { Ok(()) }
     }

@@ -6,6 +6,7 @@
 
 mod answer;
 mod intake;
+mod marks;
 mod task;
 
 use std::collections::VecDeque;
@@ -16,9 +17,10 @@ use shohin_backend::PAGE_TOKENS;
 use self::answer::Window;
 use self::intake::Job;
 pub use self::intake::{Intake, Ticket};
+use self::marks::Marks;
 use self::task::Task;
-use crate::memory::{Memory, common_len};
-use crate::speculation::Speculator;
+use crate::memory::{Memory, PrefixCache, Reason, common_len};
+use crate::speculation::{Means, Speculator};
 use crate::{Clock, Drafters, Error, Finish, Language, Model, Result, Span};
 
 /// The prompt's rows in a step that streams are waiting for. A few dozen hide the reading of the
@@ -32,10 +34,12 @@ pub struct Capacity {
     pub parallel: usize,
     /// Further requests that may wait.
     pub queue: usize,
-    /// The most KV, running and cached, of the model and its drafter together.
+    /// The most KV and recurrent state, running and cached, of the model and its drafter together.
     pub kv_bytes: usize,
     /// Whether the KV of a request that has ended is kept for later ones.
     pub keeps_prefixes: bool,
+    /// The most snapshots of a hybrid's state that one chat keeps. They count towards `kv_bytes` too.
+    pub chat_snapshots: usize,
 }
 
 /// Runs the requests that come through its [`Intake`].
@@ -44,6 +48,8 @@ pub struct Scheduler {
     language: Arc<Language>,
     speculator: Speculator,
     memory: Memory,
+    /// If snapshots are taken.
+    marks: Option<Marks>,
     capacity: Capacity,
     clock: Clock,
     jobs: mpsc::Receiver<Job>,
@@ -69,7 +75,13 @@ impl Scheduler {
         let (sender, jobs) = mpsc::channel();
         let drafter_info = drafters.model.as_ref().map(|drafter| drafter.info());
         let scheduler = Self {
-            memory: Memory::new(capacity.kv_bytes, drafter_info.into_iter().chain([&info])),
+            memory: Memory::new(
+                capacity.kv_bytes,
+                PrefixCache::new(capacity.chat_snapshots),
+                drafter_info.into_iter().chain([&info]),
+            ),
+            marks: (capacity.keeps_prefixes && info.config.recurrence.is_some())
+                .then(|| Marks::new(&language)),
             speculator: Speculator::new(drafters, &info, language.end_tokens(), clock.clone()),
             model,
             language: language.clone(),
@@ -125,7 +137,7 @@ impl Scheduler {
         for mut task in self.running.extract_if(.., |task| task.outcome.is_some()) {
             self.crowded = false;
             if self.capacity.keeps_prefixes {
-                self.memory.cache.store(&task.tokens, std::mem::take(&mut task.kv));
+                self.memory.cache.store(&task.tokens, std::mem::take(&mut task.kv), Reason::End);
             }
             task.close();
         }
@@ -152,7 +164,13 @@ impl Scheduler {
 
     /// Answers are not counted: they are short more often than not, and can be set aside.
     fn would_fit(&self, next: &Task) -> bool {
-        self.pages_for(Some(next)) <= self.capacity.kv_bytes / self.model.info().page_bytes()
+        self.pages_for(Some(next))
+            <= self.bytes_for_pages(self.running.len() + 1) / self.model.info().page_bytes()
+    }
+
+    /// What the states of so many requests leave.
+    fn bytes_for_pages(&self, requests: usize) -> usize {
+        self.capacity.kv_bytes.saturating_sub(requests * self.model.info().config.state_bytes())
     }
 
     /// The pages that the running requests' tokens take once they are read, with another's if given.
@@ -184,13 +202,28 @@ impl Scheduler {
     }
 
     fn share_out_rows(&mut self) {
-        self.running.iter_mut().for_each(|task| task.rows = task.is_decoding().into());
+        self.running.iter_mut().for_each(|task| (task.rows, task.mark) = (task.is_decoding().into(), None));
         let decoding = self.running.iter().filter(|task| task.is_decoding()).count();
         if let Some(reader) = self.next_reader() {
             self.reuse_prefix(reader);
             let free_rows = self.model.info().step_rows - decoding;
             let chunk = if decoding > 0 { free_rows.min(SHARED_CHUNK_ROWS) } else { free_rows };
             self.running[reader].rows = self.running[reader].unread().min(chunk);
+            self.stop_at_mark(reader);
+        }
+    }
+
+    /// A state exists only between steps, so a chunk ends where a snapshot is due.
+    fn stop_at_mark(&mut self, reader: usize) {
+        let (Some(marks), task) = (&self.marks, &self.running[reader]) else { return };
+        let others = self.running.iter().chain(&self.waiting).filter(|other| !std::ptr::eq(*other, task));
+        let known = self.memory.cache.prefixes().chain(others.map(Task::prefix));
+        let (start, branches) =
+            (task.kv.target.len(), known.map(|known| common_len(known.tokens, &task.tokens)));
+        if let Some((len, reason)) =
+            marks.first(&task.tokens, start + 1..=start + task.rows, task.last_snapshot, branches)
+        {
+            (self.running[reader].rows, self.running[reader].mark) = (len - start, Some(reason));
         }
     }
 
@@ -211,8 +244,8 @@ impl Scheduler {
         if task.may_reuse {
             let kv =
                 task.best_start(self.running.iter().map(Task::prefix).chain(self.memory.cache.prefixes()));
-            // Their last page is then the request's alone, and need not be copied.
-            self.memory.cache.remove_prefixes_of(&task.tokens[..kv.target.len()]);
+            // The last page may then be the request's alone, and need not be copied.
+            self.memory.cache.note_hit(&task.tokens[..kv.target.len()]);
             self.running[reader].skip_to(kv);
         }
     }
@@ -241,7 +274,8 @@ impl Scheduler {
     fn set_newest_aside(&mut self) {
         let Some(mut task) = self.running.pop() else { return };
         log::info!("the KV cache is full, so a request of {} tokens is set aside for now", task.tokens.len());
-        self.memory.cache.store(&task.tokens, std::mem::take(&mut task.kv));
+        self.memory.cache.store(&task.tokens, std::mem::take(&mut task.kv), Reason::End);
+        task.last_snapshot = 0;
         task.may_reuse |= task.answer.summary.generated_tokens > 0;
         self.waiting.push_front(task);
         self.crowded = true;
@@ -252,10 +286,14 @@ impl Scheduler {
         if !self.running.iter().all(Task::is_decoding) {
             return;
         }
-        let spare_bytes =
-            (self.capacity.kv_bytes / self.pages_for(None)).saturating_sub(self.model.info().page_bytes());
+        let spare_bytes = (self.bytes_for_pages(self.running.len()) / self.pages_for(None))
+            .saturating_sub(self.model.info().page_bytes());
         let mut drafts: Vec<_> = self.running.iter_mut().map(Task::as_draft).collect();
-        self.speculator.draft(&mut drafts, &mut self.memory, spare_bytes);
+        self.speculator.draft(
+            &mut drafts,
+            Means { target: &mut *self.model, memory: &mut self.memory },
+            spare_bytes,
+        );
         for task in &mut self.running {
             let rows = task.unread();
             if self.memory.reserve(&mut *self.model, &mut task.kv.target, rows).is_ok() {
@@ -283,6 +321,10 @@ impl Scheduler {
             task.take_step(&mut *self.model, first_row, &self.language);
             self.speculator.learn(&mut task.drafting, &task.tokens, task.tokens.len() - known);
             first_row += logit_rows;
+            if let Some(reason) = task.mark {
+                self.memory.cache.store(&task.tokens, task.kv.share(), reason);
+                task.last_snapshot = task.kv.target.len();
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::answer::{Answer, Window};
 use super::intake::Job;
-use crate::memory::{Kv, Prefix, common_len};
+use crate::memory::{Kv, Prefix, Reason, common_len};
 use crate::speculation::{Draft, Drafting};
 use crate::{Clock, Finish, Language, Model, Result, Sampler, Span, Token};
 
@@ -19,6 +19,10 @@ pub struct Task {
     pub may_reuse: bool,
     /// The tokens to run in the step under way.
     pub rows: usize,
+    /// Set if a snapshot is to be taken after them.
+    pub mark: Option<Reason>,
+    /// The length of the last snapshot that it took, or started from.
+    pub last_snapshot: usize,
     /// Set when it is over.
     pub outcome: Option<Result<Finish>>,
     prompt_len: usize,
@@ -40,6 +44,8 @@ impl Task {
             drafting: Drafting::new(request.drafts),
             may_reuse: request.reuse_prefix,
             rows: 0,
+            mark: None,
+            last_snapshot: 0,
             outcome: None,
             prompt_len: request.prompt.len(),
             tokens: request.prompt,
@@ -74,7 +80,7 @@ impl Task {
         for Prefix { tokens, kv } in sources {
             let common = common_len(tokens, &self.tokens[..self.tokens.len() - 1]);
             for (best, found) in [(&mut best.target, &kv.target), (&mut best.drafter, &kv.drafter)] {
-                if found.len().min(common) > best.len() {
+                if found.len_of_fork(common) > best.len() {
                     *best = found.fork(common);
                 }
             }
@@ -85,6 +91,9 @@ impl Task {
     /// Takes `kv`, which has at least what this has, in place of its own.
     pub fn skip_to(&mut self, kv: Kv) {
         let before = std::mem::replace(&mut self.kv, kv).target.len();
+        if self.kv.target.len() != before {
+            self.last_snapshot = self.kv.target.len();
+        }
         self.answer.summary.reused_tokens += self.newly_covered(before);
     }
 
@@ -97,7 +106,7 @@ impl Task {
 
     pub fn as_draft(&mut self) -> Draft<'_> {
         let Self { tokens, kv, answer, drafting, sampler, .. } = self;
-        Draft { tokens, sequence: &mut kv.drafter, sampler, state: drafting, remaining: answer.remaining() }
+        Draft { tokens, kv, sampler, state: drafting, remaining: answer.remaining() }
     }
 
     /// The rows of the step under way that get logits: those of the last token and of the draft.
@@ -107,7 +116,7 @@ impl Task {
 
     pub fn span(&mut self) -> Span<'_> {
         let (logits, tokens) = (self.logit_rows(), &self.tokens[self.kv.target.len()..][..self.rows]);
-        Span { sequence: &mut self.kv.target, tokens, logits }
+        Span { sequence: &mut self.kv.target, tokens, logits, tentative: self.drafting.len() > 0 }
     }
 
     /// Takes its part of the step that has run, whose logits start at `first_row`. Tokens are sampled as

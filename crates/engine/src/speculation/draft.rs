@@ -2,7 +2,8 @@
 
 use super::odds::Guess;
 use super::prices::Pace;
-use crate::{Error, Result, Sampler, Sequence, Token};
+use crate::memory::Kv;
+use crate::{Error, Result, Sampler, Token};
 
 /// Bounds on a request's drafts. Within them, the length is chosen afresh for each step.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,8 +74,8 @@ impl Drafting {
 pub struct Draft<'a> {
     /// Drafted tokens go on the end of these.
     pub tokens: &'a mut Vec<Token>,
-    /// The drafter's KV of some first `tokens`.
-    pub sequence: &'a mut Sequence,
+    /// Of some first `tokens`.
+    pub kv: &'a mut Kv,
     pub sampler: &'a mut Sampler,
     pub state: &'a mut Drafting,
     /// The most tokens that the answer may still have.
@@ -83,8 +84,12 @@ pub struct Draft<'a> {
 
 impl Draft<'_> {
     /// A step gives one token more than it accepts.
-    fn most_tokens(&self) -> usize {
+    pub(super) fn most_tokens(&self) -> usize {
         self.state.limits.max_tokens.min(self.remaining.saturating_sub(1))
+    }
+
+    pub(super) fn fewest_tokens(&self) -> usize {
+        self.state.limits.min_tokens
     }
 
     /// Whether it could come to anything, with so many rows to count on.

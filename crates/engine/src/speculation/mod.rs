@@ -4,9 +4,12 @@
 //! drafter's step or a row of the model's is taken only if the tokens it is expected to add are worth more
 //! than its measured time. No guess reaches the output, so a bad decision costs only time.
 
+mod attached;
 mod costs;
 mod draft;
+mod guesser;
 mod lookup;
+mod modelled;
 mod odds;
 mod pairing;
 mod prices;
@@ -15,28 +18,31 @@ mod small_model;
 
 use std::time::Duration;
 
+use self::attached::Attached;
 use self::costs::Costs;
 use self::draft::Position;
 pub use self::draft::{Draft, DraftLimits, Drafting};
+pub use self::guesser::Means;
+use self::modelled::{Market, Modelled};
 use self::odds::Odds;
 pub use self::pairing::check_drafter_vocabulary;
 use self::prices::{Pace, Prices};
 use self::small_model::SmallModel;
-use crate::memory::Memory;
 use crate::{Clock, Model, ModelInfo, Token};
 
-/// Where guesses come from. The default is nowhere.
+/// Where guesses come from, besides any drafter [attached](ModelInfo::drafter) to the model.
 #[derive(Default)]
 pub struct Drafters {
     /// Whether to look for the latest tokens earlier in the request, and propose what followed.
     pub lookup: bool,
-    /// A smaller model with [the same tokens](check_drafter_vocabulary) and the same context.
+    /// A smaller model with [the same tokens](check_drafter_vocabulary) and the same context. It takes the
+    /// place of an attached one.
     pub model: Option<Box<dyn Model>>,
 }
 
 pub struct Speculator {
     lookup: Option<Odds>,
-    small_model: Option<SmallModel>,
+    modelled: Option<Modelled>,
     costs: Costs,
     /// Of all requests: what to expect of a new one.
     pace: Pace,
@@ -57,9 +63,11 @@ struct Round {
 
 impl Speculator {
     pub fn new(drafters: Drafters, target: &ModelInfo, end_tokens: &[Token], clock: Clock) -> Self {
+        let small = drafters.model.map(|model| Modelled::new(SmallModel::new(model, target), clock.clone()));
+        let attached = || Some(Modelled::new(Attached::new(target.drafter.as_ref()?, target), clock.clone()));
         Self {
             lookup: drafters.lookup.then(lookup::odds),
-            small_model: drafters.model.map(|model| SmallModel::new(model, target, clock.clone())),
+            modelled: small.or_else(attached),
             costs: Costs::default(),
             pace: Pace::default(),
             step_rows: target.step_rows.min(Costs::MAX_ROWS),
@@ -72,15 +80,15 @@ impl Speculator {
 
     /// Extends each of a step's sequences by the guesses that are worth a row. The memory has
     /// `spare_bytes_per_page` for a drafter, beside each page that these requests take in the model.
-    pub fn draft(&mut self, drafts: &mut [Draft<'_>], memory: &mut Memory, spare_bytes_per_page: usize) {
+    pub fn draft(&mut self, drafts: &mut [Draft<'_>], mut means: Means<'_>, spare_bytes_per_page: usize) {
         let spare_rows = self.step_rows.saturating_sub(drafts.len());
         let share = spare_rows / drafts.len();
         let can_draft = |draft: &Draft<'_>| spare_rows > 0 && draft.can_begin(share);
-        let has_drafters = self.lookup.is_some() || self.small_model.is_some();
+        let has_drafters = self.lookup.is_some() || self.modelled.is_some();
         if !has_drafters || self.costs.is_empty() || !drafts.iter().any(can_draft) {
             return;
         }
-        self.small_model.iter_mut().for_each(|model| model.set_room(spare_bytes_per_page));
+        self.modelled.iter_mut().for_each(|model| model.set_room(spare_bytes_per_page));
         let speedups = drafts.iter().map(|draft| draft.state.pace.speedup(self.pace.speedup(1.0)));
         let prices = Prices::new(&self.costs, speedups, spare_rows);
         let (start, requests) = (self.clock.now(), drafts.len());
@@ -90,7 +98,7 @@ impl Speculator {
         let mut rows = 0;
         while !open.is_empty() && rows < spare_rows {
             rows += open.len();
-            self.deepen(&mut open, &prices, rows, memory);
+            self.deepen(&mut open, &prices, rows, &mut means);
             let next_row = prices.next_row(rows);
             open.retain(|draft| draft.is_worth_deepening(next_row));
         }
@@ -98,13 +106,13 @@ impl Speculator {
     }
 
     /// Adds a position to each draft, which would bring the step to `rows` drafted rows.
-    fn deepen(&mut self, drafts: &mut [&mut Draft<'_>], prices: &Prices, rows: usize, memory: &mut Memory) {
+    fn deepen(&mut self, drafts: &mut [&mut Draft<'_>], prices: &Prices, rows: usize, means: &mut Means<'_>) {
         let look_up = |draft: &&mut Draft<'_>| lookup::guess(self.lookup.as_ref()?, draft.tokens);
         let looked_up: Vec<_> = drafts.iter().map(look_up).collect();
-        let modelled = match &mut self.small_model {
+        let modelled = match &mut self.modelled {
             Some(model) => {
-                let row_price = prices.next_row(rows - drafts.len());
-                model.guess_if_worthwhile(drafts, &looked_up, (&self.costs, prices), row_price, memory)
+                let market = Market { costs: &self.costs, prices, rows: rows - drafts.len() };
+                model.guess_if_worthwhile(drafts, &looked_up, &market, means)
             }
             None => vec![None; drafts.len()],
         };
@@ -119,7 +127,7 @@ impl Speculator {
         let round = self.round.take();
         self.slowdown =
             round.as_ref().map(|round| self.clock.seconds_since(round.start) / round.plain_seconds);
-        if let Some((model, round)) = self.small_model.as_mut().zip(round) {
+        if let Some((model, round)) = self.modelled.as_mut().zip(round) {
             model.note_round(seconds, round.requests);
         }
     }
@@ -139,7 +147,7 @@ impl Speculator {
             if let Some((odds, guess)) = self.lookup.as_mut().zip(looked_up) {
                 odds.learn(guess, truth);
             }
-            if let Some((model, guess)) = self.small_model.as_mut().zip(modelled) {
+            if let Some((model, guess)) = self.modelled.as_mut().zip(modelled) {
                 model.learn(guess, history, truth);
             }
             // The later guesses rested on this one.

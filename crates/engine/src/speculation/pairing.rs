@@ -6,18 +6,30 @@ use shohin_text::{TokenKind, Vocabulary};
 use crate::language::read_vocabulary;
 use crate::{Error, Result};
 
-/// Passes if every id is the same token in both files, or a real token in neither.
+/// Passes if no id is one real token in the model and another in the drafter. Either may have some that are
+/// padding in the other, as a base model lacks the special tokens of a tuned one.
 pub fn check_drafter_vocabulary(target: &Metadata, drafter: &Metadata) -> Result<()> {
     let (Some(target), Some(drafter)) = (read_vocabulary(target)?, read_vocabulary(drafter)?) else {
-        log::warn!("the model or the drafter has no tokenizer, so their tokens cannot be compared");
+        log::info!("the model or the drafter has no tokenizer, so their tokens cannot be compared");
         return Ok(());
     };
-    let mut ids = 0..target.tokens.len().max(drafter.tokens.len());
-    let Some(id) = ids.find(|&id| real_token(&target, id) != real_token(&drafter, id)) else { return Ok(()) };
-    let [ours, theirs] = [&target, &drafter].map(|vocabulary| {
-        real_token(vocabulary, id).map_or("unused".to_owned(), |token| format!("{token:.60?}"))
-    });
-    Err(Error::DrafterMismatch(format!("token {id} is {theirs} in the drafter and {ours} in the model")))
+    let mut one_sided = 0;
+    for id in 0..target.tokens.len().max(drafter.tokens.len()) {
+        match (real_token(&target, id), real_token(&drafter, id)) {
+            (Some(ours), Some(theirs)) if ours != theirs => {
+                let fault =
+                    format!("token {id} is {theirs:.60?} in the drafter and {ours:.60?} in the model");
+                return Err(Error::DrafterMismatch(fault));
+            }
+            (ours, theirs) => one_sided += usize::from(ours != theirs),
+        }
+    }
+    if one_sided > 0 {
+        log::info!(
+            "{one_sided} tokens are in only one of the model and the drafter, and will be guessed badly"
+        );
+    }
+    Ok(())
 }
 
 fn real_token<'a>(vocabulary: &Vocabulary<'a>, id: usize) -> Option<&'a str> {

@@ -6,7 +6,7 @@
 
 use shohin_backend::GROUP_ROWS;
 
-use crate::{Config, Token};
+use crate::Token;
 
 /// The share of the vocabulary that counts as frequent.
 const FREQUENT_SHARE: f64 = 1.0 / 3.0;
@@ -21,13 +21,12 @@ pub struct Shortlist {
 }
 
 impl Shortlist {
-    pub fn new(drafter: &Config) -> Self {
-        let (groups, head) =
-            (drafter.vocabulary.div_ceil(GROUP_ROWS), (drafter.width * drafter.vocabulary) as f64);
+    pub fn new(vocabulary: usize, head_share: f64) -> Self {
+        let groups = vocabulary.div_ceil(GROUP_ROWS);
         Self {
             groups,
             frequent_groups: (groups as f64 * FREQUENT_SHARE).ceil() as usize,
-            head_share: head / (head + drafter.block_weights() as f64),
+            head_share,
             missed_share: 0.0,
         }
     }

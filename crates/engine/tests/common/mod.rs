@@ -13,7 +13,7 @@ pub fn logits_one_by_one(model: &mut dyn Model, tokens: &[Token]) -> Vec<Vec<f32
     let mut sequence = Sequence::default();
     let mut logits = Vec::new();
     for tokens in tokens.chunks(1) {
-        model.run(&mut [Span { sequence: &mut sequence, tokens, logits: 1 }]).unwrap();
+        model.run(&mut [Span { sequence: &mut sequence, tokens, logits: 1, tentative: false }]).unwrap();
         model.accept(&mut sequence, 1);
         logits.push(model.logits(0).unwrap().to_vec());
     }

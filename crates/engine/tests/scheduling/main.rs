@@ -5,3 +5,4 @@ mod cache;
 mod pacing;
 mod promise;
 mod rig;
+mod snapshots;

@@ -1,7 +1,7 @@
 //! How much is drafted. The clock is the rig's, so these are tests of decisions and not of speed.
 
 use shohin_engine::{DraftLimits, Request};
-use shohin_testkit::{GgufFile, TinyModel};
+use shohin_testkit::{Family, GgufFile, TinyModel};
 
 use crate::rig::{Drafter, Rig, Setup, request, roofline, text};
 
@@ -124,4 +124,29 @@ fn the_limits_are_kept() {
     let [all, sure] = [drafted_rows(|_| {}), drafted_rows(|limits| limits.min_confidence = 0.6)]
         .map(|rows| rows.iter().sum::<usize>());
     assert!(sure > 0 && sure < all / 2, "{sure} of {all}");
+}
+
+/// A drafter with random weights, which a strong bias makes always right.
+fn attached_speedup(file: GgufFile, free_rows: usize, bias: f32) -> (f64, Vec<usize>) {
+    let attached = Some(Drafter { file, cost: roofline(0.15, free_rows), size: 0.15 });
+    let target = TinyModel::narrow().hybrid().gguf();
+    let (mut rig, mut request) =
+        (Rig::new(Setup { target, attached, cost: roofline(1.0, free_rows), ..Setup::default() }), greedy(0));
+    request.sampling.logit_bias = vec![(7, bias)];
+    (speedup(&mut rig, request), rig.take_steps()[1].clone())
+}
+
+#[test]
+fn attached_drafters_are_used_as_far_as_they_pay() {
+    let tiny = TinyModel { mtp: true, ..TinyModel::narrow().hybrid() };
+    let [dflash, dspark] = [Family::Dflash, Family::Dspark].map(|family| tiny.dflash(family));
+    for (file, least) in [(tiny.mtp_block(), 2.4), (dflash.clone(), 3.0), (dspark, 3.0)] {
+        let speedups = [100.0, 0.0].map(|bias| attached_speedup(file.clone(), 4, bias).0);
+        assert!(speedups[0] > least && speedups[1] > 0.95, "{speedups:?}");
+    }
+    // A block is one pass for a round, and no wider than the rows that are worth checking.
+    let (wide, narrow) =
+        (attached_speedup(dflash.clone(), 16, 100.0).1, attached_speedup(dflash, 3, 100.0).1);
+    assert!(wide.len() < TOKENS / 4 && wide[wide.len() / 2] == Family::BLOCK, "{wide:?}");
+    assert!(narrow[narrow.len() / 2] < Family::BLOCK, "{narrow:?}");
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use shohin_engine::{Error, Finish, Language, Model, Request, Sampler, Sampling, Sequence, Token};
-use shohin_testkit::{Random, TinyModel, bits};
+use shohin_testkit::{Family, Random, TinyModel, bits};
 use shohin_text::TextStream;
 
 use crate::rig::{self, Drafter, Reply, Rig, Setup};
@@ -38,29 +38,47 @@ fn pick<T: Copy>(random: &mut Random, choices: &[T]) -> T {
     choices[random.below(choices.len())]
 }
 
-fn random_setup(random: &mut Random) -> Setup {
-    let tiny = TinyModel { tied_head: random.below(2) == 0, ..TinyModel::narrow() };
-    let (target, often_right) = tiny.gguf_and_drafter();
-    let file = match random.below(5) {
-        0 => None,
-        1 => Some(target.clone()),
-        2 => Some(TinyModel { seed: 9, ..tiny }.gguf()),
-        _ => Some(often_right),
+/// With names for its model and its drafter.
+fn random_setup(random: &mut Random) -> (Setup, [&'static str; 2]) {
+    let dense = TinyModel {
+        tied_head: random.below(2) == 0,
+        rotation: pick(random, &[None, Some(64)]),
+        ..TinyModel::narrow()
     };
+    let tiny = if random.below(2) == 0 { dense.clone().hybrid() } else { dense.clone() };
+    let (target, often_right) = match tiny.is_hybrid() || tiny.rotation.is_some() {
+        true => (tiny.gguf(), tiny.gguf()),
+        false => tiny.gguf_and_drafter(),
+    };
+    let (kind, file, attached) = match random.below(9) {
+        0 => ("no drafter", None, None),
+        1 => ("a small hybrid", Some(TinyModel { seed: 9, ..dense }.hybrid().gguf()), None),
+        2 => ("the model itself", Some(target.clone()), None),
+        3 => ("a small model", Some(often_right), None),
+        4 | 5 => ("MTP", None, Some(TinyModel { mtp: true, ..tiny.clone() }.mtp_block())),
+        6 => ("DFlash", None, Some(tiny.dflash(Family::Dflash))),
+        7 => ("DFlash 2", None, Some(tiny.dflash(Family::Dflash2))),
+        _ => ("DSpark", None, Some(tiny.old_dflash(Family::Dspark))),
+    };
+    let drafter = |file| Drafter { file, cost: rig::roofline(0.02, 16), size: 0.02 };
     let (mut noise, free_rows) = (Random::new(random.below(1000) as u64), pick(random, &[2.0, 4.0, 64.0]));
     let step_rows = pick(random, &[5, 37, 256]);
-    Setup {
+    let setup = Setup {
         target,
         cost: Box::new(move |rows| f64::from(noise.between(0.5, 2.0)) * (rows as f64 / free_rows).max(1.0)),
-        drafter: file.map(|file| Drafter { file, cost: rig::roofline(0.02, 16), size: 0.02 }),
-        lookup: random.below(3) > 0,
-        context: pick(random, &[300, 2048]),
+        drafter: file.map(drafter),
+        attached: attached.map(drafter),
+        lookup: random.below(2) > 0,
+        context: pick(random, &[140, 300, 2048]),
         step_rows,
         parallel: 1 + random.below(5),
         pages: pick(random, &[3, 4, 6, 10, 100]),
+        states: pick(random, &[1, 3, 20]),
+        chat_snapshots: pick(random, &[2, 100]),
         keeps_prefixes: random.below(6) > 0,
         ..Setup::default()
-    }
+    };
+    (setup, [tiny.architecture, kind])
 }
 
 /// The prompt begins as an earlier prompt and its answer did, is often cut near the edge of a page, and
@@ -74,9 +92,12 @@ fn random_request(random: &mut Random, earlier: &[Vec<Token>]) -> Request {
         let at = random.below(prompt.len());
         prompt[at] = (prompt[at] + 1) % 256;
     }
-    let more = pick(random, &[0, 1, 5, 20, 110, 120]).max(prompt.is_empty().into());
+    let more = pick(random, &[0, 1, 5, 20, 110, 120, 250]).max(prompt.is_empty().into());
     let alphabet = pick(random, &[3, TinyModel::VOCABULARY]);
     prompt.extend(random.tokens(more, alphabet));
+    if random.below(3) == 0 {
+        prompt.extend(rig::ASSISTANT_HEADER);
+    }
 
     let mut sampling = Sampling::default();
     sampling.seed = Some(random.below(1000) as u64);
@@ -86,7 +107,8 @@ fn random_request(random: &mut Random, earlier: &[Vec<Token>]) -> Request {
     sampling.repeat_penalty = pick(random, &[1.0, 1.0, 1.3]);
     sampling.presence_penalty = pick(random, &[0.0, 0.0, 1.5]);
     sampling.frequency_penalty = pick(random, &[0.0, 0.0, 0.2]);
-    sampling.logit_bias = vec![(pick(random, &[1, TinyModel::END_TOKEN]), pick(random, &[0.0, 2.0, 4.0]))];
+    sampling.logit_bias =
+        vec![(pick(random, &[1, 1, TinyModel::END_TOKEN]), pick(random, &[0.0, 2.0, 4.0, 7.0]))];
     let mut request = Request::new(prompt, sampling);
     request.max_tokens = Some(pick(random, &[0, 1, 2, 20, 50, 140]));
     (request.ignore_end, request.reuse_prefix) = (random.below(2) == 0, random.below(8) > 0);
@@ -106,9 +128,18 @@ struct Case {
 }
 
 /// How often each thing that the test is about really happened.
-type Seen = BTreeMap<&'static str, usize>;
+type Seen = BTreeMap<String, usize>;
 
-fn check(Case { request, expected, reply, cancel_at }: &Case, seen: &mut Seen, label: &str) {
+fn note(seen: &mut Seen, event: &str, happened: bool) {
+    *seen.entry(event.to_owned()).or_default() += usize::from(happened);
+}
+
+fn check(
+    Case { request, expected, reply, cancel_at }: &Case,
+    seen: &mut Seen,
+    architecture: &str,
+    label: &str,
+) {
     let (summary, output) = (reply.summary(), reply.output.lock().unwrap());
     for (index, token) in output.tokens.iter().enumerate() {
         assert!(Some(token) == expected.get(index), "{label}: token {index} or its logits differ");
@@ -134,14 +165,15 @@ fn check(Case { request, expected, reply, cancel_at }: &Case, seen: &mut Seen, l
         ("full contexts", summary.finish == Finish::ContextFull),
         ("end tokens", summary.finish == Finish::End),
     ];
-    events.into_iter().for_each(|(name, happened)| *seen.entry(name).or_default() += usize::from(happened));
+    events.into_iter().for_each(|(name, happened)| note(seen, &format!("{architecture}: {name}"), happened));
 }
 
 fn random_session(seed: u64, seen: &mut Seen) {
     let mut random = Random::new(seed);
-    let setup = random_setup(&mut random);
+    let (setup, [architecture, drafter]) = random_setup(&mut random);
+    let drafts_alone = !setup.lookup && drafter != "no drafter";
     let language = Language::read(&setup.target.metadata, TinyModel::VOCABULARY).unwrap();
-    let (mut plain, mut rig) = (rig::load(&setup.target, setup.context, 1), Rig::new(setup));
+    let (mut plain, mut rig) = (rig::load(&setup.target, None, setup.context, 1), Rig::new(setup));
     let (mut cases, mut texts, pace) = (Vec::<Case>::new(), Vec::new(), pick(&mut random, &[1, 5, 40]));
     for step in 0.. {
         assert!(step < 100_000, "session {seed} makes no progress");
@@ -166,19 +198,21 @@ fn random_session(seed: u64, seen: &mut Seen) {
         let stalled = |index: usize| {
             before[index] > 0 && before[index] == after[index] && !cases[index].reply.is_over()
         };
-        *seen.entry("steps with a stream set aside").or_default() +=
-            usize::from((0..cases.len()).any(stalled));
+        note(seen, &format!("{architecture}: steps with a stream set aside"), (0..cases.len()).any(stalled));
         if !busy && texts.len() == 14 {
             break;
         }
     }
     for (index, case) in cases.iter().enumerate() {
-        check(case, seen, &format!("session {seed}, request {index}"));
+        check(case, seen, architecture, &format!("session {seed}, request {index}"));
+        if drafts_alone {
+            note(seen, &format!("drafts accepted from {drafter}"), case.reply.summary().accepted_tokens > 0);
+        }
     }
     let record = rig.record.clone();
     let peak = record.lock().unwrap().peak_kv_bytes;
     assert!(peak <= rig.kv_limit, "session {seed} took {peak} bytes of {}", rig.kv_limit);
-    *seen.entry("full caches").or_default() += usize::from(peak == rig.kv_limit);
+    note(seen, &format!("{architecture}: full caches"), peak + rig.page_bytes > rig.kv_limit);
     drop(rig);
     assert_eq!(record.lock().unwrap().kv_bytes(), 0);
 }
@@ -186,7 +220,7 @@ fn random_session(seed: u64, seen: &mut Seen) {
 #[test]
 fn drafters_caches_neighbours_and_cancellations_change_no_bit() {
     let mut seen = Seen::new();
-    (0..120).for_each(|seed| random_session(seed, &mut seen));
+    (0..540).for_each(|seed| random_session(seed, &mut seen));
     println!("{seen:#?}");
     assert!(seen.values().all(|&count| count >= 20), "too little was exercised: {seen:#?}");
 }

@@ -8,11 +8,19 @@ use shohin_cpu::Cpu;
 use shohin_engine::*;
 use shohin_testkit::{GgufFile, Random, TinyModel, bits};
 
-pub fn load(file: &GgufFile, context: usize, step_rows: usize) -> Box<dyn Model> {
-    Blueprint::new(&file.open().unwrap())
-        .unwrap()
-        .load(Cpu::new(None, 1).unwrap(), context, step_rows)
-        .unwrap()
+/// `<|im_start|>assistant\n`
+pub const ASSISTANT_HEADER: [Token; 11] = [262, 97, 115, 115, 105, 115, 116, 97, 110, 116, 10];
+
+pub fn load(
+    file: &GgufFile,
+    attached: Option<&GgufFile>,
+    context: usize,
+    step_rows: usize,
+) -> Box<dyn Model> {
+    let (file, attached) = (file.open().unwrap(), attached.map(|file| file.open().unwrap()));
+    let mut blueprint = Blueprint::new(&file).unwrap();
+    attached.iter().for_each(|file| assert_ne!(blueprint.attach(file).unwrap(), DrafterKind::Simple));
+    blueprint.load(Cpu::new(None, 1).unwrap(), context, step_rows).unwrap()
 }
 
 /// The seconds that a step of so many rows takes.
@@ -43,6 +51,8 @@ struct Watched {
     model: Box<dyn Model>,
     info: ModelInfo,
     cost: Cost,
+    /// Of its attached drafter.
+    draft_cost: Cost,
     role: usize,
     record: Arc<Mutex<Record>>,
 }
@@ -74,6 +84,18 @@ impl Model for Watched {
         self.model.accept(sequence, count);
     }
 
+    fn draft(&mut self, asks: &mut [Ask<'_>], groups: Option<&[usize]>) -> Result<Vec<Option<Scores>>> {
+        let drafter = self.info.drafter.as_ref().unwrap();
+        let rows = asks.iter().map(|ask| drafter.rows(ask.sequence, ask.tokens.len(), ask.width)).sum();
+        let (outcome, mut record) = (self.model.draft(asks, groups), self.record.lock().unwrap());
+        if rows > 0 {
+            record.seconds += (self.draft_cost)(rows);
+            record.steps[1].push(rows);
+        }
+        record.peak_kv_bytes = record.peak_kv_bytes.max(record.kv_bytes());
+        outcome
+    }
+
     fn measure_limits(&mut self) -> Limits {
         self.model.measure_limits()
     }
@@ -90,13 +112,16 @@ pub struct Setup {
     pub target: GgufFile,
     pub cost: Cost,
     pub drafter: Option<Drafter>,
+    pub attached: Option<Drafter>,
     pub lookup: bool,
     pub context: usize,
     pub step_rows: usize,
     pub parallel: usize,
     pub queue: usize,
-    /// The KV limit, in the target's pages.
+    /// The KV limit, in the target's pages and recurrent states.
     pub pages: usize,
+    pub states: usize,
+    pub chat_snapshots: usize,
     pub keeps_prefixes: bool,
 }
 
@@ -106,12 +131,15 @@ impl Default for Setup {
             target: TinyModel::narrow().gguf(),
             cost: roofline(1.0, 4),
             drafter: None,
+            attached: None,
             lookup: false,
             context: 2048,
             step_rows: 256,
             parallel: 8,
             queue: 100,
             pages: 1000,
+            states: 1000,
+            chat_snapshots: 1000,
             keeps_prefixes: true,
         }
     }
@@ -122,6 +150,7 @@ pub struct Rig {
     pub intake: Intake,
     pub record: Arc<Mutex<Record>>,
     pub kv_limit: usize,
+    pub page_bytes: usize,
 }
 
 #[derive(Default)]
@@ -153,29 +182,43 @@ impl Reply {
 impl Rig {
     pub fn new(setup: Setup) -> Self {
         let record = Arc::new(Mutex::new(Record::default()));
-        let watch = |file: &GgufFile, cost, role| {
-            let model = load(file, setup.context, setup.step_rows);
+        let watch = |file: &GgufFile, attached: Option<&GgufFile>, cost, role| {
+            let model = load(file, attached, setup.context, setup.step_rows);
             record.lock().unwrap().meters.push(model.info().kv_meter.clone());
-            Watched { info: model.info().clone(), model, cost, role, record: record.clone() }
+            Watched {
+                info: model.info().clone(),
+                model,
+                cost,
+                draft_cost: roofline(0.0, 1),
+                role,
+                record: record.clone(),
+            }
         };
-        let target = watch(&setup.target, setup.cost, 0);
+        let mut target =
+            watch(&setup.target, setup.attached.as_ref().map(|drafter| &drafter.file), setup.cost, 0);
+        if let Some((Drafter { cost, size, .. }, info)) = setup.attached.zip(target.info.drafter.as_mut()) {
+            (target.draft_cost, info.streamed_bytes) =
+                (cost, (size * target.info.streamed_bytes as f64) as usize);
+            info.head_bytes = info.streamed_bytes / 4;
+        }
         let drafter = setup.drafter.map(|Drafter { file, cost, size }| {
-            let mut drafter = watch(&file, cost, 1);
+            let mut drafter = watch(&file, None, cost, 1);
             drafter.info.streamed_bytes = (size * target.info.streamed_bytes as f64) as usize;
             drafter.info.parameters = (size * target.info.parameters as f64) as u64;
             Box::new(drafter) as Box<dyn Model>
         });
-        let Setup { parallel, queue, keeps_prefixes, lookup, .. } = setup;
-        let kv_limit = setup.pages * target.info.page_bytes();
-        let time = record.clone();
+        let Setup { parallel, queue, keeps_prefixes, chat_snapshots, lookup, .. } = setup;
+        let kv_limit =
+            setup.pages * target.info.page_bytes() + setup.states * target.info.config.state_bytes();
+        let (page_bytes, time) = (target.info.page_bytes(), record.clone());
         let (scheduler, intake) = Scheduler::new(
             Box::new(target),
             Language::read(&setup.target.metadata, TinyModel::VOCABULARY).unwrap(),
             Drafters { lookup, model: drafter },
-            Capacity { parallel, queue, kv_bytes: kv_limit, keeps_prefixes },
+            Capacity { parallel, queue, kv_bytes: kv_limit, keeps_prefixes, chat_snapshots },
             Clock::new(move || Duration::from_secs_f64(time.lock().unwrap().seconds)),
         );
-        Self { scheduler, intake, record, kv_limit }
+        Self { scheduler, intake, record, kv_limit, page_bytes }
     }
 
     pub fn submit(&self, request: Request) -> Result<Reply> {

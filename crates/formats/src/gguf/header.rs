@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufReader, Read, Seek};
+use std::ops::Range;
 
 use crate::{BlockType, Error, Metadata, Result, Value};
 
@@ -15,6 +16,8 @@ const MAX_WEIGHTS: u64 = 1 << 40;
 
 const DEFAULT_ALIGNMENT: usize = 32;
 const ARRAY: u32 = 9;
+/// The tensor types I8, I16, I32 and I64.
+const INTEGER_IDS: Range<u32> = 24..28;
 
 pub struct Header {
     pub metadata: Metadata,
@@ -28,10 +31,17 @@ pub struct Header {
 pub struct Entry {
     pub name: String,
     pub dims: Vec<usize>,
-    /// `Q2_0` stands for any of the meanings of id 42.
-    pub declared_type: BlockType,
+    pub declared: Contents,
     /// Counted from the start of the data.
     pub offset: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Contents {
+    /// In the table, `Q2_0` stands for any of the meanings of id 42.
+    Blocks(BlockType),
+    /// Of so many bytes each.
+    Integers(usize),
 }
 
 impl Header {
@@ -173,13 +183,15 @@ impl Reader<'_> {
             return Err(Error::Malformed(format!("tensor {name} claims the impossible shape {dims:?}")));
         }
         let id = self.u32()?;
-        let Some(declared_type) = BlockType::ALL.into_iter().find(|kind| kind.id() == id) else {
+        let blocks = BlockType::ALL.into_iter().find(|kind| kind.id() == id).map(Contents::Blocks);
+        let integers = INTEGER_IDS.contains(&id).then(|| Contents::Integers(1 << (id - INTEGER_IDS.start)));
+        let Some(declared) = blocks.or(integers) else {
             let known = BlockType::ALL.map(|kind| format!("{kind} ({})", kind.id())).join(", ");
             return Err(Error::Unsupported(format!(
                 "tensor {name} has type {id}, which is not supported; use a file in one of {known}"
             )));
         };
         let dims = dims.into_iter().map(|dim| dim as usize).collect();
-        Ok(Entry { name, dims, declared_type, offset: self.u64()? })
+        Ok(Entry { name, dims, declared, offset: self.u64()? })
     }
 }

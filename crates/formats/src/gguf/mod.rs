@@ -6,9 +6,9 @@ mod type42;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::header::{Entry, Header};
+use self::header::{Contents, Entry, Header};
 use crate::tensor::Storage;
-use crate::{BlockType, Container, Error, ModelFile, Result, Tensor, sniff};
+use crate::{BlockType, Container, Error, Integers, ModelFile, Result, Tensor, sniff};
 
 pub fn open(path: &Path) -> Result<ModelFile> {
     let sniff::Opened { file, length, start } = sniff::open(path)?;
@@ -22,36 +22,52 @@ pub fn open(path: &Path) -> Result<ModelFile> {
     let type42 = type42::identify(&header, &file, length)?;
     let file = Arc::new(file);
 
-    let mut tensors = Vec::new();
+    let (mut tensors, mut integers) = (Vec::new(), Vec::new());
     let mut end = 0;
     for entry in &header.entries {
-        let block_type = entry.block_type(type42);
         if entry.offset < end {
             return Err(Error::Malformed(format!("tensor {} overlaps the one before it", entry.name)));
         }
-        end = entry.offset.saturating_add(entry.bytes(block_type)?);
+        end = entry.offset.saturating_add(entry.bytes(type42)?);
+        let (name, dims, file) = (entry.name.clone(), entry.dims.clone(), file.clone());
         let offset = header.data_start.saturating_add(entry.offset);
-        let storage = Storage { file: file.clone(), offset, block_type, interleave_heads: None };
-        tensors.push(Tensor { name: entry.name.clone(), dims: entry.dims.clone(), block_type, storage });
+        match entry.contents(type42) {
+            Contents::Blocks(block_type) => {
+                tensors.push(Tensor {
+                    name,
+                    dims,
+                    block_type,
+                    storage: Storage::new(file, offset, block_type),
+                });
+            }
+            Contents::Integers(value_bytes) => {
+                integers.push(Integers { name, dims, value_bytes, file, offset })
+            }
+        }
     }
     let needed = header.data_start.saturating_add(end);
-    if !tensors.is_empty() && needed > length {
+    if !header.entries.is_empty() && needed > length {
         return Err(Error::Truncated(format!("it has {length} bytes and its tensors need {needed}")));
     }
-    ModelFile::new(Container::Gguf, header.metadata, tensors)
+    ModelFile::new(Container::Gguf, header.metadata, tensors)?.with_integers(integers)
 }
 
 impl Entry {
-    /// The tensor's type, given what id 42 means in this file.
-    fn block_type(&self, type42: BlockType) -> BlockType {
-        if self.is_type42() { type42 } else { self.declared_type }
+    /// What the tensor holds, given what id 42 means in this file.
+    fn contents(&self, type42: BlockType) -> Contents {
+        if self.is_type42() { Contents::Blocks(type42) } else { self.declared }
     }
 
     fn is_type42(&self) -> bool {
-        self.declared_type == BlockType::Q2_0
+        self.declared == Contents::Blocks(BlockType::Q2_0)
     }
 
-    fn bytes(&self, block_type: BlockType) -> Result<u64> {
+    fn bytes(&self, type42: BlockType) -> Result<u64> {
+        let values: u64 = self.dims.iter().map(|&dim| dim as u64).product();
+        let block_type = match self.contents(type42) {
+            Contents::Integers(value_bytes) => return Ok(values * value_bytes as u64),
+            Contents::Blocks(block_type) => block_type,
+        };
         let (columns, block) = (self.dims[0], block_type.block_weights());
         if !columns.is_multiple_of(block) {
             return Err(Error::Malformed(format!(
@@ -59,7 +75,6 @@ impl Entry {
                 self.name
             )));
         }
-        let weights: u64 = self.dims.iter().map(|&dim| dim as u64).product();
-        Ok(weights / block as u64 * block_type.block_bytes() as u64)
+        Ok(values / block as u64 * block_type.block_bytes() as u64)
     }
 }

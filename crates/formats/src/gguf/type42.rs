@@ -46,7 +46,7 @@ fn group_size_from_offsets(header: &Header, data_bytes: u64) -> Result<(BlockTyp
         },
         (None, None) => {
             for entry in &header.entries {
-                entry.bytes(entry.declared_type)?;
+                entry.bytes(Q2_0)?;
             }
             Err(Error::Malformed(
                 "the tensors' shapes and offsets fit type 42 with groups of neither 64 nor 128".to_owned(),
@@ -60,7 +60,7 @@ fn data_end(header: &Header, candidate: BlockType) -> Option<u64> {
     header.entries.iter().try_fold(0, |end: u64, entry| {
         // OxiBonsai does not pad its tensors.
         let follows = entry.offset == end || entry.offset == end.next_multiple_of(header.alignment);
-        let bytes = entry.bytes(entry.block_type(candidate)).ok()?;
+        let bytes = entry.bytes(candidate).ok()?;
         follows.then(|| entry.offset + bytes)
     })
 }

@@ -49,7 +49,7 @@ pub fn read(path: &Path) -> Result<Vec<Tensor>> {
         if end > length {
             return Err(cut(end));
         }
-        let storage = Storage { file: file.clone(), offset, block_type, interleave_heads: None };
+        let storage = Storage::new(file.clone(), offset, block_type);
         tensors.push(Tensor { name, dims: entry.shape.into_iter().rev().collect(), block_type, storage });
     }
     Ok(tensors)

@@ -1,5 +1,7 @@
 //! The flags that `run` and `serve` share.
 
+use std::path::Path;
+
 use anyhow::Result;
 use clap::Args;
 use shohin_engine::{Engine, Overrides, Token};
@@ -88,7 +90,9 @@ impl EngineArgs {
     /// The engine, with these flags as its defaults, and the model's name.
     pub fn start(self) -> Result<(Engine, String)> {
         let source = self.model.source.resolve()?;
-        let mut engine = starting::start(&source.path, &self.options()?)?;
+        let mut engine = starting::start_if(&source.path, &self.options(&source.path)?, |kind| {
+            self.speculation.approve(kind)
+        })?;
         let flags = self.sampling;
         let overrides = Overrides {
             temperature: flags.temp,
@@ -113,9 +117,9 @@ impl EngineArgs {
         Ok((engine, source.name))
     }
 
-    fn options(&self) -> Result<Options> {
+    fn options(&self, model: &Path) -> Result<Options> {
         let mut options = self.model.options(self.threads, self.ctx_size);
-        self.speculation.apply(&self.model.source, &mut options)?;
+        self.speculation.apply(&self.model.source, model, &mut options)?;
         options.parallel = self.parallel.try_into().unwrap_or(options.parallel);
         options.queue = self.max_queue;
         options.prefix_cache = !self.no_cache_prompt && self.cache_ram != Some(0);

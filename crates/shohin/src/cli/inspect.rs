@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 use shohin_cpu::Cpu;
-use shohin_engine::{Blueprint, Config, Language};
-use shohin_formats::{BlockType, ModelFile, Tensor};
+use shohin_engine::{Blueprint, Config, DrafterKind, Language, is_attached_drafter};
+use shohin_formats::{BlockType, Integers, ModelFile, Tensor};
 
 use super::model_args::ModelArgs;
 use crate::{Error, loading};
@@ -40,8 +40,15 @@ pub fn main(Args { path, tensors, mut model }: Args) -> Result<()> {
         for Tensor { name, block_type, dims, .. } in file.tensors.values() {
             writeln!(out, "  {name:32} {block_type:10} {dims:?}")?;
         }
+        for Integers { name, value_bytes, dims, .. } in file.integers.values() {
+            writeln!(out, "  {name:32} {:10} {dims:?}", format!("I{}", 8 * value_bytes))?;
+        }
     }
     write_packing(&mut out, &file)?;
+    if is_attached_drafter(&file) {
+        let kind = DrafterKind::of(&file, &file).map_err(|error| Error::of_loading(&path, error))?;
+        return Ok(writeln!(out, "Kind\n  {kind}: name it with -md, beside the model that it was made for")?);
+    }
     let runnable = Blueprint::new(&file).and_then(|blueprint| {
         Language::read(&file.metadata, blueprint.config.vocabulary)?;
         Ok(blueprint.config)
@@ -68,17 +75,33 @@ fn write_packing(out: &mut impl Write, file: &ModelFile) -> io::Result<()> {
 
 fn write_memory(out: &mut impl Write, file: &ModelFile, config: &Config) -> io::Result<()> {
     let loaded_bytes = |tensor: &Tensor| {
-        if tensor.dims.len() == 1 { 4 * tensor.columns() } else { Cpu::packed_bytes(tensor) }
+        if tensor.dims.len() == 1 || tensor.name.contains("conv1d") {
+            4 * tensor.weights() as usize
+        } else {
+            Cpu::packed_bytes(tensor)
+        }
     };
     let weights = file.tensors.values().map(loaded_bytes).sum::<usize>() as u64;
     let per_token = config.attention.kv_bytes_per_token() as u64;
     writeln!(out, "Memory needed")?;
     writeln!(out, "  weights: {}", HumanBytes(weights))?;
     writeln!(out, "  KV cache: {} a token, taken as used", HumanBytes(per_token))?;
+    let state = config.state_bytes() as u64;
+    if state > 0 {
+        writeln!(
+            out,
+            "  recurrent state: {} for each request, and for each snapshot in the cache",
+            HumanBytes(state)
+        )?;
+    }
     for tokens in
         [4096].into_iter().filter(|&tokens| tokens < config.trained_context).chain([config.trained_context])
     {
-        writeln!(out, "  both, at {tokens} tokens: {}", HumanBytes(weights + per_token * tokens as u64))?;
+        writeln!(
+            out,
+            "  in all, at {tokens} tokens: {}",
+            HumanBytes(weights + state + per_token * tokens as u64)
+        )?;
     }
     Ok(())
 }

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use shohin_engine::DrafterKind;
 
-use crate::hub::{Hub, Wanted};
+use crate::hub::{Hub, Role, Wanted};
 use crate::loading::{self, Loaded};
 use crate::{Isa, Options, WeightType};
 
@@ -57,9 +58,15 @@ impl SourceArgs {
         Ok(Source { name: if path.is_dir() { wanted.repo } else { file_name(&path) }, path })
     }
 
-    /// Another model, from the same hub.
-    pub fn fetch_beside(&self, name: &str) -> Result<PathBuf> {
-        Ok(self.hub().fetch(&Wanted::parse(name)?)?)
+    /// Another file, from the same hub.
+    pub fn fetch_beside(&self, name: &str, role: Role) -> Result<PathBuf> {
+        Ok(self.hub().fetch(&Wanted { role, ..Wanted::parse(name)? })?)
+    }
+
+    /// A drafter from the model's repository, if it came from one. The model's tag says nothing of it.
+    pub fn fetch_companion(&self, kind: DrafterKind) -> Result<Option<PathBuf>> {
+        let repo = self.hf_repo.as_deref().and_then(|name| name.split(':').next());
+        repo.map(|repo| self.fetch_beside(repo, Role::Companion(kind))).transpose()
     }
 
     fn hub(&self) -> Hub {

@@ -129,7 +129,7 @@ impl Scorer {
             scored[..scored.len() - 1].chunks(step_rows).zip(scored[1..].chunks(step_rows))
         {
             for Reader { model, sequence } in &mut self.readers {
-                model.run(&mut [Span { sequence, tokens, logits: tokens.len() }])?;
+                model.run(&mut [Span { sequence, tokens, logits: tokens.len(), tentative: false }])?;
                 model.accept(sequence, tokens.len());
             }
             for (row, &next) in next_tokens.iter().enumerate() {

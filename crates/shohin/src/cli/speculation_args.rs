@@ -1,23 +1,26 @@
 //! The flags for speculation.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
+use shohin_engine::{DrafterKind, has_mtp_block};
+use shohin_formats::{BlockType, ModelFile};
 
 use super::model_args::SourceArgs;
-use crate::{DraftLimits, Options};
+use crate::hub::Role;
+use crate::{DraftLimits, Error, ErrorKind, Options};
 
 #[derive(Args)]
 #[command(next_help_heading = "Speculation (changes the speed and nothing else)")]
 pub struct SpeculationArgs {
-    /// [-md] A smaller model with the same tokens, to guess ahead
+    /// [-md] What guesses ahead: an MTP head, a DFlash or DSpark drafter, or a smaller model with the same tokens
     #[arg(long, aliases = ["md", "spec-draft-model"], value_name = "PATH", conflicts_with = "hf_repo_draft")]
     model_draft: Option<PathBuf>,
     /// [-hfd] The same, from the hub
     #[arg(long, aliases = ["hfd", "hfrd", "spec-draft-hf"], value_name = "REPO[:TAG]")]
     hf_repo_draft: Option<String>,
-    /// Lookup is on unless this is none, and so is any drafter that is named
+    /// Lookup is on unless this is none, and so is a drafter that is named or in the model's file. With -hf alone, a kind of drafter is fetched from the model's repository
     #[arg(long, value_name = "TYPES", value_delimiter = ',')]
     spec_type: Vec<SpecType>,
     /// The most tokens in a draft. The length is chosen for each step, so none of these three is needed
@@ -35,36 +38,81 @@ pub struct SpeculationArgs {
 enum SpecType {
     None,
     DraftSimple,
+    DraftMtp,
+    /// DFlash, DFlash 2 or DSpark
+    DraftDflash,
+    DraftDflash2,
+    DraftDspark,
     #[value(aliases = ["ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"])]
     Lookup,
-    #[value(hide = true, name = "draft-mtp", aliases = ["draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark"])]
-    Unsupported,
+    #[value(hide = true)]
+    DraftEagle3,
+}
+
+impl SpecType {
+    fn drafter(self) -> Option<DrafterKind> {
+        match self {
+            Self::DraftSimple => Some(DrafterKind::Simple),
+            Self::DraftMtp => Some(DrafterKind::Mtp),
+            Self::DraftDflash => Some(DrafterKind::Dflash),
+            Self::DraftDflash2 => Some(DrafterKind::Dflash2),
+            Self::DraftDspark => Some(DrafterKind::Dspark),
+            Self::None | Self::Lookup | Self::DraftEagle3 => None,
+        }
+    }
 }
 
 impl SpeculationArgs {
-    /// Fetches the drafter if need be, with the hub settings of `source`.
-    pub fn apply(&self, source: &SourceArgs, options: &mut Options) -> Result<()> {
-        let is_named = self.model_draft.is_some() || self.hf_repo_draft.is_some();
-        if self.spec_type.contains(&SpecType::Unsupported) {
-            bail!(
-                "MTP, DFlash, DSpark and EAGLE drafters are not supported; --spec-type can be none, draft-simple or lookup"
-            );
-        }
-        if self.spec_type.last() == Some(&SpecType::None) {
-            if is_named {
+    fn is_off(&self) -> bool {
+        self.spec_type.last() == Some(&SpecType::None)
+    }
+
+    fn wanted_kind(&self) -> Option<DrafterKind> {
+        self.spec_type.iter().rev().find_map(|kind| kind.drafter()).filter(|_| !self.is_off())
+    }
+
+    /// Fetches the drafter if need be, with the hub settings of `source`, whose model is at `model`.
+    pub fn apply(&self, source: &SourceArgs, model: &Path, options: &mut Options) -> Result<()> {
+        ensure!(
+            !self.spec_type.contains(&SpecType::DraftEagle3),
+            "EAGLE-3 drafters are not supported; --spec-type can be none, lookup, draft-simple, draft-mtp or draft-dflash"
+        );
+        if self.is_off() {
+            if self.model_draft.is_some() || self.hf_repo_draft.is_some() {
                 log::warn!("--spec-type is none, so the drafter is not loaded");
             }
-            options.lookup = false;
+            (options.lookup, options.own_drafter) = (false, false);
             return Ok(());
         }
-        ensure!(
-            is_named || !self.spec_type.contains(&SpecType::DraftSimple),
-            "--spec-type draft-simple needs a drafter; name one with -md or -hfd"
-        );
-        options.drafter = match &self.hf_repo_draft {
-            Some(name) => Some(source.fetch_beside(name)?),
-            None => self.model_draft.clone(),
+        let wanted = self.wanted_kind();
+        options.drafter = match (&self.model_draft, &self.hf_repo_draft, wanted) {
+            (Some(path), ..) => Some(path.clone()),
+            (_, Some(name), _) => Some(source.fetch_beside(name, Role::Drafter(wanted))?),
+            (.., None | Some(DrafterKind::Simple)) => None,
+            (.., Some(DrafterKind::Mtp)) if has_own_head(model) => None,
+            (.., Some(kind)) => source.fetch_companion(kind)?,
         };
+        Ok(())
+    }
+
+    /// Holds the drafter that was found against `--spec-type`.
+    pub fn approve(&self, found: Option<DrafterKind>) -> crate::Result<()> {
+        use DrafterKind::{Dflash, Dflash2, Dspark};
+        match (self.wanted_kind(), found) {
+            (Some(wanted), None) => {
+                let fault = format!(
+                    "--spec-type needs a drafter, and there is no {wanted}; name one with -md or -hfd"
+                );
+                return Err(Error::new(ErrorKind::Request, fault));
+            }
+            (Some(Dflash), Some(Dflash2 | Dspark)) => {}
+            (Some(wanted), Some(found)) if wanted != found => {
+                log::warn!(
+                    "the drafter is not the {wanted} that --spec-type asks for, so it runs as the {found} that it is"
+                );
+            }
+            _ => {}
+        }
         Ok(())
     }
 
@@ -73,4 +121,9 @@ impl SpeculationArgs {
         limits.min_tokens = self.spec_draft_n_min;
         limits.min_confidence = self.spec_draft_p_min;
     }
+}
+
+/// If the file is bad, loading it will say so.
+fn has_own_head(model: &Path) -> bool {
+    ModelFile::open(model, BlockType::Q8_0).is_ok_and(|file| has_mtp_block(&file))
 }

@@ -1,12 +1,14 @@
 //! Which of a repository's files are the model.
 //!
 //! The syntax is llama.cpp's, but its first-match rule picks the 16 GB F16 file, a drafter or the
-//! wrong packing from Bonsai's repositories. This never takes a drafter or projector, prefers a name
-//! that ends in the tag, and with no tag prefers few bits.
+//! wrong packing from Bonsai's repositories. This never takes a drafter or projector for a model, prefers
+//! a name that ends in the tag, and with no tag prefers few bits.
 
 use std::path::{Path, PathBuf};
 
-use super::{Error, Result, Wanted};
+use shohin_engine::DrafterKind;
+
+use super::{Error, Result, Role, Wanted};
 
 /// With no tag, in this order. Files with none of these tags come next, and unquantised ones last.
 const PREFERRED_TAGS: [&str; 11] =
@@ -46,7 +48,7 @@ impl<'a> Choice<'a> {
 }
 
 pub fn choose<'a>(paths: &[&'a str], wanted: &Wanted) -> Result<Choice<'a>> {
-    let models: Vec<_> = paths.iter().copied().filter(|path| is_gguf_model(path)).collect();
+    let models = candidates(paths, wanted)?;
     // Of equals, the shortest name has the fewest extras, such as an MTP block.
     let best = |rank: &dyn Fn(&str) -> Option<usize>| {
         let ranked = models.iter().filter_map(|&path| Some((rank(path)?, path.len(), path)));
@@ -71,12 +73,48 @@ pub fn choose<'a>(paths: &[&'a str], wanted: &Wanted) -> Result<Choice<'a>> {
     })
 }
 
-fn is_gguf_model(path: &str) -> bool {
+/// The GGUF files that could play the role.
+fn candidates<'a>(paths: &[&'a str], wanted: &Wanted) -> Result<Vec<&'a str>> {
+    use DrafterKind::{Dflash, Dflash2, Dspark, Mtp, Simple};
+    let of_kind =
+        |kind| Vec::from_iter(paths.iter().copied().filter(|path| kind_by_name(path) == Some(kind)));
+    let first_of =
+        |kinds: &[DrafterKind]| kinds.iter().map(|&kind| of_kind(kind)).find(|found| !found.is_empty());
+    let like = |kind| if kind == Dflash { first_of(&[Dflash2, Dflash, Dspark]) } else { first_of(&[kind]) };
+    Ok(match wanted.role {
+        Role::Model => of_kind(Simple),
+        Role::Drafter(kind) => kind
+            .and_then(like)
+            .or_else(|| first_of(&[Mtp, Dspark, Dflash2, Dflash, Simple]))
+            .unwrap_or_default(),
+        Role::Companion(kind) => like(kind).ok_or_else(|| {
+            let whole =
+                of_kind(Simple).into_iter().find(|path| kind == Mtp && tag_match(path, "mtp").is_some());
+            let advice = whole.map_or("name one with -md or -hfd".to_owned(), |path| {
+                format!("{path} has one inside, so name that with -hff")
+            });
+            Error::NoSuchFile(format!("{} holds no {kind}; {advice}", wanted.repo))
+        })?,
+    })
+}
+
+/// An ordinary model counts as a simple drafter. `MTP` later in a name marks one that has such a block too.
+fn kind_by_name(path: &str) -> Option<DrafterKind> {
     let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
-    // `MTP` later in a name marks a whole model that has such a block as well.
-    let is_companion = name.starts_with("mtp-")
-        || ["mmproj", "imatrix", "dflash", "dspark", "eagle3"].iter().any(|word| name.contains(word));
-    name.ends_with(".gguf") && !is_companion
+    let words =
+        [("dspark", DrafterKind::Dspark), ("dflash2", DrafterKind::Dflash2), ("dflash", DrafterKind::Dflash)];
+    if !name.ends_with(".gguf") || ["mmproj", "imatrix", "eagle3"].iter().any(|word| name.contains(word)) {
+        None
+    } else if name.starts_with("mtp-") {
+        Some(DrafterKind::Mtp)
+    } else {
+        Some(
+            words
+                .into_iter()
+                .find(|(word, _)| name.contains(word))
+                .map_or(DrafterKind::Simple, |(_, kind)| kind),
+        )
+    }
 }
 
 /// Whether `tag` ends the name. One that only has it as a part, as `PQ2_0-MTP-Q8_0` has `PQ2_0`, may
@@ -145,6 +183,28 @@ mod tests {
         assert_eq!(chosen(&tags, "o/r:PQ2_0"), "PQ2_0");
         assert_eq!(chosen(&tags, "o/r:PQ2_0-MTP-Q8_0"), "PQ2_0-MTP-Q8_0");
         assert!(chosen(&["DFlash2-Q8_0", "mmproj-BF16"], "o/r").contains("holds no GGUF"));
+    }
+
+    #[test]
+    fn drafters_are_chosen_by_kind() {
+        let paths = [
+            "M-PQ2_0.gguf",
+            "M-PQ2_0-MTP-Q8_0.gguf",
+            "M-dspark-bf16.gguf",
+            "M-dspark-Q4_1.gguf",
+            "M-DFlash2-Q8_0.gguf",
+        ];
+        let chosen =
+            |paths: &[&str], role| match choose(paths, &Wanted { role, ..Wanted::parse("o/r").unwrap() }) {
+                Ok(choice) => choice.files()[0].to_owned(),
+                Err(error) => error.to_string(),
+            };
+        assert_eq!(chosen(&paths, Role::Drafter(None)), "M-dspark-Q4_1.gguf");
+        assert_eq!(chosen(&paths, Role::Drafter(Some(DrafterKind::Simple))), "M-PQ2_0.gguf");
+        assert_eq!(chosen(&paths[..2], Role::Drafter(None)), "M-PQ2_0.gguf");
+        assert_eq!(chosen(&paths, Role::Companion(DrafterKind::Dflash)), "M-DFlash2-Q8_0.gguf");
+        let refusal = chosen(&paths, Role::Companion(DrafterKind::Mtp));
+        assert!(refusal.contains("no MTP head; M-PQ2_0-MTP-Q8_0.gguf has one inside"), "{refusal}");
     }
 
     #[test]

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use self::cache::RepoCache;
 use self::client::Client;
-pub use self::name::Wanted;
+pub use self::name::{Role, Wanted};
 
 const DEFAULT_MODEL: &str = "prism-ml/Ternary-Bonsai-1.7B-gguf";
 const SUBSTITUTE_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";

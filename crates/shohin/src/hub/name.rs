@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use shohin_engine::DrafterKind;
+
 use super::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -11,6 +13,17 @@ pub struct Wanted {
     pub tag: Option<String>,
     /// An exact path in the repository, which goes before the tag.
     pub file: Option<String>,
+    pub role: Role,
+}
+
+/// What the file is for.
+#[derive(Clone, Copy, Debug)]
+pub enum Role {
+    Model,
+    /// A drafter, of this kind if there is one. Failing any, a model will do.
+    Drafter(Option<DrafterKind>),
+    /// A drafter of this kind, or nothing.
+    Companion(DrafterKind),
 }
 
 impl Wanted {
@@ -23,7 +36,7 @@ impl Wanted {
         if repo.split_once('/').is_some_and(|(owner, name)| is_word(owner) && is_word(name))
             && tag.is_none_or(is_word)
         {
-            Ok(Self { repo: repo.to_owned(), tag: tag.map(str::to_owned), file: None })
+            Ok(Self { repo: repo.to_owned(), tag: tag.map(str::to_owned), file: None, role: Role::Model })
         } else {
             Err(Error::BadName(name.to_owned()))
         }

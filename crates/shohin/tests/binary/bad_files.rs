@@ -81,7 +81,6 @@ fn metadata_that_is_wrong() {
 #[test]
 fn what_is_not_implemented() {
     assert_refused(set("general.architecture", "mamba"), &["mamba", "qwen3 or llama"]);
-    assert_refused(set("prism.hadamard.block_size", 512), &["prism.hadamard.block_size", "rotated"]);
     assert_refused(set("qwen3.rope.scaling.type", "longrope"), &["longrope"]);
     assert_refused(set("qwen3.attention.sliding_window", 64), &["sliding_window is 64"]);
     assert_refused(set("tokenizer.ggml.pre", "falcon"), &["falcon"]);
@@ -97,4 +96,83 @@ fn files_that_lie_beside_models() {
         file.add("blk.1.nextn.enorm.weight", &[256], BlockType::F32, vec![0; 1024]);
     };
     assert_refused(only_an_mtp_block, &["drafter"]);
+}
+
+#[track_caller]
+fn assert_hybrid_refused(damage: impl FnOnce(&mut GgufFile), words: &[&str]) {
+    let mut file = TinyModel { rotation: Some(64), ..TinyModel::narrow().hybrid() }.gguf();
+    damage(&mut file);
+    Sandbox::with_model(&file).assert_refused(RUN, words);
+}
+
+#[test]
+fn hybrids_that_are_wrong() {
+    assert_hybrid_refused(set("qwen35.ssm.group_count", 3), &["4 DeltaNet value heads", "3 key heads"]);
+    assert_hybrid_refused(set("qwen35.ssm.inner_size", 256), &["keys of 32", "not supported"]);
+    assert_hybrid_refused(set("qwen35.ssm.conv_kernel", 2_000_000_000), &["ssm_conv1d", "shape"]);
+    assert_hybrid_refused(
+        set("qwen35.attention.recurrent_layers", vec![true]),
+        &["recurrent_layers", "every block"],
+    );
+    assert_hybrid_refused(set("qwen35.full_attention_interval", 3), &["no attention block"]);
+    assert_hybrid_refused(set("qwen35.nextn_predict_layers", 2), &["nextn_predict_layers is 2"]);
+}
+
+#[test]
+fn rotations_that_are_wrong() {
+    const UP: &str = "blk.0.ffn_up.weight";
+    let signs = |count| Value::from(vec![1; count]);
+    type Keys = Vec<(&'static str, Value)>;
+    let cases: Vec<(Keys, &[&str])> = vec![
+        (vec![("version", 3.into())], &["version", "3"]),
+        (vec![("block_size", "64".into())], &["block_size", "not a count"]),
+        (vec![("transform", "fourier".into())], &["transform", "fourier"]),
+        (vec![("axis", "output".into())], &["axis", "output"]),
+        (vec![("sign_mode", "seeded".into())], &["sign_mode", "seeded"]),
+        (vec![("block_size", 0.into())], &["power of two"]),
+        (vec![("block_size", 48.into())], &["power of two"]),
+        (
+            vec![("block_size", 256.into()), ("sign_mode", "identity".into())],
+            &["does not divide the 128 columns"],
+        ),
+        (vec![("sign_widths", Value::Array(vec![]))], &["sign_widths is empty"]),
+        (vec![("sign_widths", vec![128, 0].into())], &["sign_widths has 0"]),
+        (vec![("sign_widths", vec![96, 32].into())], &["96", "blocks of 64"]),
+        (vec![("sign_widths", vec![64, 64].into())], &["64 twice"]),
+        (vec![("sign_widths", vec![64].into()), ("sign_values", signs(64))], &["lacks 128"]),
+        (vec![("sign_values", vec![2; 128].into())], &["2", "not a sign"]),
+        (vec![("sign_values", signs(127))], &["127 signs", "128"]),
+        (vec![("weight_names", Value::Array(vec![]))], &["weight_names is empty"]),
+        (vec![("weight_names", vec![UP, UP].into())], &[UP, "twice"]),
+        (vec![("weight_names", vec!["token_embd.weight"].into())], &["token_embd.weight", "twice"]),
+        (vec![("weight_names", vec!["blk.9.ffn_up.weight"].into())], &["blk.9", "no such tensor"]),
+        (vec![("weight_names", vec!["blk.0.ssm_alpha.weight"].into())], &["ssm_alpha", "cannot be rotated"]),
+        (
+            vec![("weight_names", vec![UP].into()), ("inverse_weight_names", vec!["output.weight"].into())],
+            &["may have only"],
+        ),
+        (vec![("version", 2.into())], &["tied_output", "version 2"]),
+        (vec![("tied_output", true.into())], &["tied_output", "version 2"]),
+        (vec![("version", 2.into()), ("tied_output", true.into())], &["there is an output.weight"]),
+    ];
+    for (keys, words) in cases {
+        let set_all = |file: &mut GgufFile| {
+            keys.into_iter().for_each(|(key, value)| set(&format!("prism.hadamard.{key}"), value)(file))
+        };
+        assert_hybrid_refused(set_all, words);
+    }
+    for key in ["version", "block_size", "transform", "axis", "sign_mode", "sign_values", "weight_names"] {
+        assert_hybrid_refused(
+            |file| _ = file.metadata.remove(&format!("prism.hadamard.{key}")),
+            &[key, "missing"],
+        );
+    }
+
+    let tied = TinyModel { rotation: Some(64), tied_head: true, ..TinyModel::narrow() }.gguf();
+    let (mut unlisted, mut undeclared) = (tied.clone(), tied);
+    unlisted.metadata.remove("prism.hadamard.inverse_weight_names");
+    Sandbox::with_model(&unlisted).assert_refused(RUN, &["tied_output", "not listed"]);
+    undeclared.metadata.remove("prism.hadamard.tied_output");
+    undeclared.metadata.insert("prism.hadamard.version", 1);
+    Sandbox::with_model(&undeclared).assert_refused(RUN, &["tied_output", "only head"]);
 }

@@ -1,5 +1,6 @@
 //! The `shohin` binary, used as a person would use it.
 
+mod attached_drafters;
 mod bad_files;
 mod commands;
 mod hub;

@@ -42,15 +42,15 @@ fn requests() -> Vec<Value> {
     [300, 100, 127, 128, 129, 250, 256, 1].into_iter().enumerate().map(request).collect()
 }
 
-fn total(answers: &[Value], timing: &str) -> u64 {
+pub fn total(answers: &[Value], timing: &str) -> u64 {
     answers.iter().map(|answer| answer["timings"][timing].as_u64().unwrap()).sum()
 }
 
-fn in_turn(server: &Server) -> Vec<Value> {
+pub fn in_turn(server: &Server) -> Vec<Value> {
     requests().iter().map(|body| server.post("/completion", body)).collect()
 }
 
-fn at_once(server: &Server) -> Vec<Value> {
+pub fn at_once(server: &Server) -> Vec<Value> {
     std::thread::scope(|scope| {
         let threads: Vec<_> = requests()
             .into_iter()
@@ -173,9 +173,12 @@ fn padding_may_differ_either_way_and_a_token_may_not() {
         run,
         &["other.gguf", "token 264", r#""<plan>" in the drafter"#, r#""<think>" in the model"#],
     );
-    drafter.metadata.insert("general.architecture", "dflash");
+
+    let mut types: Vec<usize> = drafter.metadata.require("tokenizer.ggml.token_type").unwrap();
+    types[264] = 5;
+    drafter.metadata.insert("tokenizer.ggml.token_type", types);
     sandbox.write("other.gguf", drafter.to_bytes());
-    sandbox.assert_refused(run, &["other.gguf", "DFlash", "not supported"]);
+    assert!(sandbox.succeed(&format!("{run} -n 1")).stderr.contains("1 tokens are in only one"));
 }
 
 #[test]
@@ -192,6 +195,6 @@ fn the_published_command_line_works_with_a_drafter_from_the_hub() {
     let run = "run -m model.gguf -p hi -n 1";
     assert!(sandbox.succeed(&format!("{run} --spec-type ngram-mod")).stderr.contains("speculation: lookup"));
     sandbox.assert_refused(&format!("{run} --spec-type draft-simple"), &["needs a drafter", "-md"]);
-    sandbox.assert_refused(&format!("{run} --spec-type draft-mtp"), &["MTP", "not supported"]);
+    sandbox.assert_refused(&format!("{run} --spec-type draft-eagle3"), &["EAGLE", "not supported"]);
     sandbox.assert_refused(&format!("{run} --spec-draft-p-min 2"), &["p_min is 2"]);
 }

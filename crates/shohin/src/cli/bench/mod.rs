@@ -11,7 +11,6 @@ use clap::ValueEnum;
 use self::report::Row;
 use self::trial::Trial;
 use super::model_args::{ModelArgs, thread_count};
-use crate::loading;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -85,7 +84,7 @@ pub fn main(args: &Args) -> Result<()> {
         {
             rows.push(Row::new(
                 &source.path,
-                loading::packing(&loaded.file),
+                loaded.packing.clone(),
                 loaded.model.info(),
                 thread_count(threads),
                 *trial,

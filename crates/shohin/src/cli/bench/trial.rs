@@ -29,10 +29,10 @@ impl Trial {
         self.prompt + self.steps * self.rows
     }
 
-    /// The least it must read: the weights and the KV cache, once for a prompt and once for each step.
+    /// The least it must read: the weights, the KV cache and any state, once for a prompt and once for each step.
     pub fn bytes(self, info: &ModelInfo) -> f64 {
         let kv_bytes = (self.depth + self.steps / 2) * info.config.attention.kv_bytes_per_token();
-        (info.streamed_bytes + kv_bytes) as f64 * self.steps.max(1) as f64
+        (info.streamed_bytes + kv_bytes + info.config.state_bytes()) as f64 * self.steps.max(1) as f64
     }
 
     /// Those in the weight matrices. A prompt needs the output head for its last token only.
@@ -45,7 +45,7 @@ impl Trial {
     fn run(self, model: &mut dyn Model, sequence: &mut Sequence, tokens: &[Token]) -> Result<()> {
         model.extend(sequence, &tokens[..self.prompt])?;
         for tokens in tokens.windows(self.rows).take(self.steps) {
-            model.run(&mut [Span { sequence, tokens, logits: self.rows }])?;
+            model.run(&mut [Span { sequence, tokens, logits: self.rows, tentative: self.rows > 1 }])?;
             model.accept(sequence, 1);
         }
         Ok(())
@@ -71,19 +71,20 @@ pub fn time_all(model: &mut dyn Model, trials: &[Trial], repetitions: u32) -> Re
     );
     let tokens: Vec<_> = (1..=longest).map(|index| (index * 7919 % config.vocabulary) as Token).collect();
 
-    let (mut sequence, mut all) = (Sequence::default(), Vec::new());
+    let mut all = Vec::new();
     for trials in trials.chunk_by(|a, b| a.depth == b.depth) {
-        let depth = trials[0].depth;
-        sequence.truncate(0);
-        // One token more, as a warm-up.
-        model.extend(&mut sequence, &tokens[..=depth])?;
+        let mut context = Sequence::default();
+        model.extend(&mut context, &tokens[..trials[0].depth])?;
+        // A warm-up.
+        model.extend(&mut context.fork(context.len()), &tokens[..1])?;
         let mut timings: Vec<Timings> = trials.iter().map(|_| Timings::default()).collect();
         for _ in 0..repetitions {
             for (trial, timings) in trials.iter().zip(&mut timings) {
                 let limits = model.measure_limits();
                 timings.bytes_per_second.0.push(limits.bytes_per_second);
                 timings.multiply_adds_per_second.0.push(limits.multiply_adds_per_second);
-                sequence.truncate(depth);
+                let mut sequence = context.fork(context.len());
+                model.reserve(&mut sequence, 1)?;
                 let start = Instant::now();
                 trial.run(model, &mut sequence, &tokens)?;
                 timings.seconds.0.push(start.elapsed().as_secs_f64());

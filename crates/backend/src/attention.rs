@@ -1,0 +1,100 @@
+//! What attention works on.
+
+use std::ops::Range;
+
+use crate::Backend;
+
+/// The tokens in one page of the KV cache. Pages start at multiples of this position.
+pub const PAGE_TOKENS: usize = 128;
+
+/// The shape of a model's attention.
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionShape {
+    /// Layers that keep keys and values.
+    pub layers: usize,
+    /// Query heads: a multiple of `kv_heads`.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// The size of a head: a multiple of 16.
+    pub head_size: usize,
+}
+
+impl AttentionShape {
+    /// The size of one token's keys and values in all layers, as f16.
+    pub const fn kv_bytes_per_token(&self) -> usize {
+        self.layers * self.kv_heads * self.head_size * 2 * size_of::<u16>()
+    }
+
+    /// The size of a page.
+    pub const fn page_bytes(&self) -> usize {
+        PAGE_TOKENS * self.kv_bytes_per_token()
+    }
+}
+
+/// Which two elements of a head turn together under rotary position embedding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RotaryPairs {
+    /// `2i` and `2i + 1`.
+    Adjacent,
+    /// `i` and `i + pairs`, as in GPT-NeoX.
+    Halves,
+}
+
+/// The rows of a step that continue one sequence, and that sequence's pages.
+pub struct Segment<'a, B: Backend> {
+    /// Their place in the step's buffers.
+    pub rows: Range<usize>,
+    /// The position of the first in its sequence.
+    pub position: usize,
+    /// The pages before the one that holds `position`. Other sequences may be reading them too.
+    pub earlier_pages: Vec<&'a B::Page>,
+    /// The pages that the rows fall in.
+    pub open_pages: Vec<&'a mut B::Page>,
+}
+
+impl<B: Backend> Segment<'_, B> {
+    /// The page that holds `position`.
+    pub fn page_at(&self, position: usize) -> &B::Page {
+        let index = position / PAGE_TOKENS;
+        match index.checked_sub(self.earlier_pages.len()) {
+            None => self.earlier_pages[index],
+            Some(index) => self.open_pages[index],
+        }
+    }
+}
+
+/// One layer's new keys and values.
+pub struct Entries<'a, B: Backend> {
+    /// The model's shape.
+    pub shape: AttentionShape,
+    /// Which layer of each page to use.
+    pub layer: usize,
+    /// Rotated keys.
+    pub keys: &'a B::Buffer,
+    /// Values.
+    pub values: &'a B::Buffer,
+}
+
+/// One layer's attention for one step.
+pub struct Attention<'a, B: Backend> {
+    /// The model's shape.
+    pub shape: AttentionShape,
+    /// Which layer of each page to use.
+    pub layer: usize,
+    /// Rotated queries.
+    pub queries: &'a B::Buffer,
+    /// Each output is multiplied by the sigmoid of its gate.
+    pub gates: Option<&'a B::Buffer>,
+    /// Which keys a query sees.
+    pub sight: Sight,
+}
+
+/// Which keys a query sees. By default: its own, and all before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sight {
+    /// Keys this far behind or further are hidden.
+    pub window: Option<usize>,
+    /// Whether the later rows of its segment are seen too, as in a drafter that guesses a block at once.
+    pub ahead: bool,
+}

@@ -1,0 +1,63 @@
+//! The first half of Gated DeltaNet: from one head's raw channels to its queries, keys or values.
+
+use std::ops::Range;
+
+use super::math::{dot, silu};
+use crate::buffer::Buffer;
+use crate::simd::{Kernel, Simd};
+
+pub struct ShortConvolution<'a> {
+    pub mixed: &'a Buffer,
+    pub rows: Range<usize>,
+    /// The head's place in `mixed` and in `weights`.
+    pub channels: Range<usize>,
+    /// A row for each tap.
+    pub weights: &'a Buffer,
+    /// The head's inputs before `rows`, the oldest first.
+    pub history: &'a mut [f32],
+    pub advances: bool,
+    /// The length to scale each result to, and the epsilon for that.
+    pub length: Option<(f32, f32)>,
+    /// A head for each of `rows`.
+    pub out: &'a mut [f32],
+}
+
+impl Kernel for ShortConvolution<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Self { mixed, rows, channels, weights, history, advances, length, out } = self;
+        let (size, earlier) = (channels.len(), weights.rows() - 1);
+        for (index, out) in out.chunks_exact_mut(size).enumerate() {
+            out.fill(0.0);
+            for tap in 0..=earlier {
+                let inputs = match (index + tap).checked_sub(earlier) {
+                    Some(row) => &mixed.row(rows.start + row)[channels.clone()],
+                    None => &history[(index + tap) * size..][..size],
+                };
+                let terms = inputs.as_chunks().0.iter().zip(weights.row(tap)[channels.clone()].as_chunks().0);
+                for (sum, (input, weight)) in out.as_chunks_mut().0.iter_mut().zip(terms) {
+                    s.store(s.fma(s.load(input), s.load(weight), s.load(sum)), sum);
+                }
+            }
+            for values in out.as_chunks_mut().0 {
+                s.store(silu(s, s.load(values)), values);
+            }
+            if let Some((length, epsilon)) = length {
+                let scale = s.splat(length / (dot(s, out, out) + epsilon).sqrt());
+                for values in out.as_chunks_mut().0 {
+                    s.store(s.mul(s.load(values), scale), values);
+                }
+            }
+        }
+        if advances {
+            let new = rows.len().min(earlier);
+            history.copy_within(new * size.., 0);
+            for (kept, row) in history[(earlier - new) * size..].chunks_exact_mut(size).zip(rows.end - new..)
+            {
+                kept.copy_from_slice(&mixed.row(row)[channels.clone()]);
+            }
+        }
+    }
+}

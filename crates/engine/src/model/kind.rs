@@ -1,0 +1,108 @@
+//! What a file is: a model that we can run, a drafter for one, or something to refuse by name.
+
+use std::fmt;
+
+use shohin_formats::{Error, ModelFile, Result};
+
+const ARCHITECTURES: [&str; 3] = ["llama", "qwen3", "qwen35"];
+
+/// How a drafter guesses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DrafterKind {
+    /// An ordinary model, which knows nothing of its target.
+    Simple,
+    /// One more block, which takes the target's last hidden state on by a token at a time.
+    Mtp,
+    /// A few blocks that attend to the target's hidden states, and guess several tokens in one pass.
+    Dflash,
+    /// DFlash with convolutions, and a selector that ties each guess to the one before.
+    Dflash2,
+    /// DFlash with a bigram term for the same purpose, and a confidence of its own.
+    Dspark,
+}
+
+impl DrafterKind {
+    /// What `file` would be as a drafter for `target`.
+    pub fn of(file: &ModelFile, target: &ModelFile) -> Result<Self> {
+        let has = |name: &str| file.tensors.contains_key(name);
+        Ok(match file.metadata.require("general.architecture")? {
+            "dspark" => Self::Dspark,
+            "dflash" if has("markov_w1.weight") => Self::Dspark,
+            "dflash" if has("selector_hidden.weight") => Self::Dflash2,
+            "dflash" | "dflash-draft" => Self::Dflash,
+            "eagle3" => {
+                let fault =
+                    "EAGLE-3 drafters are not supported; use an MTP, DFlash or DSpark one, or a small model";
+                return Err(Error::Unsupported(fault.to_owned()));
+            }
+            other if !ARCHITECTURES.contains(&other) => return Err(unknown_architecture(other)),
+            // A whole model of another size drafts as itself, whatever else it carries.
+            _ if is_lone_mtp_block(file) || has_mtp_block(file) && size(file) == size(target) => Self::Mtp,
+            _ => Self::Simple,
+        })
+    }
+}
+
+impl fmt::Display for DrafterKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Simple => "small model",
+            Self::Mtp => "MTP head",
+            Self::Dflash => "DFlash drafter",
+            Self::Dflash2 => "DFlash 2 drafter",
+            Self::Dspark => "DSpark drafter",
+        })
+    }
+}
+
+/// Whether a file has an MTP block, with or without its model.
+pub fn has_mtp_block(file: &ModelFile) -> bool {
+    file.tensors.keys().any(|name| name.contains(".nextn."))
+}
+
+fn is_lone_mtp_block(file: &ModelFile) -> bool {
+    has_mtp_block(file) && !file.tensors.contains_key("blk.0.ffn_down.weight")
+}
+
+fn size(file: &ModelFile) -> Option<&[usize]> {
+    file.tensors.get("blk.0.ffn_down.weight").map(|tensor| &tensor.dims[..])
+}
+
+/// Whether this is a drafter that reads its target's hidden states, and so cannot run alone.
+pub fn is_attached_drafter(file: &ModelFile) -> bool {
+    let architecture = file.metadata.get("general.architecture");
+    matches!(architecture, Ok(Some("dflash" | "dflash-draft" | "dspark" | "eagle3")))
+        || is_lone_mtp_block(file)
+}
+
+/// Refuses, saying what they are, the files that lie beside models and those we would run wrongly.
+pub fn model_architecture(file: &ModelFile) -> Result<&str> {
+    let architecture: &str = file.metadata.require("general.architecture")?;
+    let companion = |what| {
+        Error::NotAModel(format!("this file is {what}, not a model; name the model's own file instead"))
+    };
+
+    if architecture == "clip" {
+        Err(companion("a vision projector (mmproj)"))
+    } else if is_attached_drafter(file) {
+        Err(companion("a drafter for speculative decoding (-md)"))
+    } else if file.metadata.get::<usize>("split.count")?.is_some_and(|parts| parts > 1) {
+        Err(Error::Unsupported(
+            "this is one part of a split GGUF; join the parts with `llama-gguf-split --merge`".to_owned(),
+        ))
+    } else if file.metadata.get::<usize>("llm.block_count")?.is_some() {
+        Err(Error::Unsupported(
+            "the file has OxiBonsai's `llm.*` keys, which leave out its rope scaling; use PrismML's GGUF of the model".to_owned(),
+        ))
+    } else if !ARCHITECTURES.contains(&architecture) {
+        Err(unknown_architecture(architecture))
+    } else {
+        Ok(architecture)
+    }
+}
+
+fn unknown_architecture(name: &str) -> Error {
+    Error::Unsupported(format!(
+        "the architecture {name:.60?} is not supported; use a qwen35, qwen3 or llama model"
+    ))
+}

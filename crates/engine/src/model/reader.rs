@@ -1,0 +1,155 @@
+//! Taking tensors from a file. Each list of tensors is written once, and walked twice: to check a file,
+//! and to load it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use shohin_backend::{Backend, Norm};
+use shohin_formats::{Error, ModelFile, Tensor};
+
+use super::rotation::Rotations;
+use crate::Result;
+
+/// Where tensors go.
+pub trait Store {
+    type Matrix;
+    type Buffer;
+
+    fn matrix(&mut self, tensor: &Tensor, is_rotated: bool) -> Result<Self::Matrix>;
+    /// Rows of `width` values.
+    fn buffer(&mut self, width: usize, read: impl FnOnce() -> Result<Vec<f32>>) -> Result<Self::Buffer>;
+    /// Something that stays on the host.
+    fn values<T>(&mut self, read: impl FnOnce() -> Result<Vec<T>>) -> Result<Vec<T>>;
+}
+
+/// Reads nothing.
+pub struct Nowhere;
+
+impl Store for Nowhere {
+    type Matrix = ();
+    type Buffer = ();
+
+    fn matrix(&mut self, _: &Tensor, _: bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn buffer(&mut self, _: usize, _: impl FnOnce() -> Result<Vec<f32>>) -> Result<()> {
+        Ok(())
+    }
+
+    fn values<T>(&mut self, _: impl FnOnce() -> Result<Vec<T>>) -> Result<Vec<T>> {
+        Ok(Vec::new())
+    }
+}
+
+/// Loads one file's tensors onto a device, and counts the matrices.
+pub struct Device<'a, B: Backend> {
+    pub backend: &'a mut B,
+    rotations: BTreeMap<usize, B::Rotation>,
+    pub matrix_bytes: usize,
+}
+
+impl<'a, B: Backend> Device<'a, B> {
+    pub fn new(backend: &'a mut B, rotations: &Rotations) -> Result<Self> {
+        let rotations = (rotations.signs.iter())
+            .map(|(&width, signs)| Ok((width, backend.new_rotation(rotations.block, signs)?)))
+            .collect::<Result<_>>()?;
+        Ok(Self { backend, rotations, matrix_bytes: 0 })
+    }
+}
+
+impl<B: Backend> Store for Device<'_, B> {
+    type Matrix = B::Matrix;
+    type Buffer = B::Buffer;
+
+    fn matrix(&mut self, tensor: &Tensor, is_rotated: bool) -> Result<B::Matrix> {
+        let matrix =
+            self.backend.load_matrix(tensor, is_rotated.then(|| &self.rotations[&tensor.columns()]))?;
+        self.matrix_bytes += B::matrix_bytes(&matrix);
+        Ok(matrix)
+    }
+
+    fn buffer(&mut self, width: usize, read: impl FnOnce() -> Result<Vec<f32>>) -> Result<B::Buffer> {
+        let values = read()?;
+        let mut buffer = self.backend.new_buffer(values.len() / width, width)?;
+        self.backend.write(&values, &mut buffer);
+        Ok(buffer)
+    }
+
+    fn values<T>(&mut self, read: impl FnOnce() -> Result<Vec<T>>) -> Result<Vec<T>> {
+        read()
+    }
+}
+
+/// Hands out a file's tensors, each checked against the shape it should have, and knows which are left.
+pub struct Reader<'a, S> {
+    pub file: &'a ModelFile,
+    pub rotations: &'a Rotations,
+    pub store: S,
+    unclaimed: BTreeSet<&'a str>,
+    epsilon: f32,
+}
+
+impl<'a, S: Store> Reader<'a, S> {
+    /// `epsilon` is for the norms.
+    pub fn new(file: &'a ModelFile, rotations: &'a Rotations, epsilon: f32, store: S) -> Self {
+        let unclaimed = file.tensors.keys().chain(file.integers.keys()).map(String::as_str).collect();
+        Self { file, rotations, store, unclaimed, epsilon }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.file.tensors.contains_key(name)
+    }
+
+    /// Writers differ on whether to keep a last dimension of 1.
+    pub fn claim(&mut self, name: &str, dims: &[usize]) -> Result<&'a Tensor> {
+        self.unclaimed.remove(name);
+        let fault = match self.file.tensors.get(name) {
+            Some(tensor) if tensor.dims == dims || Some(&tensor.dims[..]) == dims.strip_suffix(&[1]) => {
+                return Ok(tensor);
+            }
+            Some(tensor) => format!(
+                "tensor {name} has the shape {:?}, where the metadata calls for {dims:?}",
+                tensor.dims
+            ),
+            None => format!("tensor {name} is missing"),
+        };
+        Err(Error::Malformed(fault).into())
+    }
+
+    pub fn unclaimed(&self) -> impl Iterator<Item = &'a str> {
+        self.unclaimed.iter().copied()
+    }
+
+    /// Counts tensors as dealt with.
+    pub fn skip(&mut self, is_skipped: impl Fn(&str) -> bool) {
+        self.unclaimed.retain(|name| !is_skipped(name));
+    }
+
+    /// A matrix that has been claimed, or some rows of one.
+    pub fn load(&mut self, tensor: &Tensor) -> Result<S::Matrix> {
+        self.store.matrix(tensor, self.rotations.covers(&tensor.name))
+    }
+
+    pub fn matrix(&mut self, name: &str, columns: usize, rows: usize) -> Result<S::Matrix> {
+        let tensor = self.claim(name, &[columns, rows])?;
+        self.load(tensor)
+    }
+
+    pub fn vector(&mut self, name: &str, width: usize) -> Result<S::Buffer> {
+        let tensor = self.claim(name, &[width])?;
+        self.store.buffer(width, || Ok(tensor.read_values()?))
+    }
+
+    pub fn norm(&mut self, name: &str, width: usize) -> Result<Norm<S::Buffer>> {
+        Ok(Norm { weight: self.vector(name, width)?, epsilon: self.epsilon })
+    }
+
+    /// Refuses the file if anything is left. It is `what` in the message.
+    pub fn finish(&self, what: &str) -> Result<()> {
+        let Some(name) = self.unclaimed.first() else { return Ok(()) };
+        let fault = format!(
+            "tensor {name} has no place in {what}, and ignoring it would change the result; use a file without it"
+        );
+        Err(Error::Unsupported(fault).into())
+    }
+}

@@ -1,0 +1,205 @@
+//! What the attached drafters predict. A wrong convention would only lower their acceptance, so equal
+//! output shows nothing here, and their own logits are checked.
+
+use shohin_cpu::Cpu;
+use shohin_engine::{Ask, Blueprint, Model, Scores, Sequence, Span, Token};
+use shohin_formats::Value;
+use shohin_testkit::{Family, GgufFile, Random, TinyModel, bits};
+
+use crate::models::small;
+use crate::plain::{Plain, gap};
+use crate::plain_drafters::{self, Answer, Question};
+
+const VOCABULARY: usize = TinyModel::VOCABULARY;
+
+/// With no `drafter`, the model's own MTP block is attached.
+fn load(model: &GgufFile, drafter: Option<&GgufFile>) -> Box<dyn Model> {
+    let (model, drafter) = (model.open().unwrap(), drafter.map(|file| file.open().unwrap()));
+    let mut blueprint = Blueprint::new(&model).unwrap();
+    match &drafter {
+        Some(drafter) => _ = blueprint.attach(drafter).unwrap(),
+        None => assert!(blueprint.attach_own_head().unwrap()),
+    }
+    blueprint.load(Cpu::new(None, 2).unwrap(), 512, 50).unwrap()
+}
+
+/// Two sequences side by side, one from the start and one over the edge of a page. Each round guesses some
+/// right tokens and then wrong ones, not all of which the drafter is asked about, and accepts the right.
+fn check_rounds(tiny: &TinyModel, mut model: Box<dyn Model>, expected: impl Fn(&Question<'_>) -> Answer) {
+    let (plain, mut random) = (Plain::new(tiny, &tiny.gguf().open().unwrap()), Random::new(3));
+    let texts = [40, 150].map(|len| random.tokens(len, VOCABULARY));
+    let streams = texts.each_ref().map(|text| plain.streams(text));
+    let mut sequences = [Sequence::default(), Sequence::default()];
+    model.extend(&mut sequences[0], &texts[0][..1]).unwrap();
+    model.extend(&mut sequences[1], &texts[1][..122]).unwrap();
+
+    for (width, right) in [(4, [2, 0]), (3, [0, 3]), (1, [1, 0]), (4, [4, 1]), (2, [1, 2])] {
+        let drafts = [0, 1].map(|i| {
+            [&texts[i][sequences[i].len()..][..=right[i]], &random.tokens(width - right[i], VOCABULARY)]
+                .concat()
+        });
+        for count in (1..=width).filter(|&count| (width, count) != (4, 2)) {
+            let mut asks: Vec<_> = sequences
+                .iter_mut()
+                .zip(&drafts)
+                .map(|(sequence, draft)| Ask { sequence, tokens: &draft[..count], width })
+                .collect();
+            for (i, scores) in model.draft(&mut asks, None).unwrap().into_iter().enumerate() {
+                let (len, Scores { logits, confidence }) = (sequences[i].len(), scores.unwrap());
+                let streams = streams[i].iter().map(|stream| &stream[..len]).collect();
+                let mut answer = expected(&Question {
+                    model: &plain,
+                    streams,
+                    text: &texts[i][..len],
+                    tokens: &drafts[i][..count],
+                    width,
+                });
+                let ties = answer.0.iter_mut().zip(&logits).filter(|(logit, _)| logit.is_nan());
+                assert!(ties.map(|(logit, &found)| *logit = found.into()).count() <= 3);
+                let gaps = [gap(&logits, &answer.0), gap(confidence.as_slice(), answer.1.as_slice())];
+                assert!(
+                    gaps[0] < 0.02 && gaps[1] < 0.005,
+                    "{}: {gaps:?} after {len} tokens and {count} more",
+                    tiny.architecture
+                );
+            }
+        }
+        let mut spans: Vec<_> = sequences
+            .iter_mut()
+            .zip(&drafts)
+            .map(|(sequence, tokens)| Span { sequence, tokens, logits: 1, tentative: true })
+            .collect();
+        model.run(&mut spans).unwrap();
+        sequences.iter_mut().zip(right).for_each(|(sequence, right)| model.accept(sequence, 1 + right));
+    }
+}
+
+fn targets() -> [TinyModel; 3] {
+    let small = TinyModel { mtp: true, ..small() };
+    [
+        TinyModel { rotation: Some(32), tied_head: false, ..small.clone().hybrid() },
+        TinyModel { rotation: Some(16), ..small.clone() },
+        TinyModel { architecture: "llama", layers: 3, ..small },
+    ]
+}
+
+#[test]
+fn mtp_follows_its_formulas_in_the_file_and_beside_it() {
+    for tiny in targets() {
+        let (file, own) = (tiny.gguf(), Plain::new(&tiny, &tiny.gguf().open().unwrap()));
+        for drafter in [None, Some(&tiny.mtp_block()), Some(&file)] {
+            check_rounds(&tiny, load(&file, drafter), |question| plain_drafters::mtp(&own, question));
+        }
+    }
+}
+
+#[test]
+fn the_dflash_family_follows_its_formulas_in_every_schema() {
+    for (tiny, family) in targets().iter().flat_map(|tiny| Family::ALL.map(|family| (tiny, family))) {
+        let own = Plain::new(&tiny.dflash_shape(), &tiny.dflash(family).open().unwrap());
+        for drafter in [tiny.dflash(family)]
+            .into_iter()
+            .chain((family != Family::Dflash2).then(|| tiny.old_dflash(family)))
+        {
+            check_rounds(tiny, load(&tiny.gguf(), Some(&drafter)), |question| {
+                plain_drafters::dflash(&own, family, question)
+            });
+        }
+    }
+}
+
+fn first_guess(model: &mut dyn Model, sequence: &mut Sequence, text: &[Token]) -> Vec<u32> {
+    let unread = &text[sequence.len()..];
+    model.extend(sequence, unread).unwrap();
+    bits(
+        &model
+            .draft(&mut [Ask { sequence, tokens: &[7], width: 3 }], None)
+            .unwrap()
+            .remove(0)
+            .unwrap()
+            .logits,
+    )
+}
+
+#[test]
+fn a_sequence_that_was_cut_drafts_as_a_cold_one_does() {
+    let (tiny, text) = (&targets()[1], Random::new(4).tokens(260, VOCABULARY));
+    for (drafter, lost) in [(None, 1), (Some(&tiny.dflash(Family::Dflash)), 0)] {
+        let (model, mut whole) = (&mut *load(&tiny.gguf(), drafter), Sequence::default());
+        model.extend(&mut whole, &text).unwrap();
+        for len in [1, 2, 17, 127, 128, 129, 259] {
+            let (mut fork, other) = (whole.fork(len), [&text[..len], &[1, 2]].concat());
+            assert_eq!(fork.len(), len - lost);
+            assert!(
+                first_guess(model, &mut fork, &other) == first_guess(model, &mut Sequence::default(), &other),
+                "cut at {len}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_pruned_head_gives_the_whole_one_s_logits_however_its_map_is_written() {
+    let tiny = TinyModel { mtp: true, rotation: Some(64), ..TinyModel::narrow().hybrid() };
+    let guess = |drafter: &GgufFile| {
+        first_guess(&mut *load(&tiny.gguf(), Some(drafter)), &mut Sequence::default(), &[3, 4, 5])
+    };
+    let kept_of =
+        |whole: &[u32], tokens: &[Token]| {
+            Vec::from_iter((0..VOCABULARY).map(|id| {
+                if tokens.contains(&(id as Token)) { whole[id] } else { f32::NEG_INFINITY.to_bits() }
+            }))
+        };
+    let pruned = |mut file: GgufFile, name: &str, tokens: &[Token]| {
+        file.tensors.push(tiny.pruned_head(name, tokens));
+        tiny.gguf()
+            .metadata
+            .iter()
+            .filter(|(key, _)| key.starts_with("prism"))
+            .for_each(|(key, value)| _ = file.metadata.insert(key, value.clone()));
+        file.metadata.insert("prism.hadamard.weight_names", vec![name]);
+        file
+    };
+    let (shuffled, sorted) =
+        (Vec::from_iter((0..70).map(|row| row * 50 % 267)), Vec::from_iter((0..70).map(|row| 3 * row + 1)));
+    let by_row = |change: fn(i64, i64) -> i64| {
+        Vec::from_iter(shuffled.iter().zip(0..).map(|(&id, row)| change(id.into(), row)))
+    };
+    let row_of = |tokens: &[Token], id: usize| {
+        tokens.iter().position(|&token| token as usize == id).map_or(-1, |row| row as i64)
+    };
+    let maps = [
+        (&shuffled, by_row(|id, _| id)),
+        (&shuffled, by_row(|id, row| id - row)),
+        (&shuffled, (0..VOCABULARY).map(|id| row_of(&shuffled, id)).collect()),
+        (&sorted, (0..VOCABULARY).map(|id| (row_of(&sorted, id) >= 0).into()).collect()),
+    ];
+    let (whole, head) = (guess(&tiny.mtp_block()), "blk.2.nextn.shared_head_head.weight");
+    // With a row that is not the model's, matching rows cannot stand in for reading the map.
+    let spoilt = |tokens: &[Token]| pruned(tiny.mtp_block(), head, &[&tokens[..69], &tokens[..1]].concat());
+    let expected = |tokens: &[Token]| {
+        let mut logits = kept_of(&whole, tokens);
+        logits[tokens[69] as usize] = whole[tokens[0] as usize];
+        logits
+    };
+    for (index, (tokens, map)) in maps.iter().enumerate() {
+        let mut file = spoilt(tokens);
+        file.add_integers("blk.2.nextn.any_name", [8, 4][index % 2], map);
+        assert!(guess(&file) == expected(tokens), "map {index}");
+    }
+    let mut file = spoilt(&shuffled);
+    assert!(guess(&file) == whole);
+    file.metadata.insert(
+        "qwen35.nextn.draft_vocab_ids",
+        Value::Array(maps[0].1.iter().copied().map(Value::Int).collect()),
+    );
+    assert!(guess(&file) == expected(&shuffled));
+
+    let mut file = pruned(tiny.mtp_block(), head, &shuffled);
+    file.add_integers("d2t", 8, &Vec::from_iter(0..70));
+    assert!(guess(&file) == kept_of(&whole, &shuffled), "a wrong map");
+
+    let mut file = pruned(tiny.dflash(Family::Dflash), "output.weight", &shuffled);
+    file.add_integers("d2t", 8, &maps[0].1);
+    assert!(guess(&file) == kept_of(&guess(&tiny.dflash(Family::Dflash)), &shuffled));
+}
