@@ -2,13 +2,13 @@
 
 import ctypes
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+Floats: TypeAlias = NDArray[np.float32]
 
 
 def copied(pointer: Any, *shape: int) -> Floats:

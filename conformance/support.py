@@ -138,7 +138,7 @@ def gap(model: Path, count: int = 64) -> float:
         ours = server.logprobs(peer["tokens"], 100)
     rows = zip(ours, peer["top"], strict=True)
     gaps = [abs(row[int(token)] - value) for row, top in rows for token, value in list(top.items())[:3]]
-    print(f"{model.name}: mean gap {np.mean(gaps):.5f}")
+    print(f"{model.name}: mean gap {np.mean(gaps):.2g}")
     return float(np.mean(gaps))
 
 
