@@ -45,6 +45,34 @@ def twin(packing: str) -> Path:
     return stand_in("twin", "135M", "--type", packing, "--copies", "6" if packing == "q1_0" else "4")
 
 
+def template(letter: str) -> Path:
+    """One of Bonsai's four chat templates."""
+    return next((SHARED / "reference/data").glob(f"chat-template-{letter}-*"))
+
+
+def talker() -> Path:
+    """SmolLM2-135M with Bonsai's tags as single tokens, in the places of some that it never uses."""
+    source = stand_in("plain", "135M", "--type", "q8_0")
+    path = source.with_name("talker.gguf")
+    if not path.exists():
+        reader, out = gguf.GGUFReader(source), gguf.GGUFWriter(path.with_suffix(".partial"), "llama")
+        tokens, kinds = (
+            reader.fields.pop(f"tokenizer.ggml.{key}").contents() for key in ["tokens", "token_type"]
+        )
+        tokens[3:9] = [
+            f"<{slash}{tag}>" for tag in ["think", "tool_call", "tool_response"] for slash in ["", "/"]
+        ]
+        kinds[3:9] = [gguf.TokenType.USER_DEFINED] * 6
+        copy_keys(reader.fields, out, "llama.", "tokenizer.")
+        out.add_token_list(tokens)
+        out.add_token_types(kinds)
+        for tensor in reader.tensors:
+            out.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+        save(out)
+        path.with_suffix(".partial").rename(path)
+    return path
+
+
 def copy_keys(fields: dict[str, Any], writer: Any, *prefixes: str) -> None:
     """From a gguf.GGUFReader's fields to a gguf.GGUFWriter."""
     for key, field in fields.items():
@@ -99,10 +127,22 @@ def llama_cpp_logprobs(model: Path, count: int) -> Any:
 @dataclass
 class Server:
     url: str
+    process: subprocess.Popen[str]
 
     def post(self, route: str, **body: Any) -> Any:
         with urllib.request.urlopen(self.url + route, json.dumps(body).encode()) as response:
             return json.load(response)
+
+    def chat(self, *turns: tuple[str, str], **body: Any) -> Any:
+        messages = [{"role": role, "content": content} for role, content in turns]
+        return self.post("/v1/chat/completions", **{"messages": messages, "max_tokens": 8} | body)
+
+    def count(self, text: str) -> int:
+        return len(self.post("/tokenize", content=text)["tokens"])
+
+    def resident_mebibytes(self) -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split("VmRSS:")[1].split()[0]) / 1024
 
     def logprobs(self, tokens: list[int], top: int) -> list[dict[int, float]]:
         """The likeliest tokens after each of `tokens`."""
@@ -126,7 +166,7 @@ def serve(*flags: str | Path, **variables: str) -> Iterator[Server]:
                 log += line
             # Nobody reads the rest of the log, and a full pipe would stall the server.
             process.stderr.close()
-            yield Server(line.split()[-1])
+            yield Server(line.split()[-1], process)
         finally:
             process.kill()
 

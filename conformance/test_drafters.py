@@ -114,8 +114,7 @@ def mtp_block():
     return block(4, "post_attention_norm", attention(256) | extras | {"nextn.eh_proj": [WIDTH, 2 * WIDTH]})
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def hybrid_shapes():
     delta_net = {
         "attn_qkv": [160, WIDTH],
         "attn_gate": [96, WIDTH],
@@ -130,7 +129,25 @@ def model(tmp_path_factory):
     shapes = TABLES | mtp_block()
     for index in range(4):
         shapes |= block(index, "post_attention_norm", attention(256) if index == 3 else delta_net)
-    return write(tmp_path_factory.mktemp("drafters") / "model.gguf", "qwen35", HYBRID_KEYS, shapes)
+    return shapes
+
+
+def dflash_shapes(per_block):
+    shapes = {
+        "fc.weight": [WIDTH, 2 * WIDTH],
+        "enc.output_norm.weight": [WIDTH],
+        "output_norm.weight": [WIDTH],
+    }
+    return (
+        shapes
+        | block(0, "ffn_norm", attention(128) | per_block)
+        | block(1, "ffn_norm", attention(128) | per_block)
+    )
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("drafters") / "model.gguf", "qwen35", HYBRID_KEYS, hybrid_shapes())
 
 
 def read_context(model):
@@ -172,18 +189,13 @@ def test_mtp_agrees_three_tokens_deep(model, beside, tmp_path):
 
 def run_block(model, path, keys, shapes, per_block, whole_side_output=False):
     """llama.cpp's context for a new drafter, after one block."""
-    shapes = shapes | {
-        "fc.weight": [WIDTH, 2 * WIDTH],
-        "enc.output_norm.weight": [WIDTH],
-        "output_norm.weight": [WIDTH],
-    }
-    for index in range(2):
-        shapes |= block(index, "ffn_norm", attention(128) | per_block)
     target = read_context(model)
     taps = [
         copied(llama.llama_get_embeddings_layer_inp(target.handle, tap), len(CONTEXT), WIDTH) for tap in TAPS
     ]
-    drafter = Context(write(path, "dflash", DFLASH_KEYS | keys, shapes), target=target)
+    drafter = Context(
+        write(path, "dflash", DFLASH_KEYS | keys, shapes | dflash_shapes(per_block)), target=target
+    )
     llama.llama_set_causal_attn(drafter.handle, False)
     llama.llama_set_embeddings_nextn(drafter.handle, True, not whole_side_output)
     drafter.feed(np.hstack(taps))

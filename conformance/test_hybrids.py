@@ -1,4 +1,4 @@
-"""Hybrid and rotated models: against llama.cpp, the published tensor tables and the published templates."""
+"""Hybrid and rotated models, against llama.cpp and the published tensor tables."""
 
 import os
 import subprocess
@@ -16,7 +16,6 @@ from support import (
     float_copy,
     gap,
     sampled_probabilities,
-    serve,
     stand_in,
 )
 
@@ -114,25 +113,3 @@ def test_the_real_tensor_tables_map_with_nothing_missing_or_left_over(table, tmp
 
     short = hollow_27b(tmp_path / "short.gguf", rows[:-1], rotated)
     assert short.returncode == 1 and rows[-1][0] in short.stderr
-
-
-@pytest.mark.parametrize("template", ["B-qwen3.6", "C-qwen3.5", "D-qwen3.8"])
-def test_chats_resume_at_the_last_header_and_after_the_system_turn(template, tmp_path):
-    source = (DATA / f"chat-template-{template}.jinja").read_text()
-    with serve("-m", float_copy(tiny_hybrid("tq2_0", 0), tmp_path / "chat.gguf", template=source)) as server:
-
-        def chat(*contents):
-            roles = ["system", "user", "assistant", "user"]
-            messages = [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
-            usage = server.post("/v1/chat/completions", messages=messages, max_tokens=8)["usage"]
-            return usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
-
-        def count(text):
-            return len(server.post("/tokenize", content=text)["tokens"])
-
-        first, _ = chat("Be brief.", "Hi")
-        header_end = first - count("<think>\n")
-        assert chat("Be brief.", "Hi", "Hello.", "Bye")[1] == header_end
-        assert chat("Be brief.", "Why?")[1] == header_end - count(
-            "user\nHi<|im_end|>\n<|im_start|>assistant\n"
-        )

@@ -19,7 +19,7 @@ use crate::matmul::{Multiplier, Outputs};
 use crate::matrix::Matrix;
 use crate::memory::Arena;
 use crate::pool::Pool;
-use crate::recurrence::{Recurrer, State};
+use crate::recurrence::{Scratch, State};
 use crate::simd::LANES;
 use crate::{limits, repack};
 
@@ -34,7 +34,7 @@ pub struct Cpu {
     pool: Pool,
     arena: Arena,
     multiplier: Multiplier,
-    recurrer: Recurrer,
+    scratch: Scratch,
     reported_unmerged_scales: bool,
 }
 
@@ -68,8 +68,8 @@ impl Cpu {
     }
 
     fn with_pool(isa: Isa, tier: Tier, pool: Pool) -> Result<Self> {
-        let (arena, multiplier, recurrer) = (Arena::default(), Multiplier::new()?, Recurrer::default());
-        Ok(Self { isa, tier, pool, arena, multiplier, recurrer, reported_unmerged_scales: false })
+        let (arena, multiplier, scratch) = (Arena::default(), Multiplier::new()?, Scratch::default());
+        Ok(Self { isa, tier, pool, arena, multiplier, scratch, reported_unmerged_scales: false })
     }
 
     /// The kernels in use.
@@ -264,8 +264,8 @@ impl Backend for Cpu {
         runs: &mut [Run<'_, Self>],
         readout: Option<Readout<'_, Self>>,
     ) {
-        self.recurrer.convolve(self.tier, &mut self.pool, recurrence, runs);
-        self.recurrer.advance(self.tier, &mut self.pool, recurrence, runs, readout);
+        self.scratch.convolve(self.tier, &mut self.pool, recurrence, runs);
+        self.scratch.advance(self.tier, &mut self.pool, recurrence, runs, readout);
     }
 
     fn convolve(&mut self, convolution: &Convolution<'_, Self>, input: &Buffer, out: &mut Buffer) {

@@ -41,12 +41,12 @@ fn history_range(recurrence: &Recurrence<'_, Cpu>, head: usize) -> Range<usize> 
 
 /// What passes between the two halves. It lies head by head, since a head goes through all its tokens.
 #[derive(Default)]
-pub struct Recurrer {
+pub struct Scratch {
     convolved: Vec<f32>,
     gates: Vec<Gates>,
 }
 
-impl Recurrer {
+impl Scratch {
     /// Convolves every head.
     pub fn convolve(
         &mut self,

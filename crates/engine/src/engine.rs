@@ -1,8 +1,11 @@
 //! A scheduler on a thread of its own.
 
+use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 
-use crate::{Error, Event, Intake, Language, ModelInfo, Request, Result, Sampling, Scheduler, Ticket, Token};
+use crate::{
+    Capacity, Error, Event, Intake, Language, ModelInfo, Request, Result, Sampling, Scheduler, Ticket, Token,
+};
 
 /// A running model. Dropping it waits for the requests whose tickets are still held.
 pub struct Engine {
@@ -11,6 +14,7 @@ pub struct Engine {
     worker: Worker,
     /// What [`request`](Self::request) starts from, with no prompt.
     defaults: Request,
+    speculates: bool,
 }
 
 /// Joins on drop.
@@ -26,9 +30,10 @@ impl Drop for Worker {
 impl Engine {
     /// Starts the thread. Requests default to `sampling`.
     pub fn start((scheduler, intake): (Scheduler, Intake), sampling: Sampling) -> Result<Self> {
+        let speculates = scheduler.speculates();
         let thread = thread::Builder::new().name("shohin-engine".to_owned()).spawn(move || scheduler.serve());
         let worker = Worker(Some(thread.map_err(|_| Error::Stopped)?));
-        Ok(Self { intake, worker, defaults: Request::new(Vec::new(), sampling) })
+        Ok(Self { intake, worker, defaults: Request::new(Vec::new(), sampling), speculates })
     }
 
     /// Whether it can still answer.
@@ -39,6 +44,21 @@ impl Engine {
     /// Facts about the model.
     pub fn info(&self) -> &ModelInfo {
         &self.intake.info
+    }
+
+    /// How much it takes on.
+    pub fn capacity(&self) -> Capacity {
+        self.intake.capacity
+    }
+
+    /// Whether it has any drafter.
+    pub fn speculates(&self) -> bool {
+        self.speculates
+    }
+
+    /// The steps that the model has taken.
+    pub fn steps(&self) -> u64 {
+        self.intake.steps.load(Ordering::Relaxed)
     }
 
     /// The model's tokenizer and chat template.

@@ -1,8 +1,12 @@
 //! Everything a model file says about text: its tokenizer, special tokens and chat template.
 
-use serde_json::{Map, Value as Json};
+use std::sync::{Arc, OnceLock};
+
 use shohin_formats::{Error as FileError, Metadata};
-use shohin_text::{ChatTemplate, Specials, TokenKind, Tokenizer, Vocabulary};
+use shohin_text::{
+    Chat, ChatFormat, ChatTemplate, Grammars, Guide, Prompt, Rules, Specials, TokenKind, Tokenizer,
+    Vocabulary,
+};
 
 use crate::{Error, Result, Token};
 
@@ -10,15 +14,24 @@ use crate::{Error, Result, Token};
 const END_SPELLINGS: [&str; 5] =
     ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
 
+/// Some converters make control tokens of these, which would hide them from whatever parses an answer.
+const SHOWN_SPELLINGS: [&str; 6] =
+    ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
+
 /// A model's tokenizer, special tokens and chat template.
 pub struct Language {
     /// Absent from files that are meant to be given token ids.
-    tokenizer: Option<Tokenizer>,
+    tokenizer: Option<Arc<Tokenizer>>,
+    vocabulary_size: usize,
     /// The token that opens every prompt, if the model wants one.
     opening: Option<Token>,
     ends: Vec<Token>,
     /// A broken template fails chats only.
-    template: shohin_text::Result<ChatTemplate>,
+    format: shohin_text::Result<ChatFormat>,
+    /// How templates spell the first and the last token.
+    edge_spellings: [String; 2],
+    /// Made when it is first needed, since that takes a while.
+    grammars: OnceLock<shohin_text::Result<Arc<Grammars>>>,
 }
 
 impl Language {
@@ -49,38 +62,84 @@ impl Language {
             ChatTemplate::CHATML
         });
         Ok(Self {
-            tokenizer: vocabulary.as_ref().map(Tokenizer::new).transpose()?,
+            tokenizer: vocabulary.as_ref().map(Tokenizer::new).transpose()?.map(Arc::new),
+            vocabulary_size,
             opening: bos.filter(|_| adds_bos),
-            ends: spelled_ends.map(|(_, id)| id).chain(eos).chain(special("eot")?).collect(),
-            template: ChatTemplate::new(template, spelling(bos), spelling(eos)),
+            ends: eos.into_iter().chain(special("eot")?).chain(spelled_ends.map(|(_, id)| id)).collect(),
+            format: ChatFormat::new(template, spelling(bos), spelling(eos)),
+            edge_spellings: [bos, eos].map(|token| spelling(token).to_owned()),
+            grammars: OnceLock::new(),
         })
+    }
+
+    /// Takes another chat template in place of the file's.
+    pub fn set_template(&mut self, source: &str) -> Result<()> {
+        self.format = Ok(ChatFormat::new(source, &self.edge_spellings[0], &self.edge_spellings[1])?);
+        Ok(())
+    }
+
+    /// Its tokenizer, if the file has one.
+    pub fn tokenizer(&self) -> Result<&Arc<Tokenizer>> {
+        let missing = || {
+            Error::InvalidRequest("the model file has no tokenizer; give the prompt as token ids".to_owned())
+        };
+        self.tokenizer.as_ref().ok_or_else(missing)
+    }
+
+    /// Its chat template, unless that is broken.
+    pub fn chat_format(&self) -> Result<&ChatFormat> {
+        Ok(self.format.as_ref().map_err(Clone::clone)?)
+    }
+
+    /// How the first and the last token are spelled; empty if there is none.
+    pub fn edge_spellings(&self) -> &[String; 2] {
+        &self.edge_spellings
     }
 
     /// The tokens of `text` alone.
     pub fn encode(&self, text: &str, specials: Specials) -> Result<Vec<Token>> {
-        let missing = || {
-            Error::InvalidRequest("the model file has no tokenizer; give the prompt as token ids".to_owned())
-        };
-        Ok(self.tokenizer.as_ref().ok_or_else(missing)?.encode(text, specials))
+        Ok(self.tokenizer()?.encode(text, specials))
     }
 
     /// The tokens of a whole prompt, opened as the model expects.
     pub fn encode_prompt(&self, text: &str, specials: Specials) -> Result<Vec<Token>> {
-        let mut tokens = self.encode(text, specials)?;
-        // A chat template may have written the opening token itself.
-        if let Some(opening) = self.opening.filter(|opening| tokens.first() != Some(opening)) {
-            tokens.insert(0, opening);
-        }
-        Ok(tokens)
+        self.encode(text, specials).map(|tokens| self.opened(tokens))
     }
 
     /// The prompt for the assistant's next turn.
-    pub fn encode_chat(&self, messages: Vec<Json>, variables: Map<String, Json>) -> Result<Vec<Token>> {
-        if messages.is_empty() {
-            return Err(Error::InvalidRequest("a chat needs at least one message".to_owned()));
+    pub fn render(&self, chat: Chat) -> Result<Prompt> {
+        Ok(self.chat_format()?.render(chat, self.tokenizer()?)?)
+    }
+
+    /// Its tokens. Only the control tokens that the template wrote are among them.
+    pub fn encode_rendered(&self, prompt: &Prompt) -> Result<Vec<Token>> {
+        Ok(self.opened(self.tokenizer()?.encode_masked(&prompt.masked)))
+    }
+
+    /// A chat template may have written the opening token itself.
+    fn opened(&self, mut tokens: Vec<Token>) -> Vec<Token> {
+        if let Some(opening) = self.opening.filter(|opening| tokens.first() != Some(opening)) {
+            tokens.insert(0, opening);
         }
-        let template = self.template.as_ref().map_err(Clone::clone)?;
-        self.encode_prompt(&template.render(messages, variables)?, Specials::Parse)
+        tokens
+    }
+
+    /// What holds an answer to `rules`, if they can be enforced.
+    pub fn guide(&self, rules: Rules) -> Result<Guide> {
+        Ok(Guide::new(self.grammars()?, rules)?)
+    }
+
+    /// Does now what the first [`guide`](Self::guide) would have to. If that fails, the guide will say so.
+    pub fn prepare_grammars(&self) {
+        let _ = self.grammars();
+    }
+
+    fn grammars(&self) -> Result<Arc<Grammars>> {
+        let tokenizer = self.tokenizer()?;
+        Ok(self
+            .grammars
+            .get_or_init(|| Grammars::new(tokenizer.clone(), self.vocabulary_size, &self.ends).map(Arc::new))
+            .clone()?)
     }
 
     /// The bytes that a token adds to the output.
@@ -127,14 +186,19 @@ pub(crate) fn read_vocabulary(metadata: &Metadata) -> Result<Option<Vocabulary<'
             FileError::Malformed(format!("{} tokens have {} types", spellings.len(), types.len())).into()
         );
     }
-    let kind = |gguf_type| match gguf_type {
+    let kind = |spelling, gguf_type| match gguf_type {
+        3 if SHOWN_SPELLINGS.contains(&spelling) => TokenKind::Added,
         2 | 3 => TokenKind::Control,
         4 => TokenKind::Added,
         5 => TokenKind::Unused,
         _ => TokenKind::Normal,
     };
     Ok(Some(Vocabulary {
-        tokens: spellings.into_iter().zip(types.into_iter().map(kind)).collect(),
+        tokens: spellings
+            .into_iter()
+            .zip(types)
+            .map(|(spelling, gguf_type)| (spelling, kind(spelling, gguf_type)))
+            .collect(),
         merges: metadata.get("tokenizer.ggml.merges")?.unwrap_or_default(),
         split: metadata.require("tokenizer.ggml.pre")?,
     }))

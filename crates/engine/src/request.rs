@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use shohin_text::Guide;
+
 use crate::{DraftLimits, Error, LogProbabilities, Sampling, Token};
 
 /// A prompt to continue.
@@ -20,6 +22,12 @@ pub struct Request {
     pub ignore_end: bool,
     /// With each token, report its log-probability and those of this many of the likeliest.
     pub log_probabilities: Option<usize>,
+    /// Whether to report those for the prompt's tokens too. The whole prompt is then read.
+    pub scores_prompt: bool,
+    /// Which of several answers to one prompt and seed this is.
+    pub choice: usize,
+    /// What the answer is held to.
+    pub guide: Option<Guide>,
     /// Whether what other requests have read may be reused. The result is the same either way.
     pub reuse_prefix: bool,
     /// Bounds on speculation, which changes the result no more than that does.
@@ -36,15 +44,22 @@ impl Request {
             stop: Vec::new(),
             ignore_end: false,
             log_probabilities: None,
+            scores_prompt: false,
+            choice: 0,
+            guide: None,
             reuse_prefix: true,
             drafts: DraftLimits::default(),
         }
     }
 }
 
-/// A request's events are any number of tokens, and then one of the other two.
+/// A request's last event is one of the last two.
 #[derive(Debug)]
 pub enum Event {
+    /// The figures so far. It comes when the request starts, and after each of its steps but the last.
+    Progress(Summary),
+    /// The [scores](Request::scores_prompt) of the prompt's next token, from the second on.
+    PromptScores(LogProbabilities),
     /// A token was generated.
     Token(GeneratedToken),
     /// The answer is complete.
@@ -60,6 +75,8 @@ pub struct GeneratedToken {
     pub id: Token,
     /// The text that became certain with it. Joined, these are the answer.
     pub text: String,
+    /// Whether it was guessed ahead, and so needed no step of its own.
+    pub drafted: bool,
     /// If they were asked for.
     pub log_probabilities: Option<LogProbabilities>,
 }
@@ -92,6 +109,8 @@ pub struct Summary {
     pub seed: u64,
     /// The prompt's tokens that did not have to be read again.
     pub reused_tokens: usize,
+    /// Where the prompt parted from the known one that was most like it, if neither ended there.
+    pub diverged_at: Option<usize>,
     /// The prompt's tokens that were read.
     pub read_tokens: usize,
     /// The time from starting on the prompt to having the first token.

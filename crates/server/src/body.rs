@@ -1,156 +1,88 @@
-//! Request bodies, and the fields that every generating route shares.
+//! Reading a request's body.
 
-use axum::body::Bytes;
-use axum::extract::FromRequest;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use std::sync::Arc;
+
+use axum::extract::{FromRequest, Request};
+use axum::http::{StatusCode, header};
+use futures_util::StreamExt;
 use serde_json::Value;
-use shohin_engine::{Engine, Overrides, Request, Token};
+use tokio::time::timeout;
 
 use crate::error::{ApiError, Result};
+use crate::field::Field;
+use crate::state::{App, off_thread};
 
-const MAX_TOP_TOKENS: usize = 1000;
-const MAX_STOP_STRINGS: usize = 256;
+/// Room for the longest context, spelled in JSON escapes.
+const MAX_BYTES: usize = 32 << 20;
+/// Most clients see no answer until they have sent all, so a body is read this far only to be refused.
+const DISCARDED_BYTES: usize = 8 * MAX_BYTES;
 
-/// A JSON object, whatever the content type says. Unknown fields are ignored, and null means absent.
-pub struct Body(Value);
+/// Not yet parsed, since that too is work to keep off the server's thread.
+pub struct Body(Vec<u8>);
 
-impl<S: Send + Sync> FromRequest<S> for Body {
+impl FromRequest<Arc<App>> for Body {
     type Rejection = ApiError;
 
-    async fn from_request(request: axum::extract::Request, state: &S) -> Result<Self> {
-        let bytes = Bytes::from_request(request, state)
-            .await
-            .map_err(|fault| ApiError::new(fault.status(), fault.body_text()))?;
-        match serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)) {
-            Ok(Value::Object(mut fields)) => {
-                fields.retain(|_, value| !value.is_null());
-                Ok(Self(fields.into()))
-            }
-            Ok(_) => Err(ApiError::invalid("the body must be a JSON object")),
-            Err(error) => Err(ApiError::invalid(format!("the body is not valid JSON: {error}"))),
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let too_large = || {
+            ApiError::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("the body is over the limit of {} MiB", MAX_BYTES >> 20),
+            )
+        };
+        let declared = request
+            .headers()
+            .get(header::CONTENT_LENGTH)
+            .and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
+        if declared
+            > Some(if request.headers().contains_key(header::EXPECT) { MAX_BYTES } else { DISCARDED_BYTES })
+        {
+            return Err(too_large());
         }
+        let (mut chunks, mut bytes, mut total) = (request.into_body().into_data_stream(), Vec::new(), 0);
+        let mut patience = app.settings.timeout;
+        while total <= DISCARDED_BYTES {
+            if declared.unwrap_or(total) > MAX_BYTES {
+                patience = patience.min(std::time::Duration::from_secs(1));
+            }
+            match timeout(patience, chunks.next()).await {
+                Ok(None) => break,
+                Ok(Some(Ok(chunk))) => {
+                    total += chunk.len();
+                    bytes.extend_from_slice(if total <= MAX_BYTES { &chunk } else { &[] });
+                }
+                _ if declared.unwrap_or(total) > MAX_BYTES => return Err(too_large()),
+                Ok(Some(Err(error))) => {
+                    return Err(ApiError::invalid(format!("the body broke off: {error}")));
+                }
+                Err(_) => {
+                    return Err(ApiError::new(
+                        StatusCode::REQUEST_TIMEOUT,
+                        "the body stalled; see --timeout",
+                    ));
+                }
+            }
+        }
+        if total > MAX_BYTES { Err(too_large()) } else { Ok(Self(bytes)) }
     }
-}
-
-#[derive(Deserialize)]
-struct Common {
-    max_completion_tokens: Option<i64>,
-    max_tokens: Option<i64>,
-    n_predict: Option<i64>,
-    stop: Option<Stop>,
-    logit_bias: Option<Value>,
-    ignore_eos: Option<bool>,
-    cache_prompt: Option<bool>,
-    #[serde(default)]
-    speculative: Speculative,
-    // llama-server's spelling has the dot in the key.
-    #[serde(rename = "speculative.n_max")]
-    n_max: Option<usize>,
-    #[serde(rename = "speculative.n_min")]
-    n_min: Option<usize>,
-    #[serde(rename = "speculative.p_min")]
-    p_min: Option<f32>,
-}
-
-#[derive(Default, Deserialize)]
-struct Speculative {
-    n_max: Option<usize>,
-    n_min: Option<usize>,
-    p_min: Option<f32>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Stop {
-    One(String),
-    Many(Vec<String>),
 }
 
 impl Body {
-    /// Reads some of the fields. An error names the one at fault.
-    pub fn fields<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_path_to_error::deserialize(&self.0).map_err(ApiError::invalid)
-    }
-
-    /// A request for `prompt`, with the server's defaults under this body's settings.
-    pub fn request(&self, engine: &Engine, prompt: Vec<Token>, top_tokens: Option<usize>) -> Result<Request> {
-        self.refuse_unsupported()?;
-        let mut request = engine.request(prompt);
-        self.fields::<Overrides>()?.apply(&mut request.sampling);
-        let common: Common = self.fields()?;
-        if let Some(limit) = common.max_completion_tokens.or(common.max_tokens).or(common.n_predict) {
-            request.max_tokens = limit.try_into().ok().or(request.max_tokens);
-        }
-        match common.stop {
-            Some(Stop::One(stop)) => request.stop = vec![stop],
-            Some(Stop::Many(stops)) => request.stop = stops,
-            None => {}
-        }
-        if let Some(biases) = &common.logit_bias {
-            request.sampling.logit_bias = logit_bias(biases).ok_or_else(|| {
-                ApiError::invalid(
-                    r#"logit_bias: expected {"ID": BIAS} or [[ID, BIAS]], with false for a ban"#,
-                )
-            })?;
-        }
-        request.ignore_end = common.ignore_eos.unwrap_or(request.ignore_end);
-        request.reuse_prefix = common.cache_prompt.unwrap_or(request.reuse_prefix);
-        let (nested, drafts) = (common.speculative, &mut request.drafts);
-        drafts.max_tokens = common.n_max.or(nested.n_max).unwrap_or(drafts.max_tokens);
-        drafts.min_tokens = common.n_min.or(nested.n_min).unwrap_or(drafts.min_tokens);
-        drafts.min_confidence = common.p_min.or(nested.p_min).unwrap_or(drafts.min_confidence);
-        request.log_probabilities = top_tokens;
-        if top_tokens > Some(MAX_TOP_TOKENS) {
-            return Err(ApiError::invalid(format!(
-                "at most {MAX_TOP_TOKENS} probabilities can be given for a token"
-            )));
-        }
-        if request.stop.len() > MAX_STOP_STRINGS {
-            return Err(ApiError::invalid(format!("stop: at most {MAX_STOP_STRINGS} strings can be given")));
-        }
-        Ok(request)
-    }
-
-    /// Ignoring these would give an answer that looks right and is not what was asked for.
-    fn refuse_unsupported(&self) -> Result<()> {
-        let body = &self.0;
-        let differs = |field, neutral| body.get(field).is_some_and(|value| value.as_f64() != Some(neutral));
-        let asked = [
-            (
-                "tools",
-                body["tools"].as_array().is_some_and(|tools| !tools.is_empty())
-                    && body["tool_choice"] != "none",
-            ),
-            ("functions", body["functions"].as_array().is_some_and(|functions| !functions.is_empty())),
-            ("n", differs("n", 1.0)),
-            ("n_cmpl", differs("n_cmpl", 1.0)),
-            ("mirostat", differs("mirostat", 0.0)),
-            ("typical_p", differs("typical_p", 1.0)),
-            ("post_sampling_probs", body["post_sampling_probs"] == true),
-            ("response_format", body["response_format"].get("type").is_some_and(|kind| kind != "text")),
-            ("json_schema", body.get("json_schema").is_some()),
-            ("grammar", body.get("grammar").is_some_and(|grammar| grammar != "")),
-        ];
-        match asked.into_iter().find(|&(_, asked)| asked) {
-            Some((field, _)) => {
-                Err(ApiError::invalid(format!("{field}: this is not supported; leave the field out")))
+    /// Hands it to `work` as a JSON object, whatever the content type said.
+    pub async fn read<T: Send + 'static>(
+        self,
+        work: impl FnOnce(&Field<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        off_thread(move || {
+            match serde_json::from_slice(self.0.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&self.0)) {
+                Ok(body @ Value::Object(_)) => work(&Field::root(&body)),
+                Ok(_) => Err(ApiError::invalid("the body must be a JSON object")),
+                Err(error) if error.to_string().contains("recursion limit") => Err(ApiError::invalid(
+                    format!("the body's nesting is over the limit of 127, at column {}", error.column()),
+                )),
+                Err(error) => Err(ApiError::invalid(format!("the body is not valid JSON: {error}"))),
             }
-            None => Ok(()),
-        }
-    }
-}
-
-/// OpenAI's form, or llama-server's.
-fn logit_bias(biases: &Value) -> Option<Vec<(Token, f32)>> {
-    let bias = |bias: &Value| {
-        if bias == false { Some(f32::NEG_INFINITY) } else { bias.as_f64().map(|bias| bias as f32) }
-    };
-    match biases {
-        Value::Object(map) => map.iter().map(|(id, value)| Some((id.parse().ok()?, bias(value)?))).collect(),
-        Value::Array(pairs) => {
-            pairs.iter().map(|pair| Some((pair[0].as_u64()?.try_into().ok()?, bias(&pair[1])?))).collect()
-        }
-        _ => None,
+        })
+        .await
     }
 }

@@ -1,97 +1,118 @@
-//! The HTTP server. Each protocol is a thin translation to one [`Request`](shohin_engine::Request) and
-//! back from one stream of events.
+//! The HTTP server. Each protocol in `api` is a thin translation to the engine's requests, and back from
+//! one stream of updates.
 
-mod answer;
+mod api;
+mod blocks;
 mod body;
-mod chat;
-mod completion;
+mod connections;
+mod conversation;
 mod error;
-mod report;
-mod tokenize;
+mod field;
+mod generation;
+mod guard;
+mod monitor;
+mod options;
+mod page;
+mod respond;
+mod state;
 
 use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, State};
-use axum::http::{Method, StatusCode, Uri};
-use axum::routing::{get, post};
-use axum::serve::ListenerExt;
-use axum::{Json, Router};
-use serde_json::{Value, json};
-use shohin_engine::{Engine, Error};
+use serde_json::{Map, Value};
+use shohin_engine::Engine;
+use shohin_text::Effort;
+use tokio::sync::oneshot;
 
-use self::error::{ApiError, Result};
+pub use self::connections::signalled;
+use self::state::App;
 
-/// Room for the longest context, spelled in JSON escapes.
-const MAX_BODY_BYTES: usize = 32 << 20;
+/// Enough for a long prompt not to hold up short ones, and few enough to leave the cores to the model.
+const PREPARING_THREADS: usize = 4;
 
-struct Served {
-    engine: Engine,
-    name: String,
-    started: u64,
+/// How to serve.
+#[derive(Default)]
+pub struct Settings {
+    /// A request must bring one of these, unless there are none.
+    pub api_keys: Vec<String>,
+    /// Foreign pages that may call the server; `*` is all.
+    pub origins: Vec<String>,
+    /// Names, besides its own, that a server on a loopback address answers to; `*` is all.
+    pub hosts: Vec<String>,
+    /// How long a client may stall, sending or reading.
+    pub timeout: Duration,
+    /// The longest that a stream stays silent.
+    pub ping_interval: Duration,
+    /// Whether to leave out the chat page.
+    pub hides_page: bool,
+    /// Whether to leave out `/slots`.
+    pub hides_slots: bool,
+    /// For requests that are silent on these.
+    pub chat: ChatDefaults,
 }
 
-type App = Arc<Served>;
+/// The server's choices for chats.
+#[derive(Default)]
+pub struct ChatDefaults {
+    /// For the template.
+    pub variables: Map<String, Value>,
+    /// Whether to reason. With `None`, the template decides.
+    pub thinking: Option<bool>,
+    /// How hard.
+    pub effort: Option<Effort>,
+    /// For how many tokens at most.
+    pub budget: Option<usize>,
+    /// Whether reasoning stays in the content, tags and all.
+    pub leaves_reasoning: bool,
+}
 
-/// Serves `engine`, as the model `name`, until the process ends.
-pub fn serve(listener: TcpListener, engine: Engine, name: String) -> io::Result<()> {
-    let routes = Router::new()
-        .route("/health", get(health))
-        .route("/v1/health", get(health))
-        .route("/v1/models", get(models))
-        .route("/v1/chat/completions", post(chat::handle))
-        .route("/completion", post(completion::handle))
-        .route("/tokenize", post(tokenize::handle))
-        .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
-        .method_not_allowed_fallback(async |method, uri| {
-            no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
-        })
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(Arc::new(Served { engine, name, started: unix_time() }));
-    listener.set_nonblocking(true)?;
+/// What is served.
+pub struct Model {
+    /// It must be running.
+    pub engine: Engine,
+    /// Its name in answers.
+    pub name: String,
+    /// Where it came from.
+    pub path: String,
+}
+
+/// Answers on `listener` from now until `stop`, with 503 until `load` has given the model.
+pub fn serve<E: From<io::Error> + Send + 'static>(
+    listener: TcpListener,
+    settings: Settings,
+    load: impl FnOnce() -> Result<Model, E> + Send + 'static,
+    stop: impl Future<Output = ()>,
+) -> Result<(), E> {
+    let address = listener.local_addr()?;
+    if !address.ip().is_loopback() && settings.api_keys.is_empty() {
+        log::warn!(
+            "anyone who can reach {address} can use the model and see what is cached; set --api-key, or bind to 127.0.0.1"
+        );
+    }
+    let (app, (report_failure, failure)) = (Arc::new(App::new(settings, address)), oneshot::channel());
+    let loader = app.clone();
+    log::info!("loading, and answering 503 meanwhile at http://{address}");
+    std::thread::Builder::new().name("shohin-loader".to_owned()).spawn(move || match load() {
+        Ok(model) => loader.open(model),
+        Err(error) => _ = report_failure.send(error),
+    })?;
+
     // One thread is plenty, and leaves the cores to the model.
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        // Without this a token can wait for the one before it to be acknowledged.
-        let listener =
-            tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| _ = socket.set_nodelay(true));
-        axum::serve(listener, routes).await
-    })
-}
-
-async fn health(State(app): State<App>) -> Result<Json<Value>> {
-    if app.engine.is_running() { Ok(Json(json!({"status": "ok"}))) } else { Err(Error::Stopped.into()) }
-}
-
-async fn models(State(app): State<App>) -> Json<Value> {
-    let info = app.engine.info();
-    let meta = json!({
-        "n_ctx": info.context,
-        "n_ctx_train": info.config.trained_context,
-        "n_vocab": info.config.vocabulary,
-        "n_embd": info.config.width,
-        "n_params": info.parameters,
-        "size": info.weight_bytes,
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .max_blocking_threads(PREPARING_THREADS)
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(async {
+        tokio::select! {
+            biased;
+            served = connections::serve(listener, app.clone(), stop) => Ok(served?),
+            Ok(error) = failure => Err(error),
+        }
     });
-    Json(json!({
-        "object": "list",
-        "data": [{"id": app.name, "object": "model", "created": app.started, "owned_by": "shohin", "meta": meta}],
-        "models": [{"name": app.name, "model": app.name}],
-    }))
-}
-
-fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> ApiError {
-    let routes = "GET /health, /v1/models and POST /v1/chat/completions, /completion, /tokenize";
-    ApiError::new(status, format!("there is no route {method} {}; the routes are {routes}", uri.path()))
-}
-
-/// For work such as tokenizing a long prompt, which would hold up every stream.
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let outcome = tokio::task::spawn_blocking(work).await;
-    outcome.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
-}
-
-fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+    // Neither a long prompt that is being tokenised nor the model's step is worth waiting for.
+    runtime.shutdown_background();
+    std::thread::spawn(move || drop(app));
+    outcome
 }

@@ -107,7 +107,8 @@ fn build(
     options: &Options,
     step_tokens: usize,
 ) -> shohin_engine::Result<Loaded> {
-    let language = Language::read(&file.metadata, blueprint.config.vocabulary)?;
+    let mut language = Language::read(&file.metadata, blueprint.config.vocabulary)?;
+    options.chat_template.iter().try_for_each(|source| language.set_template(source))?;
     let cpu = Cpu::new(options.isa, options.threads.unwrap_or_else(shohin_cpu::default_threads))?;
     if options.isa.is_none() && cpu.isa() == Isa::Portable {
         log::warn!("there are no fast kernels for this processor, so the much slower portable ones will run");

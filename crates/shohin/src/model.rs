@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use shohin_engine::{DraftLimits, Engine, Request, Sampling, Token};
-use shohin_text::Specials;
+use shohin_text::{Chat, Specials};
 
 use crate::{Error, Options, Reply, Result, starting};
 
@@ -72,10 +72,12 @@ impl Model {
     }
 
     /// Answers a chat, through the model's chat template. Give the whole chat each time: what earlier
-    /// requests had in common with it is not read again.
+    /// requests had in common with it is not read again. A control token that is spelled in a message
+    /// stays text, and a last message of the assistant's is continued.
     pub fn chat(&self, messages: &[Message], settings: &Settings) -> Result<Reply<'_>> {
-        let messages = messages.iter().map(Message::to_json).collect();
-        self.answer(self.engine.language().encode_chat(messages, Map::new()), settings)
+        let chat = Chat { messages: messages.iter().map(Message::to_json).collect(), ..Chat::default() };
+        let language = self.engine.language();
+        self.answer(language.render(chat).and_then(|prompt| language.encode_rendered(&prompt)), settings)
     }
 
     /// Continues a text, with no template. Control tokens may be spelled out in it.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use shohin_cpu::Isa;
 
-/// How to load and run a model. Only `weight_type` has any effect on its output.
+/// How to load and run a model. Only `weight_type` and `chat_template` have any effect on its output.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -19,6 +19,8 @@ pub struct Options {
     pub step_tokens: Option<usize>,
     /// What to turn safetensors matrices into; by default `Q8_0`. A GGUF file is used as it is.
     pub weight_type: Option<WeightType>,
+    /// A Jinja chat template, in place of the file's.
+    pub chat_template: Option<String>,
     /// What guesses ahead: an MTP head, a DFlash or DSpark drafter, or a smaller model with the same tokens.
     /// The file says which.
     pub drafter: Option<PathBuf>,
@@ -45,6 +47,7 @@ impl Default for Options {
             isa: None,
             step_tokens: None,
             weight_type: None,
+            chat_template: None,
             drafter: None,
             own_drafter: true,
             lookup: true,

@@ -50,9 +50,13 @@ pub fn start_if(
             check_drafter_vocabulary(&file.metadata, &drafter.metadata).map_err(in_drafter)?;
             Some(kind)
         }
-        None => {
-            (options.own_drafter && blueprint.attach_own_head().map_err(explain)?).then_some(DrafterKind::Mtp)
+        None if options.own_drafter => {
+            let has_head = blueprint
+                .attach_own_head()
+                .inspect_err(|error| log::warn!("the model's MTP head is not used: {error}"));
+            has_head.unwrap_or(false).then_some(DrafterKind::Mtp)
         }
+        None => None,
     };
     approve(kind)?;
 

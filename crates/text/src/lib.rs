@@ -1,12 +1,19 @@
-//! Text on its way into and out of a model: tokenizers, chat templates, and streamed output.
+//! Text on its way into and out of a model: tokenizers, chat templates, streamed output with its reasoning
+//! and tool calls, and grammars.
 
+mod answer;
+mod chat;
+mod guide;
 mod stream;
-mod template;
 mod tokenizer;
+mod tools;
 
+pub use answer::{AnswerParser, Part, Start};
+pub use chat::{Chat, ChatFormat, ChatTemplate, Effort, Prompt};
+pub use guide::{Allowed, Calls, Format, Grammars, Guide, Rules};
 pub use stream::TextStream;
-pub use template::ChatTemplate;
-pub use tokenizer::{Specials, TokenKind, Tokenizer, Vocabulary, byte_char};
+pub use tokenizer::{Specials, TokenKind, Tokenizer, Vocabulary, byte_char, unmask};
+pub use tools::{Call, CallSyntax, Tool};
 
 /// An index into a vocabulary.
 pub type Token = u32;
@@ -26,4 +33,7 @@ pub enum Error {
     /// The template is not valid Jinja, or it refused the messages.
     #[error("the chat template failed: {0}")]
     Template(String),
+    /// A grammar or a schema cannot be enforced.
+    #[error("{0}")]
+    Grammar(String),
 }

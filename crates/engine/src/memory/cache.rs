@@ -32,12 +32,12 @@ pub fn common_len(a: &[Token], b: &[Token]) -> usize {
 /// Why a hybrid's state was kept at some place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
-    /// Chats resume there, or some prompts were seen to part there.
+    /// Chats resume there, a request stopped there, or some prompts were seen to part there.
     Junction,
     /// It only bounds what must be read again.
     Grid,
-    /// A request stopped there.
-    End,
+    /// It was one of those, but its chat has since been seen to go on otherwise.
+    Abandoned,
 }
 
 struct Entry {
@@ -55,7 +55,8 @@ impl Entry {
         match (self.kv.target.is_recurrent(), self.reason) {
             (false, _) => self.kv.target.unshared_len() as f64,
             (true, Reason::Grid) => (self.tokens.len() - self.base) as f64 * GRID_WEIGHT,
-            (true, _) => (self.tokens.len() - self.base) as f64,
+            (true, Reason::Abandoned) => 0.0,
+            (true, Reason::Junction) => (self.tokens.len() - self.base) as f64,
         }
     }
 }
@@ -105,7 +106,18 @@ impl PrefixCache {
     pub fn note_hit(&mut self, tokens: &[Token]) {
         self.entries.retain(|entry| entry.kv.target.is_recurrent() || !tokens.starts_with(&entry.tokens));
         if let Some(entry) = self.entries.iter_mut().find(|entry| entry.tokens == tokens) {
-            entry.stored_at = self.stored;
+            (entry.stored_at, entry.reason) = (self.stored, Reason::Junction);
+        }
+    }
+
+    /// A chat has come back as `tokens`. Entries that part from it at a place that `is_in_reply` hold a reply
+    /// that it has since rewritten, most often by dropping the reasoning.
+    pub fn note_rewrites(&mut self, tokens: &[Token], is_in_reply: impl Fn(usize) -> bool) {
+        for entry in &mut self.entries {
+            let common = common_len(&entry.tokens, tokens);
+            if common < entry.tokens.len().min(tokens.len()) && is_in_reply(common) {
+                entry.reason = Reason::Abandoned;
+            }
         }
     }
 
@@ -144,21 +156,17 @@ impl PrefixCache {
         self.entries.iter_mut().filter(rested_on_it).for_each(|entry| entry.base = base);
     }
 
-    /// Keeps the chat that has just reached `tokens` to its allowance. Replies that it has left behind go
-    /// first. Its last two snapshots stay: the next turn is likeliest to resume at one of them.
+    /// Keeps the chat that has just reached `tokens` to its allowance, in which abandoned entries count too.
+    /// Its last two snapshots stay: the next turn is likeliest to resume at one of them.
     fn thin_out_chat(&mut self, tokens: &[Token]) {
-        let is_on_path = |entry: &Entry| tokens.starts_with(&entry.tokens);
-        let is_left_behind = |entry: &Entry| {
-            entry.reason == Reason::End
-                && entry.base > 0
-                && (entry.base..entry.tokens.len().min(tokens.len()))
-                    .contains(&common_len(&entry.tokens, tokens))
-        };
         let last_but_one = self.entries.last().map_or(0, |newest| newest.base);
-        while self.entries.iter().filter(|entry| is_on_path(entry) || is_left_behind(entry)).count()
-            > self.chat_snapshots
-            && let Some(index) = (self.least_worth(is_left_behind))
-                .or_else(|| self.least_worth(|entry| is_on_path(entry) && entry.tokens.len() < last_but_one))
+        let counts = |entry: &Entry| entry.reason == Reason::Abandoned || tokens.starts_with(&entry.tokens);
+        let may_go = |entry: &Entry| {
+            entry.reason == Reason::Abandoned
+                || tokens[..last_but_one.saturating_sub(1)].starts_with(&entry.tokens)
+        };
+        while self.entries.iter().filter(|entry| counts(entry)).count() > self.chat_snapshots
+            && let Some(index) = self.least_worth(may_go)
         {
             self.remove(index);
         }

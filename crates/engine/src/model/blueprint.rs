@@ -22,15 +22,13 @@ pub struct Blueprint<'a> {
 }
 
 impl<'a> Blueprint<'a> {
-    /// Checks `file`, with any MTP block in it. That is loaded only [on request](Self::attach_own_head).
+    /// Checks `file`. Any MTP block in it is checked and loaded only [on request](Self::attach_own_head).
     pub fn new(file: &'a ModelFile) -> Result<Self> {
         let (config, rotations) = (Config::read(file)?, Rotations::read(file, Extent::Whole)?);
         let mut reader = Reader::new(file, &rotations, config.norm_epsilon, Nowhere);
         Weights::take(&config, &mut reader)?;
         take_angles(&config, &mut reader)?;
-        if config.has_mtp_block {
-            Plan::in_model(file, &config)?.check(&mut reader)?;
-        }
+        reader.skip(|name| config.is_in_mtp_block(name));
         reader.finish(&format!("a {} model of {} blocks", config.architecture, config.blocks))?;
         Ok(Self { file, rotations, drafter: None, config })
     }

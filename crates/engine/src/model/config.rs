@@ -112,6 +112,10 @@ impl Config {
         })
     }
 
+    pub(super) fn is_in_mtp_block(&self, tensor: &str) -> bool {
+        self.has_mtp_block && tensor.starts_with(&format!("blk.{}.", self.blocks))
+    }
+
     pub(super) fn attends(&self, block: usize) -> bool {
         match &self.pattern {
             Pattern::Every(interval) => (block + 1).is_multiple_of(*interval),

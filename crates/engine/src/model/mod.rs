@@ -147,3 +147,8 @@ pub trait Model: Send {
         Ok(())
     }
 }
+
+/// Negative infinity does not count, since pruned logits have it.
+fn has_overflowed(logits: &[f32]) -> bool {
+    logits.iter().fold(false, |found, logit| found | logit.is_nan() | (*logit == f32::INFINITY))
+}

@@ -7,7 +7,7 @@ use super::layers::{Attender, Expander, Recurrer, project_head};
 use super::rope::Angles;
 use super::sequence::Pending;
 use super::weights::{Mixer, Weights};
-use super::{Ask, Model, ModelInfo, Scores, Sequence, Span};
+use super::{Ask, Model, ModelInfo, Scores, Sequence, Span, has_overflowed};
 use crate::{Error, Result, Token};
 
 pub struct Transformer<B: Backend> {
@@ -136,8 +136,8 @@ impl<B: Backend> Model for Transformer<B> {
 
     fn logits(&self, row: usize) -> Result<&[f32]> {
         let logits = self.backend.read(&self.logits, row);
-        // An overflow anywhere spreads through the last norm to every logit of its row.
-        if logits[0].is_finite() { Ok(logits) } else { Err(Error::NotFinite) }
+        // The first logit is never pruned.
+        if logits[0].is_finite() && !has_overflowed(logits) { Ok(logits) } else { Err(Error::NotFinite) }
     }
 
     fn accept(&mut self, sequence: &mut Sequence, count: usize) {

@@ -10,6 +10,8 @@ mod settings;
 
 use std::collections::BTreeMap;
 
+use shohin_text::Allowed;
+
 pub use self::overrides::Overrides;
 use self::ranking::Candidate;
 pub(crate) use self::ranking::best;
@@ -21,13 +23,24 @@ use crate::Token;
 pub struct Sampler {
     settings: Sampling,
     seed: u64,
+    choice: usize,
     adjusted: Vec<f32>,
 }
 
 impl Sampler {
     /// Draws a seed if the settings have none.
     pub fn new(settings: Sampling) -> Self {
-        Self { seed: settings.seed.unwrap_or_else(noise::fresh_seed), settings, adjusted: Vec::new() }
+        Self {
+            seed: settings.seed.unwrap_or_else(noise::fresh_seed),
+            settings,
+            choice: 0,
+            adjusted: Vec::new(),
+        }
+    }
+
+    /// For another of several answers under one seed.
+    pub fn for_choice(self, choice: usize) -> Self {
+        Self { choice, ..self }
     }
 
     /// The seed in use.
@@ -38,8 +51,23 @@ impl Sampler {
     /// The token to follow `history`, which includes the prompt. The steps are in llama.cpp's order:
     /// bias, penalties, top-k, top-p, min-p, and only then the temperature.
     pub fn sample(&mut self, logits: &[f32], history: &[Token]) -> Token {
+        self.sample_among(logits, history, None)
+    }
+
+    /// As [`sample`](Self::sample), from the `allowed` tokens alone.
+    pub fn sample_among(&mut self, logits: &[f32], history: &[Token], allowed: Option<&Allowed>) -> Token {
         let count = if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k };
-        let logits = self.adjust(logits, history);
+        let masked = allowed.map(|allowed| {
+            let mut masked = self.adjust(logits, history).to_vec();
+            allowed.apply(&mut masked);
+            // A grammar goes before a bias that bans all it allows.
+            if masked.iter().all(|&logit| logit == f32::NEG_INFINITY) {
+                masked.copy_from_slice(logits);
+                allowed.apply(&mut masked);
+            }
+            masked
+        });
+        let logits = masked.as_deref().unwrap_or_else(|| self.adjust(logits, history));
         let candidates = if count == 0 { Candidate::all(logits).collect() } else { best(logits, count) };
         self.draw(candidates, history.len()).token
     }
@@ -74,7 +102,8 @@ impl Sampler {
 
     /// The logit, plus Gumbel noise in proportion to the temperature.
     fn score(&self, Candidate { token, logit }: Candidate, position: usize) -> f64 {
-        f64::from(logit) + f64::from(self.settings.temperature) * noise::gumbel(self.seed, 0, position, token)
+        f64::from(logit)
+            + f64::from(self.settings.temperature) * noise::gumbel(self.seed, self.choice, position, token)
     }
 
     /// Applies the bias and the penalties. A drafter may have no logit for the last few tokens.

@@ -68,6 +68,12 @@ impl Sampling {
         Ok(sampling)
     }
 
+    /// Draws a seed now if there is none, so that several requests can share it.
+    #[doc(hidden)]
+    pub fn fix_seed(&mut self) {
+        self.seed.get_or_insert_with(super::noise::fresh_seed);
+    }
+
     pub(crate) fn check(&self, vocabulary: usize) -> Result<()> {
         let bounds = [
             ("temperature", self.temperature, 0.0..=f32::MAX, "0 or more"),

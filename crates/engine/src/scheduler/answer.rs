@@ -48,6 +48,7 @@ impl Answer {
             finish: Finish::Cancelled,
             seed,
             reused_tokens: 0,
+            diverged_at: None,
             read_tokens: 0,
             prompt_time: Duration::ZERO,
             generated_tokens: 0,
@@ -74,6 +75,27 @@ impl Answer {
         self.started_at.get_or_insert_with(|| self.clock.now());
     }
 
+    pub fn report_progress(&mut self) {
+        let figures = self.figures();
+        (self.listener)(Event::Progress(figures));
+    }
+
+    /// `logits` are those before the prompt's `token`.
+    pub fn report_scores(&mut self, token: Token, logits: &[f32]) {
+        (self.listener)(Event::PromptScores(LogProbabilities::new(
+            logits,
+            token,
+            self.top_tokens.unwrap_or(0),
+        )));
+    }
+
+    fn figures(&self) -> Summary {
+        let now = self.clock.now();
+        let first_token_at = self.first_token_at.unwrap_or(now);
+        let prompt_time = first_token_at - self.started_at.unwrap_or(now);
+        Summary { prompt_time, generation_time: now - first_token_at, ..self.summary.clone() }
+    }
+
     /// The most tokens that may still come.
     pub fn remaining(&self) -> usize {
         self.limit.0 - self.summary.generated_tokens
@@ -84,7 +106,7 @@ impl Answer {
     }
 
     /// Sends a token, chosen from `logits`, and says if it was the last.
-    pub fn push(&mut self, id: Token, logits: &[f32], language: &Language) -> Option<Finish> {
+    pub fn push(&mut self, id: Token, drafted: bool, logits: &[f32], language: &Language) -> Option<Finish> {
         self.summary.generated_tokens += 1;
         self.first_token_at.get_or_insert_with(|| self.clock.now());
         let is_end = language.end_tokens().contains(&id);
@@ -98,23 +120,16 @@ impl Answer {
             text += &self.stream.flush();
         }
         let log_probabilities = self.top_tokens.map(|count| LogProbabilities::new(logits, id, count));
-        (self.listener)(Event::Token(GeneratedToken { id, text, log_probabilities }));
+        (self.listener)(Event::Token(GeneratedToken { id, text, drafted, log_probabilities }));
         finish
     }
 
     pub fn close(mut self, outcome: Result<Finish>) {
+        let figures = self.figures();
         // First, since the listener may ask again at once.
         drop(self.place);
-        let now = self.clock.now();
-        let first_token_at = self.first_token_at.unwrap_or(now);
-        let prompt_time = first_token_at - self.started_at.unwrap_or(now);
-        (self.listener)(outcome.map_or_else(Event::Failed, |finish| {
-            Event::Done(Summary {
-                finish,
-                prompt_time,
-                generation_time: now - first_token_at,
-                ..self.summary
-            })
-        }));
+        (self.listener)(
+            outcome.map_or_else(Event::Failed, |finish| Event::Done(Summary { finish, ..figures })),
+        );
     }
 }

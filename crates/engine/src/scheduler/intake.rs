@@ -1,7 +1,7 @@
 //! Checking requests, and queueing them for the scheduler.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, mpsc};
 
 use super::Capacity;
@@ -11,7 +11,8 @@ use crate::{Error, Event, Language, ModelInfo, Request, Result};
 pub struct Intake {
     pub(crate) info: ModelInfo,
     pub(crate) language: Arc<Language>,
-    capacity: Capacity,
+    pub(crate) capacity: Capacity,
+    pub(crate) steps: Arc<AtomicU64>,
     jobs: mpsc::Sender<Job>,
     places_taken: Arc<AtomicUsize>,
 }
@@ -57,7 +58,7 @@ impl Intake {
         capacity: Capacity,
         jobs: mpsc::Sender<Job>,
     ) -> Self {
-        Self { info, language, capacity, jobs, places_taken: Arc::default() }
+        Self { info, language, capacity, steps: Arc::default(), jobs, places_taken: Arc::default() }
     }
 
     /// Checks a request and queues it. `listener` is called between steps, so it must not block.

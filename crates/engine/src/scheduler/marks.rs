@@ -52,6 +52,12 @@ impl Marks {
             .min_by_key(|mark| mark.0)
     }
 
+    /// Whether `tokens` end inside a turn of the assistant's.
+    pub fn is_in_reply(&self, tokens: &[Token]) -> bool {
+        let start = tokens.iter().rposition(|token| Some(token) == self.assistant_header.first());
+        start.is_some_and(|start| tokens[start..].starts_with(&self.assistant_header))
+    }
+
     /// The start of the turn after the system's, which holds the tools too, and the ends of the assistant's
     /// headers, behind which templates drop or rewrite its reasoning.
     fn turns(&self, tokens: &[Token], near: RangeInclusive<usize>) -> impl Iterator<Item = usize> {

@@ -10,6 +10,7 @@ mod marks;
 mod task;
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
 use shohin_backend::PAGE_TOKENS;
@@ -20,7 +21,7 @@ pub use self::intake::{Intake, Ticket};
 use self::marks::Marks;
 use self::task::Task;
 use crate::memory::{Memory, PrefixCache, Reason, common_len};
-use crate::speculation::{Means, Speculator};
+use crate::speculation::{Means, Room, Speculator};
 use crate::{Clock, Drafters, Error, Finish, Language, Model, Result, Span};
 
 /// The prompt's rows in a step that streams are waiting for. A few dozen hide the reading of the
@@ -59,6 +60,7 @@ pub struct Scheduler {
     /// Set when a request is set aside. None starts until one has ended, or they would take turns evicting.
     crowded: bool,
     shortest_reads_next: bool,
+    steps: Arc<AtomicU64>,
 }
 
 impl Scheduler {
@@ -73,6 +75,7 @@ impl Scheduler {
         let (info, language) = (model.info().clone(), Arc::new(language));
         assert!((1..=info.step_rows).contains(&capacity.parallel));
         let (sender, jobs) = mpsc::channel();
+        let intake = Intake::new(info.clone(), language.clone(), capacity, sender);
         let drafter_info = drafters.model.as_ref().map(|drafter| drafter.info());
         let scheduler = Self {
             memory: Memory::new(
@@ -84,7 +87,7 @@ impl Scheduler {
                 .then(|| Marks::new(&language)),
             speculator: Speculator::new(drafters, &info, language.end_tokens(), clock.clone()),
             model,
-            language: language.clone(),
+            language,
             capacity,
             clock,
             jobs,
@@ -92,8 +95,13 @@ impl Scheduler {
             running: Vec::new(),
             crowded: false,
             shortest_reads_next: false,
+            steps: intake.steps.clone(),
         };
-        (scheduler, Intake::new(info, language, capacity, sender))
+        (scheduler, intake)
+    }
+
+    pub(crate) fn speculates(&self) -> bool {
+        self.speculator.has_drafters()
     }
 
     /// Steps while there is work and sleeps while there is none, until the intake is dropped.
@@ -137,7 +145,7 @@ impl Scheduler {
         for mut task in self.running.extract_if(.., |task| task.outcome.is_some()) {
             self.crowded = false;
             if self.capacity.keeps_prefixes {
-                self.memory.cache.store(&task.tokens, std::mem::take(&mut task.kv), Reason::End);
+                self.memory.cache.store(&task.tokens, std::mem::take(&mut task.kv), Reason::Junction);
             }
             task.close();
         }
@@ -153,12 +161,18 @@ impl Scheduler {
             && let Some(next) = self.waiting.front()
             && (self.running.is_empty() || !self.crowded && self.would_fit(next))
         {
-            self.log_divergence(next);
+            let diverged_at = self.divergence(next);
+            if let Some(marks) = &self.marks {
+                self.memory.cache.note_rewrites(&next.tokens, |len| marks.is_in_reply(&next.tokens[..len]));
+            }
             self.running.extend(self.waiting.pop_front());
             let newest = self.running.len() - 1;
-            self.running[newest].answer.start();
+            let answer = &mut self.running[newest].answer;
+            answer.summary.diverged_at = answer.summary.diverged_at.or(diverged_at);
+            answer.start();
             // Now, so that a long prompt with little left to read takes its turn as a short one.
             self.reuse_prefix(newest);
+            self.running[newest].answer.report_progress();
         }
     }
 
@@ -183,13 +197,11 @@ impl Scheduler {
         self.running.iter().chain(another).enumerate().map(own_pages).sum()
     }
 
-    fn log_divergence(&self, task: &Task) {
-        if !task.may_reuse || !log::log_enabled!(log::Level::Debug) {
-            return;
-        }
+    /// Where a prompt parts from the known one that is most like it. The log gets their words too.
+    fn divergence(&self, task: &Task) -> Option<usize> {
         let known = self.memory.cache.prefixes().chain(self.running.iter().map(Task::prefix));
         let closest = known.map(|prefix| (common_len(prefix.tokens, &task.tokens), prefix.tokens));
-        let Some((common, cached)) = closest.max_by_key(|&(common, _)| common) else { return };
+        let (common, cached) = closest.max_by_key(|&(common, _)| common).filter(|_| task.may_reuse)?;
         let [ours, theirs] = [&task.tokens, cached].map(|tokens| match &tokens[common..] {
             [] => "ends".to_owned(),
             rest => format!("has {}", self.language.quote(&rest[..rest.len().min(8)])),
@@ -199,6 +211,7 @@ impl Scheduler {
             task.tokens.len(),
             cached.len()
         );
+        (common < task.tokens.len().min(cached.len())).then_some(common)
     }
 
     fn share_out_rows(&mut self) {
@@ -274,7 +287,7 @@ impl Scheduler {
     fn set_newest_aside(&mut self) {
         let Some(mut task) = self.running.pop() else { return };
         log::info!("the KV cache is full, so a request of {} tokens is set aside for now", task.tokens.len());
-        self.memory.cache.store(&task.tokens, std::mem::take(&mut task.kv), Reason::End);
+        self.memory.cache.store(&task.tokens, std::mem::take(&mut task.kv), Reason::Junction);
         task.last_snapshot = 0;
         task.may_reuse |= task.answer.summary.generated_tokens > 0;
         self.waiting.push_front(task);
@@ -286,13 +299,17 @@ impl Scheduler {
         if !self.running.iter().all(Task::is_decoding) {
             return;
         }
-        let spare_bytes = (self.bytes_for_pages(self.running.len()) / self.pages_for(None))
-            .saturating_sub(self.model.info().page_bytes());
+        let (requests, pages) = (self.running.len(), self.pages_for(None));
+        let room = Room {
+            bytes: self.bytes_for_pages(requests).saturating_sub(pages * self.model.info().page_bytes()),
+            pages,
+            requests,
+        };
         let mut drafts: Vec<_> = self.running.iter_mut().map(Task::as_draft).collect();
         self.speculator.draft(
             &mut drafts,
             Means { target: &mut *self.model, memory: &mut self.memory },
-            spare_bytes,
+            room,
         );
         for task in &mut self.running {
             let rows = task.unread();
@@ -310,6 +327,8 @@ impl Scheduler {
         let (rows, start) = (spans.iter().map(|span| span.tokens.len()).sum(), self.clock.now());
         let outcome: Result<()> = self.model.run(&mut spans);
         self.speculator.note_step(rows, self.clock.seconds_since(start));
+
+        self.steps.fetch_add(1, Ordering::Relaxed);
 
         let mut first_row = 0;
         for task in tasks {

@@ -1,7 +1,10 @@
 //! One request on its way through the steps.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+
+use shohin_text::Guide;
 
 use super::answer::{Answer, Window};
 use super::intake::Job;
@@ -26,6 +29,9 @@ pub struct Task {
     /// Set when it is over.
     pub outcome: Option<Result<Finish>>,
     prompt_len: usize,
+    /// If the prompt is being scored, the next of its tokens to report.
+    next_scored: Option<usize>,
+    guide: Option<Guide>,
     sampler: Sampler,
     cancelled: Arc<AtomicBool>,
 }
@@ -37,17 +43,19 @@ impl Task {
         if request.ignore_end {
             sampling.logit_bias.extend(language.end_tokens().iter().map(|&end| (end, f32::NEG_INFINITY)));
         }
-        let sampler = Sampler::new(sampling);
+        let sampler = Sampler::new(sampling).for_choice(request.choice);
         Self {
             answer: Answer::new(&request, sampler.seed(), window, listener, place, clock),
             kv: Kv::default(),
             drafting: Drafting::new(request.drafts),
-            may_reuse: request.reuse_prefix,
+            may_reuse: request.reuse_prefix && !request.scores_prompt,
             rows: 0,
             mark: None,
             last_snapshot: 0,
             outcome: None,
             prompt_len: request.prompt.len(),
+            next_scored: request.scores_prompt.then_some(1),
+            guide: request.guide,
             tokens: request.prompt,
             sampler,
             cancelled,
@@ -105,13 +113,22 @@ impl Task {
     }
 
     pub fn as_draft(&mut self) -> Draft<'_> {
-        let Self { tokens, kv, answer, drafting, sampler, .. } = self;
-        Draft { tokens, kv, sampler, state: drafting, remaining: answer.remaining() }
+        let Self { tokens, kv, answer, drafting, sampler, guide, .. } = self;
+        Draft { tokens, kv, sampler, scout: guide.clone(), state: drafting, remaining: answer.remaining() }
     }
 
-    /// The rows of the step under way that get logits: those of the last token and of the draft.
-    pub fn logit_rows(&self) -> usize {
+    /// The rows of the step under way that are sampled: those of the last token and of the draft.
+    fn sampled_rows(&self) -> usize {
         if self.rows == self.unread() { 1 + self.drafting.len() } else { 0 }
+    }
+
+    /// Those that get logits.
+    pub fn logit_rows(&self) -> usize {
+        if self.next_scored.is_some_and(|next| next < self.prompt_len) {
+            self.rows
+        } else {
+            self.sampled_rows()
+        }
     }
 
     pub fn span(&mut self) -> Span<'_> {
@@ -122,13 +139,15 @@ impl Task {
     /// Takes its part of the step that has run, whose logits start at `first_row`. Tokens are sampled as
     /// if there were no draft; the draft only decides how many rows of logits are the true ones.
     pub fn take_step(&mut self, model: &mut dyn Model, first_row: usize, language: &Language) {
-        let (before, logit_rows) = (self.kv.target.len(), self.logit_rows());
+        let (before, sampled_rows) = (self.kv.target.len(), self.sampled_rows());
+        let scored_rows = self.logit_rows() - sampled_rows;
+        self.outcome = self.score_prompt(model, first_row..first_row + scored_rows).err().map(Err);
         let draft = self.tokens.split_off(self.tokens.len() - self.drafting.len());
         let mut right = 0;
-        for row in 0..logit_rows {
-            self.outcome =
-                model.logits(first_row + row).map(|logits| self.emit(logits, language)).transpose();
-            if self.outcome.is_some() || draft.get(row) != self.tokens.last() {
+        while right < sampled_rows && self.outcome.is_none() {
+            let (logits, guess) = (model.logits(first_row + scored_rows + right), draft.get(right).copied());
+            self.outcome = logits.and_then(|logits| self.emit(logits, guess, language)).transpose();
+            if self.outcome.is_some() || guess != self.tokens.last().copied() {
                 break;
             }
             right += 1;
@@ -140,6 +159,20 @@ impl Task {
         self.answer.summary.read_tokens += self.newly_covered(before);
         self.answer.summary.drafted_tokens += draft.len();
         self.answer.summary.accepted_tokens += right;
+        if self.outcome.is_none() {
+            self.answer.report_progress();
+        }
+    }
+
+    /// A request that was set aside goes over some tokens twice, and reports them once.
+    fn score_prompt(&mut self, model: &dyn Model, rows: Range<usize>) -> Result<()> {
+        for (row, position) in rows.zip(self.kv.target.len() + 1..self.prompt_len) {
+            if self.next_scored == Some(position) {
+                self.answer.report_scores(self.tokens[position], model.logits(row)?);
+                self.next_scored = Some(position + 1);
+            }
+        }
+        Ok(())
     }
 
     /// Tells the listener how it ended.
@@ -147,12 +180,15 @@ impl Task {
         self.answer.close(self.outcome.unwrap_or(Ok(Finish::Cancelled)));
     }
 
-    fn emit(&mut self, logits: &[f32], language: &Language) -> Option<Finish> {
+    fn emit(&mut self, logits: &[f32], guess: Option<Token>, language: &Language) -> Result<Option<Finish>> {
         // A request may be for no tokens at all, only to fill the cache.
-        self.answer.limit_reached().or_else(|| {
-            let token = self.sampler.sample(logits, &self.tokens);
-            self.tokens.push(token);
-            self.answer.push(token, logits, language)
-        })
+        if let Some(finish) = self.answer.limit_reached() {
+            return Ok(Some(finish));
+        }
+        let allowed = self.guide.as_mut().map(Guide::allowed).transpose()?.flatten();
+        let token = self.sampler.sample_among(logits, &self.tokens, allowed.as_ref());
+        self.guide.iter_mut().try_for_each(|guide| guide.advance(token))?;
+        self.tokens.push(token);
+        Ok(self.answer.push(token, guess == Some(token), logits, language))
     }
 }

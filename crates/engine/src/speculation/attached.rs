@@ -4,9 +4,9 @@ use super::draft::Draft;
 use super::guesser::{Guesser, Means, Outcome, Profile, Work};
 use crate::{Ask, AttachedInfo, ModelInfo, Result};
 
-pub struct Attached(AttachedInfo);
+pub struct AttachedGuesser(AttachedInfo);
 
-impl Attached {
+impl AttachedGuesser {
     pub fn new(own: &AttachedInfo, target: &ModelInfo) -> (Self, Profile) {
         let size = own.streamed_bytes as f64 / target.streamed_bytes as f64;
         let head = (own.head_rows, own.head_bytes as f64 / own.streamed_bytes as f64);
@@ -15,6 +15,7 @@ impl Attached {
             size: [size, size / 4.0],
             prunable_head: (own.head_rows == target.config.vocabulary).then_some(head),
             page_bytes: 0,
+            state_bytes: 0,
             foresight: own.block.unwrap_or(1),
         };
         (Self(own.clone()), profile)
@@ -27,7 +28,7 @@ impl Attached {
     }
 }
 
-impl Guesser for Attached {
+impl Guesser for AttachedGuesser {
     fn work(&self, draft: &Draft<'_>, ahead: usize) -> Option<Work> {
         let (sequence, tokens) = (&draft.kv.target, draft.state.len() + 1);
         let work = || Work { rows: self.0.rows(sequence, tokens, self.width(draft, ahead)), backlog: 0 };

@@ -1,9 +1,14 @@
 //! One request's guesses.
 
+use shohin_text::Guide;
+
 use super::odds::Guess;
 use super::prices::Pace;
 use crate::memory::Kv;
 use crate::{Error, Result, Sampler, Token};
+
+/// The worth of a guess that the limits demand. It outweighs any price, and still leaves sums to compare.
+pub const DEMANDED: f64 = 1e6;
 
 /// Bounds on a request's drafts. Within them, the length is chosen afresh for each step.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,6 +82,8 @@ pub struct Draft<'a> {
     /// Of some first `tokens`.
     pub kv: &'a mut Kv,
     pub sampler: &'a mut Sampler,
+    /// A copy of the request's guide, which goes along with the draft.
+    pub scout: Option<Guide>,
     pub state: &'a mut Drafting,
     /// The most tokens that the answer may still have.
     pub remaining: usize,
@@ -114,13 +121,29 @@ impl Draft<'_> {
             && (self.reach() > row_price || self.is_too_short())
     }
 
-    /// Extends it by the likelier of two guesses.
-    pub(super) fn push(&mut self, looked_up: Option<Guess>, modelled: Option<Guess>, end_tokens: &[Token]) {
+    /// The next token, if its guide leaves no choice.
+    pub(super) fn forced(&mut self) -> Option<Token> {
+        self.scout.as_mut()?.forced()
+    }
+
+    /// Extends it by a `forced` token, or else by the likelier of two guesses that its guide allows.
+    pub(super) fn push(
+        &mut self,
+        forced: Option<Token>,
+        looked_up: Option<Guess>,
+        modelled: Option<Guess>,
+        end_tokens: &[Token],
+    ) {
         let sure_enough = |guess: &Guess| guess.confidence >= self.state.limits.min_confidence.into();
-        let guesses = looked_up.into_iter().chain(modelled).filter(sure_enough);
-        let best = guesses.max_by(|a, b| a.chance.total_cmp(&b.chance));
-        let (token, reach) =
-            (best.map(|best| best.token), self.reach() * best.map_or(0.0, |best| best.chance));
+        let guesses = looked_up
+            .into_iter()
+            .chain(modelled)
+            .filter(sure_enough)
+            .map(|guess| (guess.token, guess.chance));
+        let best = forced.map(|token| (token, 1.0)).or(guesses.max_by(|a, b| a.1.total_cmp(&b.1)));
+        let best =
+            best.filter(|&(token, _)| self.scout.as_mut().is_none_or(|scout| scout.advance(token).is_ok()));
+        let (token, reach) = (best.map(|best| best.0), self.reach() * best.map_or(0.0, |best| best.1));
         self.state.positions.push(Position { looked_up, modelled, token, reach });
         // Nothing follows an end token, so it needs no row.
         let token = token.filter(|token| !end_tokens.contains(token));
@@ -128,10 +151,8 @@ impl Draft<'_> {
         self.tokens.extend(token);
     }
 
-    /// The tokens that each row is expected to add, in falling order; the rows that the limits demand
-    /// outweigh any price.
+    /// The tokens that each row is expected to add, in falling order.
     pub(super) fn row_values(&self) -> impl Iterator<Item = f64> {
-        const DEMANDED: f64 = 1e6;
         let rows = self.state.positions[..self.state.len].iter().enumerate();
         rows.map(|(index, row)| if index < self.state.limits.min_tokens { DEMANDED } else { row.reach })
     }

@@ -10,6 +10,14 @@ pub struct Means<'a> {
     pub memory: &'a mut Memory,
 }
 
+/// The memory that a step's requests leave for a drafter.
+pub struct Room {
+    pub bytes: usize,
+    /// The target's pages that they take.
+    pub pages: usize,
+    pub requests: usize,
+}
+
 /// Facts about a drafter.
 pub struct Profile {
     /// Over the target's, the time of a one-row step and of a row in a long one, going by their sizes.
@@ -18,6 +26,8 @@ pub struct Profile {
     pub prunable_head: Option<(usize, f64)>,
     /// The memory that it takes beside each page of the target's.
     pub page_bytes: usize,
+    /// And for each request, whatever its length.
+    pub state_bytes: usize,
     /// The most guesses that one step prepares.
     pub foresight: usize,
 }

@@ -18,11 +18,11 @@ mod small_model;
 
 use std::time::Duration;
 
-use self::attached::Attached;
+use self::attached::AttachedGuesser;
 use self::costs::Costs;
 use self::draft::Position;
 pub use self::draft::{Draft, DraftLimits, Drafting};
-pub use self::guesser::Means;
+pub use self::guesser::{Means, Room};
 use self::modelled::{Market, Modelled};
 use self::odds::Odds;
 pub use self::pairing::check_drafter_vocabulary;
@@ -64,7 +64,8 @@ struct Round {
 impl Speculator {
     pub fn new(drafters: Drafters, target: &ModelInfo, end_tokens: &[Token], clock: Clock) -> Self {
         let small = drafters.model.map(|model| Modelled::new(SmallModel::new(model, target), clock.clone()));
-        let attached = || Some(Modelled::new(Attached::new(target.drafter.as_ref()?, target), clock.clone()));
+        let attached =
+            || Some(Modelled::new(AttachedGuesser::new(target.drafter.as_ref()?, target), clock.clone()));
         Self {
             lookup: drafters.lookup.then(lookup::odds),
             modelled: small.or_else(attached),
@@ -78,17 +79,19 @@ impl Speculator {
         }
     }
 
-    /// Extends each of a step's sequences by the guesses that are worth a row. The memory has
-    /// `spare_bytes_per_page` for a drafter, beside each page that these requests take in the model.
-    pub fn draft(&mut self, drafts: &mut [Draft<'_>], mut means: Means<'_>, spare_bytes_per_page: usize) {
+    pub fn has_drafters(&self) -> bool {
+        self.lookup.is_some() || self.modelled.is_some()
+    }
+
+    /// Extends each of a step's sequences by the guesses that are worth a row.
+    pub fn draft(&mut self, drafts: &mut [Draft<'_>], mut means: Means<'_>, room: Room) {
         let spare_rows = self.step_rows.saturating_sub(drafts.len());
         let share = spare_rows / drafts.len();
         let can_draft = |draft: &Draft<'_>| spare_rows > 0 && draft.can_begin(share);
-        let has_drafters = self.lookup.is_some() || self.modelled.is_some();
-        if !has_drafters || self.costs.is_empty() || !drafts.iter().any(can_draft) {
+        if !self.has_drafters() || self.costs.is_empty() || !drafts.iter().any(can_draft) {
             return;
         }
-        self.modelled.iter_mut().for_each(|model| model.set_room(spare_bytes_per_page));
+        self.modelled.iter_mut().for_each(|model| model.set_room(&room));
         let speedups = drafts.iter().map(|draft| draft.state.pace.speedup(self.pace.speedup(1.0)));
         let prices = Prices::new(&self.costs, speedups, spare_rows);
         let (start, requests) = (self.clock.now(), drafts.len());
@@ -107,17 +110,25 @@ impl Speculator {
 
     /// Adds a position to each draft, which would bring the step to `rows` drafted rows.
     fn deepen(&mut self, drafts: &mut [&mut Draft<'_>], prices: &Prices, rows: usize, means: &mut Means<'_>) {
+        let mut free = Vec::new();
+        for draft in drafts {
+            match draft.forced() {
+                None => free.push(&mut **draft),
+                forced => draft.push(forced, None, None, &self.end_tokens),
+            }
+        }
+        let (paid_rows, drafts) = (rows - free.len(), &mut free[..]);
         let look_up = |draft: &&mut Draft<'_>| lookup::guess(self.lookup.as_ref()?, draft.tokens);
         let looked_up: Vec<_> = drafts.iter().map(look_up).collect();
         let modelled = match &mut self.modelled {
-            Some(model) => {
-                let market = Market { costs: &self.costs, prices, rows: rows - drafts.len() };
+            Some(model) if !drafts.is_empty() => {
+                let market = Market { costs: &self.costs, prices, rows: paid_rows };
                 model.guess_if_worthwhile(drafts, &looked_up, &market, means)
             }
-            None => vec![None; drafts.len()],
+            _ => vec![None; drafts.len()],
         };
         for ((draft, looked_up), modelled) in drafts.iter_mut().zip(looked_up).zip(modelled) {
-            draft.push(looked_up, modelled, &self.end_tokens);
+            draft.push(None, looked_up, modelled, &self.end_tokens);
         }
     }
 

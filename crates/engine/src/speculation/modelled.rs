@@ -1,8 +1,8 @@
 //! When to ask a drafter that has weights, and how far to trust what it says.
 
 use super::costs::Costs;
-use super::draft::Draft;
-use super::guesser::{Guesser, Means, Profile};
+use super::draft::{DEMANDED, Draft};
+use super::guesser::{Guesser, Means, Profile, Room};
 use super::odds::{Guess, Odds};
 use super::prices::Prices;
 use super::shortlist::Shortlist;
@@ -80,9 +80,10 @@ impl Modelled {
         }
     }
 
-    /// For a round whose requests leave so many bytes beside each page of the target's.
-    pub fn set_room(&mut self, spare_bytes_per_page: usize) {
-        self.fits = self.profile.page_bytes <= spare_bytes_per_page;
+    /// For the round to come.
+    pub fn set_room(&mut self, room: &Room) {
+        self.fits =
+            room.pages * self.profile.page_bytes + room.requests * self.profile.state_bytes <= room.bytes;
     }
 
     /// Takes one step for the drafts where it may do better than `looked_up`, if together they pay for it.
@@ -151,8 +152,6 @@ impl Modelled {
 
     /// The tokens that a guess for each of these rows is expected to add, after paying for the rows.
     fn gain(&self, draft: &Draft<'_>, looked_up: Option<Guess>, row_prices: &[f64]) -> f64 {
-        /// Outweighs any price, and still leaves offers to be compared.
-        const DEMANDED: f64 = 1e6;
         let (mut reach, mut rival) = (draft.reach(), looked_up.map_or(0.0, |guess| guess.chance));
         let mut gain = if draft.is_too_short() { DEMANDED } else { 0.0 };
         for price in row_prices.iter().take(draft.most_tokens() - draft.state.len()) {

@@ -24,6 +24,7 @@ impl SmallModel {
             ],
             prunable_head: Some((config.vocabulary, head / (head + config.block_weights() as f64))),
             page_bytes: own.page_bytes(),
+            state_bytes: config.state_bytes(),
             foresight: 1,
         };
         (Self { vocabulary: config.vocabulary.min(target.config.vocabulary), model }, profile)

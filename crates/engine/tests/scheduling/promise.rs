@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use shohin_engine::{Error, Finish, Language, Model, Request, Sampler, Sampling, Sequence, Token};
 use shohin_testkit::{Family, Random, TinyModel, bits};
-use shohin_text::TextStream;
+use shohin_text::{Format, Guide, Rules, Start, TextStream};
 
 use crate::rig::{self, Drafter, Reply, Rig, Setup};
 
@@ -18,12 +18,15 @@ fn plain_run(model: &mut dyn Model, language: &Language, request: &Request) -> V
         .extend(END_TOKENS.map(|end| (end, f32::NEG_INFINITY)).into_iter().filter(|_| request.ignore_end));
     let (mut sampler, mut sequence, mut tokens) =
         (Sampler::new(sampling), Sequence::default(), request.prompt.clone());
+    let mut guide = request.guide.clone();
     let (mut answer, mut text) = (Vec::new(), TextStream::new(request.stop.clone()));
     while Some(answer.len()) < request.max_tokens && tokens.len() < model.info().context {
         let unread = &tokens[sequence.len()..];
         model.extend(&mut sequence, unread).unwrap();
         let logits = model.logits(0).unwrap();
-        let token = sampler.sample(logits, &tokens);
+        let allowed = guide.as_mut().and_then(|guide| guide.allowed().unwrap());
+        let token = sampler.sample_among(logits, &tokens, allowed.as_ref());
+        guide.iter_mut().for_each(|guide| guide.advance(token).unwrap());
         tokens.push(token);
         answer.push((token, bits(logits)));
         text.push(language.bytes(token));
@@ -120,6 +123,19 @@ fn random_request(random: &mut Random, earlier: &[Vec<Token>]) -> Request {
     request
 }
 
+/// Reasoning with a budget, and then a grammar with both fixed and free parts.
+fn guide(language: &Language) -> Guide {
+    let format = Format::Gbnf(r#"root ::= ("the hell" [a-c\x01]{1,5} ", " root?)+"#.to_owned());
+    language
+        .guide(Rules {
+            start: Start::InReasoning,
+            reasoning_budget: Some(4),
+            format: Some((format, "")),
+            calls: None,
+        })
+        .unwrap()
+}
+
 struct Case {
     request: Request,
     expected: Vec<(Token, Vec<u32>)>,
@@ -160,6 +176,7 @@ fn check(
         ("rejected drafts", summary.drafted_tokens > summary.accepted_tokens),
         ("hits of more than a page", summary.reused_tokens > 128),
         ("hits with drafts", summary.reused_tokens > 0 && summary.accepted_tokens > 0),
+        ("drafts under a grammar", request.guide.is_some() && summary.accepted_tokens > 0),
         ("cancellations", summary.finish == Finish::Cancelled),
         ("stop strings", matches!(summary.finish, Finish::Stop(_))),
         ("full contexts", summary.finish == Finish::ContextFull),
@@ -178,7 +195,8 @@ fn random_session(seed: u64, seen: &mut Seen) {
     for step in 0.. {
         assert!(step < 100_000, "session {seed} makes no progress");
         if texts.len() < 14 && random.below(pace) == 0 {
-            let request = random_request(&mut random, &texts);
+            let guide = (seed % 4 == 0 && random.below(2) == 0).then(|| guide(&language));
+            let request = Request { guide, ..random_request(&mut random, &texts) };
             let expected = plain_run(&mut *plain, &language, &request);
             texts.push(request.prompt.iter().copied().chain(expected.iter().map(|token| token.0)).collect());
             let cancel_at = (random.below(5) == 0).then(|| step + random.below(12));
@@ -205,7 +223,7 @@ fn random_session(seed: u64, seen: &mut Seen) {
     }
     for (index, case) in cases.iter().enumerate() {
         check(case, seen, architecture, &format!("session {seed}, request {index}"));
-        if drafts_alone {
+        if drafts_alone && case.request.guide.is_none() {
             note(seen, &format!("drafts accepted from {drafter}"), case.reply.summary().accepted_tokens > 0);
         }
     }
@@ -220,7 +238,7 @@ fn random_session(seed: u64, seen: &mut Seen) {
 #[test]
 fn drafters_caches_neighbours_and_cancellations_change_no_bit() {
     let mut seen = Seen::new();
-    (0..540).for_each(|seed| random_session(seed, &mut seen));
+    (0..640).for_each(|seed| random_session(seed, &mut seen));
     println!("{seen:#?}");
     assert!(seen.values().all(|&count| count >= 20), "too little was exercised: {seen:#?}");
 }

@@ -230,6 +230,7 @@ impl Rig {
                 Event::Token(token) => {
                     output.tokens.push((token.id, record.lock().unwrap().last_logits.clone()))
                 }
+                Event::Progress(_) | Event::PromptScores(_) => {}
                 Event::Done(summary) => output.end = Some(Ok(summary)),
                 Event::Failed(error) => output.end = Some(Err(error)),
             }

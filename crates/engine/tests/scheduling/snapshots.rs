@@ -98,3 +98,32 @@ fn short_requests_push_out_each_other_and_not_a_long_chat() {
     assert_eq!(reused(&mut rig, &ask(&chat)), chat.len() + ASSISTANT_HEADER.len());
     assert!(rig.record.lock().unwrap().peak_kv_bytes <= rig.kv_limit);
 }
+
+#[test]
+fn replies_that_were_dropped_do_not_push_out_the_turn_that_will_be_resumed() {
+    let (mut rig, mut history, mut header_end) =
+        (Rig::new(Setup { pages: 20, states: 3, ..hybrid() }), Vec::new(), 0);
+    for round in 0..10 {
+        history.extend(turn("user", &text(round, 20)));
+        assert_eq!(rig.run(request(&ask(&history), 400)).summary().reused_tokens, header_end, "turn {round}");
+        header_end = history.len() + ASSISTANT_HEADER.len();
+        history.extend(turn("assistant", &text(100 + round, 10)));
+    }
+}
+
+#[test]
+fn a_tool_loop_that_is_rewritten_stays_within_its_chat_s_allowance() {
+    let (mut rig, mut history) = (Rig::new(Setup { chat_snapshots: 6, ..hybrid() }), Vec::new());
+    for round in 0..6 {
+        history.extend(turn("user", &text(round, 20)));
+        let mut with_reasoning = history.clone();
+        for call in 0..3 {
+            reused(&mut rig, &ask(&with_reasoning));
+            with_reasoning.extend([turn("assistant", &[THINK, call]), turn("user", &text(50, 20))].concat());
+            history.extend([turn("assistant", &[call]), turn("user", &text(50, 20))].concat());
+        }
+    }
+    let (page, state) = (rig.page_bytes, rig.kv_limit / 1000 - rig.page_bytes);
+    // The last loop's own replies have not yet been seen to be dropped.
+    assert!(rig.record.lock().unwrap().kv_bytes() <= (history.len() / 128 + 8) * page + 7 * state);
+}

@@ -1,13 +1,15 @@
 //! The flags that `run` and `serve` share.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::Args;
 use shohin_engine::{Engine, Overrides, Token};
+use shohin_text::ChatTemplate;
 
-use super::model_args::ModelArgs;
+use super::model_args::{ModelArgs, Source};
 use super::speculation_args::SpeculationArgs;
+use super::text_input;
 use crate::{Options, starting};
 
 #[derive(Args)]
@@ -34,6 +36,12 @@ pub struct EngineArgs {
     /// Undo --no-cache-prompt
     #[arg(long, overrides_with = "no_cache_prompt", hide = true)]
     cache_prompt: bool,
+    /// A Jinja chat template, in place of the model's
+    #[arg(long, value_name = "PATH")]
+    chat_template_file: Option<PathBuf>,
+    /// The same as text, or chatml
+    #[arg(long, value_name = "JINJA", conflicts_with = "chat_template_file")]
+    chat_template: Option<String>,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
@@ -87,9 +95,9 @@ struct SamplingArgs {
 }
 
 impl EngineArgs {
-    /// The engine, with these flags as its defaults, and the model's name.
-    pub fn start(self) -> Result<(Engine, String)> {
-        let source = self.model.source.resolve()?;
+    /// The engine, with these flags as its defaults, and where its model came from.
+    pub fn start(self) -> Result<(Engine, Source)> {
+        let source = self.model.source.resolve_as(self.speculation.model_role())?;
         let mut engine = starting::start_if(&source.path, &self.options(&source.path)?, |kind| {
             self.speculation.approve(kind)
         })?;
@@ -114,13 +122,21 @@ impl EngineArgs {
             defaults.reuse_prefix = !self.no_cache_prompt;
             self.speculation.limit(&mut defaults.drafts);
         })?;
-        Ok((engine, source.name))
+        Ok((engine, source))
     }
 
     fn options(&self, model: &Path) -> Result<Options> {
         let mut options = self.model.options(self.threads, self.ctx_size);
         self.speculation.apply(&self.model.source, model, &mut options)?;
         options.parallel = self.parallel.try_into().unwrap_or(options.parallel);
+        options.chat_template = match self.chat_template.as_deref() {
+            None => self.chat_template_file.as_deref().map(text_input::read).transpose()?,
+            Some("chatml") => Some(ChatTemplate::CHATML.to_owned()),
+            Some(source) if source.contains('{') => Some(source.to_owned()),
+            Some(name) => {
+                bail!("there is no built-in template {name:?}; use chatml, or --chat-template-file")
+            }
+        };
         options.queue = self.max_queue;
         options.prefix_cache = !self.no_cache_prompt && self.cache_ram != Some(0);
         let bytes = |mebibytes: i64| {

@@ -5,11 +5,14 @@
 
 use std::ffi::OsString;
 
+use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use clap::{Arg, Command, Parser};
 
 pub fn parse<T: Parser>(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result<T, clap::Error> {
-    let mut command = lenient(T::command()).mut_subcommands(lenient);
+    let mut command = lenient(T::command())
+        .mut_subcommands(lenient)
+        .mut_subcommand("serve", |serve| serve.mut_args(with_variable));
     command.build();
     let words = respell(&command, words.into_iter().map(Into::into))?;
     T::from_arg_matches(&command.try_get_matches_from(words)?)
@@ -22,6 +25,22 @@ fn lenient(command: Command) -> Command {
         arg.allow_negative_numbers(takes_values)
     };
     command.args_override_self(true).mut_args(allow_negative)
+}
+
+/// llama-server's flags can also be set in the environment, as containers do.
+fn with_variable(arg: Arg) -> Arg {
+    let name = match arg.get_long() {
+        None => return arg,
+        Some("api-key") => return arg.env("LLAMA_API_KEY").hide_env_values(true),
+        Some("parallel") => "N_PARALLEL".to_owned(),
+        Some("batch-size") => "BATCH".to_owned(),
+        Some("ubatch-size") => "UBATCH".to_owned(),
+        Some("reasoning-budget") => "THINK_BUDGET".to_owned(),
+        Some("reasoning-format") => "THINK".to_owned(),
+        Some(long) => long.to_uppercase().replace('-', "_"),
+    };
+    let arg = arg.env(format!("LLAMA_ARG_{name}")).hide_env(true);
+    if arg.get_action().takes_values() { arg } else { arg.value_parser(BoolishValueParser::new()) }
 }
 
 fn respell(

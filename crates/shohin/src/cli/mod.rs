@@ -3,6 +3,7 @@
 mod bench;
 mod engine_args;
 mod flags;
+mod ignored_args;
 mod inspect;
 mod logger;
 mod model_args;
@@ -14,6 +15,7 @@ mod statistics;
 mod text_input;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -34,14 +36,17 @@ struct Cli {
     /// Print more, such as where a prompt left the cached one
     #[arg(short, long, alias = "log-verbose", global = true, help_heading = "Log", overrides_with = "quiet")]
     verbose: bool,
+    /// Add the log to this file too
+    #[arg(long, global = true, help_heading = "Log", value_name = "PATH")]
+    log_file: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Answer one prompt, or chat
     Run(run::Args),
-    /// Serve the OpenAI chat API and llama-server's /completion
-    Serve(serve::Args),
+    /// Serve a chat page, and the APIs of OpenAI, Anthropic and llama-server
+    Serve(Box<serve::Args>),
     /// Time prefill and decoding, against this machine's limits
     Bench(bench::Args),
     /// Measure perplexity on a text, and KL divergence from another model or setting
@@ -69,14 +74,14 @@ pub fn main() -> ExitCode {
         (_, true) => LevelFilter::Debug,
         _ => LevelFilter::Info,
     });
-    let outcome = match cli.command {
+    let outcome = cli.log_file.as_deref().map_or(Ok(()), logger::copy_to).and_then(|()| match cli.command {
         Command::Run(args) => run::main(args),
-        Command::Serve(args) => serve::main(args),
+        Command::Serve(args) => serve::main(*args),
         Command::Bench(args) => bench::main(&args),
         Command::Perplexity(args) => perplexity::main(&args),
         Command::Inspect(args) => inspect::main(args),
         Command::Pull(args) => pull(args),
-    };
+    });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has seen enough, as in `shohin inspect | head`.

@@ -7,6 +7,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use shohin_engine::DrafterKind;
 
+use super::ignored_args::IgnoredArgs;
 use crate::hub::{Hub, Role, Wanted};
 use crate::loading::{self, Loaded};
 use crate::{Isa, Options, WeightType};
@@ -39,6 +40,10 @@ pub struct Source {
 
 impl SourceArgs {
     pub fn resolve(&self) -> Result<Source> {
+        self.resolve_as(Role::Model)
+    }
+
+    pub fn resolve_as(&self, role: Role) -> Result<Source> {
         let file_name =
             |path: &Path| path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned();
         if let Some(path) = &self.model {
@@ -47,7 +52,7 @@ impl SourceArgs {
         let hub = self.hub();
         let (path, wanted) = match &self.hf_repo {
             Some(name) => {
-                let wanted = Wanted { file: self.hf_file.clone(), ..Wanted::parse(name)? };
+                let wanted = Wanted { file: self.hf_file.clone(), role, ..Wanted::parse(name)? };
                 (hub.fetch(&wanted)?, wanted)
             }
             None => {
@@ -91,70 +96,6 @@ pub struct ModelArgs {
     ignored: IgnoredArgs,
 }
 
-/// Flags from llama.cpp command lines that have nothing to change here.
-#[derive(Args, Clone)]
-#[command(next_help_heading = "Accepted for llama.cpp's sake")]
-struct IgnoredArgs {
-    /// [-ngl] There is no GPU back end
-    #[arg(long, aliases = ["ngl", "gpu-layers"], value_name = "N")]
-    n_gpu_layers: Option<String>,
-    /// [-ngld] The same, for the drafter
-    #[arg(long, aliases = ["ngld", "gpu-layers-draft", "spec-draft-ngl"], value_name = "N")]
-    n_gpu_layers_draft: Option<String>,
-    /// [-td, -tbd, -cd, -devd, -ctkd, -ctvd] The drafter has the model's threads, context, device and KV type
-    #[arg(long, value_name = "VALUE", aliases = [
-        "td", "threads-batch-draft", "tbd", "ctx-size-draft", "cd", "device-draft", "devd",
-        "cache-type-k-draft", "ctkd", "cache-type-v-draft", "ctvd",
-    ])]
-    threads_draft: Option<String>,
-    /// Drafts share the sampler's noise. The --spec-ngram-* lengths are accepted too: the lookup has none
-    #[arg(long, value_name = "VALUE", aliases = [
-        "spec-ngram-mod-n-match", "spec-ngram-mod-n-min", "spec-ngram-mod-n-max",
-        "spec-ngram-simple-size-n", "spec-ngram-simple-size-m", "spec-ngram-map-k-size-n",
-        "spec-ngram-map-k-size-m", "spec-ngram-map-k4v-size-n", "spec-ngram-map-k4v-size-m",
-    ])]
-    spec_draft_sampling: Option<String>,
-    /// Speculation is on by default
-    #[arg(long)]
-    spec_default: bool,
-    /// [-kvu] Requests always share one KV cache, and are always batched continuously
-    #[arg(long, aliases = ["kvu", "cont-batching", "cb"])]
-    kv_unified: bool,
-    /// Only prefixes are reused: shifting cached keys would change the output
-    #[arg(long, value_name = "N")]
-    cache_reuse: Option<usize>,
-    /// [-fa] Attention always runs page by page
-    #[arg(long, alias = "fa", value_name = "MODE", num_args = 0..=1, value_parser = ["on", "off", "auto", "1", "0"])]
-    flash_attn: Option<String>,
-    /// [-ctk] Keys are stored as f16
-    #[arg(long, alias = "ctk", value_name = "TYPE")]
-    cache_type_k: Option<String>,
-    /// [-ctv] Values are stored as f16
-    #[arg(long, alias = "ctv", value_name = "TYPE")]
-    cache_type_v: Option<String>,
-    /// Prompts are cut into steps by -ub alone
-    #[arg(short, long, value_name = "N")]
-    batch_size: Option<usize>,
-    /// Chats always use the model's template
-    #[arg(long)]
-    jinja: bool,
-    /// Weights are always read into memory
-    #[arg(long)]
-    no_mmap: bool,
-    /// Weights are never locked in memory
-    #[arg(long)]
-    mlock: bool,
-    /// [-tb] Prompts are read on the threads of -t
-    #[arg(long, alias = "tb", value_name = "N")]
-    threads_batch: Option<i64>,
-    /// There is no warm-up
-    #[arg(long)]
-    no_warmup: bool,
-    /// Sampling always runs on the CPU
-    #[arg(long)]
-    backend_sampling: bool,
-}
-
 impl ModelArgs {
     /// `threads` and `context` are as llama.cpp takes them: anything below 1 means the default.
     pub fn options(&self, threads: i64, context: usize) -> Options {
@@ -191,25 +132,6 @@ impl ModelArgs {
             isa: self.isa.or(base.isa),
             ubatch_size: self.ubatch_size.or(base.ubatch_size),
             ignored: self.ignored,
-        }
-    }
-}
-
-impl IgnoredArgs {
-    fn give_notice(&self) {
-        let mut gpu_layers = [&self.n_gpu_layers, &self.n_gpu_layers_draft].into_iter().flatten();
-        if gpu_layers.any(|layers| layers != "0" && layers != "auto") {
-            log::warn!(
-                "there is no GPU back end, so -ngl and -ngld have no effect and everything runs on the CPU"
-            );
-        }
-        if let Some(kind) =
-            [&self.cache_type_k, &self.cache_type_v].into_iter().flatten().find(|&kind| kind != "f16")
-        {
-            log::warn!("the KV cache is f16, not {kind}, which is not supported");
-        }
-        if self.mlock {
-            log::warn!("--mlock has no effect, so the system may swap the weights out");
         }
     }
 }

@@ -71,6 +71,16 @@ impl SpeculationArgs {
         self.spec_type.iter().rev().find_map(|kind| kind.drafter()).filter(|_| !self.is_off())
     }
 
+    /// What to look for in the model's repository.
+    pub fn model_role(&self) -> Role {
+        let is_named = self.model_draft.is_some() || self.hf_repo_draft.is_some();
+        if self.wanted_kind() == Some(DrafterKind::Mtp) && !is_named {
+            Role::ModelWithHead
+        } else {
+            Role::Model
+        }
+    }
+
     /// Fetches the drafter if need be, with the hub settings of `source`, whose model is at `model`.
     pub fn apply(&self, source: &SourceArgs, model: &Path, options: &mut Options) -> Result<()> {
         ensure!(
@@ -85,6 +95,7 @@ impl SpeculationArgs {
             return Ok(());
         }
         let wanted = self.wanted_kind();
+        options.own_drafter = self.spec_type.is_empty() || wanted.is_some();
         options.drafter = match (&self.model_draft, &self.hf_repo_draft, wanted) {
             (Some(path), ..) => Some(path.clone()),
             (_, Some(name), _) => Some(source.fetch_beside(name, Role::Drafter(wanted))?),

@@ -83,17 +83,18 @@ fn candidates<'a>(paths: &[&'a str], wanted: &Wanted) -> Result<Vec<&'a str>> {
     let like = |kind| if kind == Dflash { first_of(&[Dflash2, Dflash, Dspark]) } else { first_of(&[kind]) };
     Ok(match wanted.role {
         Role::Model => of_kind(Simple),
+        Role::ModelWithHead => {
+            let has = |path: &str, tag: &str| tag_match(path, &tag.to_lowercase()).is_some();
+            let mut with_head = of_kind(Simple);
+            with_head.retain(|path| has(path, "mtp") && wanted.tag.as_ref().is_none_or(|tag| has(path, tag)));
+            if with_head.is_empty() { of_kind(Simple) } else { with_head }
+        }
         Role::Drafter(kind) => kind
             .and_then(like)
             .or_else(|| first_of(&[Mtp, Dspark, Dflash2, Dflash, Simple]))
             .unwrap_or_default(),
         Role::Companion(kind) => like(kind).ok_or_else(|| {
-            let whole =
-                of_kind(Simple).into_iter().find(|path| kind == Mtp && tag_match(path, "mtp").is_some());
-            let advice = whole.map_or("name one with -md or -hfd".to_owned(), |path| {
-                format!("{path} has one inside, so name that with -hff")
-            });
-            Error::NoSuchFile(format!("{} holds no {kind}; {advice}", wanted.repo))
+            Error::NoSuchFile(format!("{} holds no {kind}; name one with -md or -hfd", wanted.repo))
         })?,
     })
 }
@@ -203,8 +204,8 @@ mod tests {
         assert_eq!(chosen(&paths, Role::Drafter(Some(DrafterKind::Simple))), "M-PQ2_0.gguf");
         assert_eq!(chosen(&paths[..2], Role::Drafter(None)), "M-PQ2_0.gguf");
         assert_eq!(chosen(&paths, Role::Companion(DrafterKind::Dflash)), "M-DFlash2-Q8_0.gguf");
-        let refusal = chosen(&paths, Role::Companion(DrafterKind::Mtp));
-        assert!(refusal.contains("no MTP head; M-PQ2_0-MTP-Q8_0.gguf has one inside"), "{refusal}");
+        assert!(chosen(&paths, Role::Companion(DrafterKind::Mtp)).contains("holds no MTP head"));
+        assert_eq!(chosen(&paths, Role::ModelWithHead), "M-PQ2_0-MTP-Q8_0.gguf");
     }
 
     #[test]

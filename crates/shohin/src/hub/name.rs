@@ -20,6 +20,8 @@ pub struct Wanted {
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
     Model,
+    /// A model, with an MTP block inside if there is such a file.
+    ModelWithHead,
     /// A drafter, of this kind if there is one. Failing any, a model will do.
     Drafter(Option<DrafterKind>),
     /// A drafter of this kind, or nothing.

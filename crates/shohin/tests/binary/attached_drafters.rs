@@ -115,13 +115,23 @@ fn spec_type_fetches_its_drafter_and_says_when_it_gets_another() {
     sandbox.variables = vec![("HF_ENDPOINT", hub.url())];
     let log = |flags: &str| sandbox.succeed(&format!("run -p hi -n 1 {flags}")).stderr;
     assert!(log("-hf some/model:PQ2_0 --spec-type draft-dflash").contains("loaded the DFlash 2"));
-    assert!(log("-hf some/model:PQ2_0-MTP-Q8_0 --spec-type draft-mtp").contains("loaded the MTP"));
+    assert!(log("-hf some/model:PQ2_0 --spec-type draft-mtp").contains("loaded the MTP"));
     assert!(
         log("-m model.gguf -hfd some/model --spec-type draft-dspark")
             .contains("warning: the drafter is not the DSpark")
     );
-    sandbox.assert_refused(
-        "run -p hi -hf some/model --spec-type draft-mtp",
-        &["M-PQ2_0-MTP-Q8_0.gguf has one inside"],
+}
+
+#[test]
+fn a_head_in_the_file_can_be_left_out_and_one_that_is_not_understood_is() {
+    let mut file = tiny().gguf();
+    assert!(
+        Sandbox::with_model(&file)
+            .succeed(&format!("{RUN} --spec-type lookup"))
+            .stderr
+            .contains("speculation: lookup;")
     );
+    file.add("blk.2.nextn.extra.weight", &[128], BlockType::F32, vec![0; 512]);
+    let log = Sandbox::with_model(&file).succeed(RUN).stderr;
+    assert!(log.contains("warning: the model's MTP head is not used: tensor blk.2.nextn.extra"), "{log}");
 }

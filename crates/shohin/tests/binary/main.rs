@@ -3,9 +3,12 @@
 mod attached_drafters;
 mod bad_files;
 mod commands;
+mod guards;
 mod hub;
+mod lifecycle;
 mod mock_hub;
 mod safetensors;
+mod scripted;
 mod server;
 mod speed_ups;
 mod support;

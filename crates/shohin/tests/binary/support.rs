@@ -1,10 +1,12 @@
 //! Starting the binary.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use shohin_formats::BlockType;
 use shohin_testkit::{GgufFile, TinyModel};
 use tempfile::TempDir;
@@ -81,14 +83,14 @@ impl Sandbox {
     pub fn serve(&self, flags: &str) -> Server {
         let mut server = Server {
             child: self.spawn(&format!("serve --port 0 {flags}")),
-            url: String::new(),
+            client: Client { url: String::new() },
             log: String::new(),
             later_log: None,
         };
         let mut lines = BufReader::new(server.child.stderr.take().unwrap()).lines().map(Result::unwrap);
         while server.url.is_empty() {
             let line = lines.next().unwrap_or_else(|| panic!("the server did not start: {}", server.log));
-            server.url.extend(line.strip_prefix("listening on "));
+            server.client.url.extend(line.strip_prefix("listening on "));
             server.log += &(line + "\n");
         }
         server.later_log = Some(std::thread::spawn(move || lines.collect()));
@@ -97,8 +99,8 @@ impl Sandbox {
 }
 
 pub struct Server {
-    child: Child,
-    pub url: String,
+    pub child: Child,
+    client: Client,
     /// What it printed until it was ready.
     pub log: String,
     later_log: Option<std::thread::JoinHandle<Vec<String>>>,
@@ -110,7 +112,28 @@ impl Server {
         self.child.kill().unwrap();
         self.later_log.take().unwrap().join().unwrap()
     }
+}
 
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        self.child.wait().unwrap();
+    }
+}
+
+impl Deref for Server {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+pub struct Client {
+    pub url: String,
+}
+
+impl Client {
     /// A POST if there is a body. Returns the status and the text.
     pub fn call(&self, route: &str, body: Option<&str>) -> (u16, String) {
         let agent: ureq::Agent =
@@ -127,11 +150,44 @@ impl Server {
         assert_eq!(status, 200, "{text}");
         serde_json::from_str(&text).unwrap()
     }
+
+    #[track_caller]
+    pub fn get(&self, route: &str) -> Value {
+        serde_json::from_str(&self.call(route, None).1).unwrap()
+    }
+
+    /// The data of each event; anything but JSON comes as a string.
+    pub fn stream(&self, route: &str, body: &Value) -> Vec<Value> {
+        let (_, text) = self.call(route, Some(&with(body, json!({"stream": true})).to_string()));
+        let data = text.lines().filter_map(|line| line.strip_prefix("data: "));
+        data.map(|data| serde_json::from_str(data).unwrap_or_else(|_| data.into())).collect()
+    }
+
+    /// Sends a request with these very headers, and leaves the answer unread.
+    pub fn open(&self, start: &str, headers: &str, body: &str) -> TcpStream {
+        let mut socket = TcpStream::connect(self.url.trim_start_matches("http://")).unwrap();
+        let host = if headers.contains("Host:") { "" } else { "Host: localhost\r\n" };
+        write!(
+            socket,
+            "{start} HTTP/1.1\r\n{host}{headers}Connection: close\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        )
+        .unwrap();
+        socket
+    }
 }
 
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.child.kill().unwrap();
-        self.child.wait().unwrap();
-    }
+pub fn read_all(mut socket: impl Read) -> String {
+    let mut text = String::new();
+    socket.read_to_string(&mut text).unwrap();
+    text
+}
+
+/// Reads lines as far as the first that has `text`.
+pub fn read_until(reader: &mut impl BufRead, text: &str) -> String {
+    reader
+        .lines()
+        .map(Result::unwrap)
+        .find(|line| line.contains(text))
+        .unwrap_or_else(|| panic!("no {text} came"))
 }

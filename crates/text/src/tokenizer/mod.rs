@@ -1,12 +1,15 @@
 //! Byte-level BPE, giving the ids that Hugging Face's `tokenizers` gives.
 
 mod alphabet;
+mod masking;
 mod merges;
 mod split;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 
 pub use self::alphabet::byte_char;
+pub(crate) use self::masking::is_mark;
+pub use self::masking::unmask;
 use self::merges::Merges;
 use self::split::Splitter;
 use crate::{Error, Result, Token};
@@ -49,6 +52,7 @@ pub struct Tokenizer {
     merges: Merges,
     all_whole: WholeTokens,
     added_whole: WholeTokens,
+    controls: WholeTokens,
     /// What the tokens stand for, end to end.
     bytes: Vec<u8>,
     starts: Vec<usize>,
@@ -72,6 +76,7 @@ impl Tokenizer {
             splitter,
             all_whole: WholeTokens::new(vocabulary, &[TokenKind::Control, TokenKind::Added])?,
             added_whole: WholeTokens::new(vocabulary, &[TokenKind::Added])?,
+            controls: WholeTokens::new(vocabulary, &[TokenKind::Control])?,
             bytes,
             starts,
         })
@@ -80,14 +85,7 @@ impl Tokenizer {
     /// The tokens of `text`, with nothing added at either end.
     pub fn encode(&self, text: &str, specials: Specials) -> Vec<Token> {
         let whole = if specials == Specials::Parse { &self.all_whole } else { &self.added_whole };
-        let (mut tokens, mut done) = (Vec::new(), 0);
-        for found in whole.finder.find_iter(text) {
-            self.encode_plain(&text[done..found.start()], &mut tokens);
-            tokens.push(whole.ids[found.pattern()]);
-            done = found.end();
-        }
-        self.encode_plain(&text[done..], &mut tokens);
-        tokens
+        whole.cut(text, |span, tokens| self.encode_plain(span, tokens))
     }
 
     /// The bytes a token adds to the output, which may be part of a character. Control tokens, and ids
@@ -99,6 +97,18 @@ impl Tokenizer {
         }
     }
 
+    /// As [`bytes`](Self::bytes), but control tokens are spelled out.
+    pub fn spelling(&self, token: Token) -> &[u8] {
+        let control = self.controls.ids.binary_search(&token);
+        control.map_or_else(|_| self.bytes(token), |index| self.controls.spellings[index].as_bytes())
+    }
+
+    /// The most bytes of a text that one token can stand for.
+    pub fn longest_token(&self) -> usize {
+        let lengths = self.starts.windows(2).map(|pair| pair[1] - pair[0]);
+        lengths.fold(self.all_whole.finder.max_pattern_len(), usize::max)
+    }
+
     fn encode_plain(&self, text: &str, tokens: &mut Vec<Token>) {
         self.splitter.for_each_word(text, |word| self.merges.encode(word.as_bytes(), tokens));
     }
@@ -107,16 +117,29 @@ impl Tokenizer {
 /// Tokens that are cut out of a text before anything else is done to it.
 struct WholeTokens {
     finder: AhoCorasick,
+    spellings: Vec<String>,
     ids: Vec<Token>,
 }
 
 impl WholeTokens {
     fn new(vocabulary: &Vocabulary<'_>, kinds: &[TokenKind]) -> Result<Self> {
-        let (spellings, ids): (Vec<_>, _) = (vocabulary.tokens.iter().zip(0..))
+        let (spellings, ids): (Vec<String>, _) = (vocabulary.tokens.iter().zip(0..))
             .filter(|((spelling, kind), _)| kinds.contains(kind) && !spelling.is_empty())
-            .map(|(&(spelling, _), id): (_, Token)| (spelling, id))
+            .map(|(&(spelling, _), id): (_, Token)| (spelling.to_owned(), id))
             .unzip();
-        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(spellings);
-        Ok(Self { finder: finder.map_err(|error| Error::Vocabulary(error.to_string()))?, ids })
+        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&spellings);
+        Ok(Self { finder: finder.map_err(|error| Error::Vocabulary(error.to_string()))?, spellings, ids })
+    }
+
+    /// The tokens of `text`, with `between` adding those of the spans between these.
+    fn cut(&self, text: &str, between: impl Fn(&str, &mut Vec<Token>)) -> Vec<Token> {
+        let (mut tokens, mut done) = (Vec::new(), 0);
+        for found in self.finder.find_iter(text) {
+            between(&text[done..found.start()], &mut tokens);
+            tokens.push(self.ids[found.pattern()]);
+            done = found.end();
+        }
+        between(&text[done..], &mut tokens);
+        tokens
     }
 }

@@ -15,7 +15,7 @@ use self::dflash::Dflash;
 use self::mtp::Mtp;
 pub use self::plan::Plan;
 use super::weights::Weights;
-use super::{DrafterKind, Sequence, Span};
+use super::{DrafterKind, Sequence, Span, has_overflowed};
 use crate::Token;
 
 /// A question for an attached drafter. Until the sequence is run again, each must add to the one before.
@@ -132,8 +132,7 @@ impl<B: Backend> Attached<B> {
         };
         // A drafter that overflows has no opinion.
         let overflowed = |scores: &mut Scores| {
-            scores.logits.iter().fold(false, |bad, logit| bad | logit.is_nan() | (*logit == f32::INFINITY))
-                || scores.confidence.is_some_and(f32::is_nan)
+            has_overflowed(&scores.logits) || has_overflowed(scores.confidence.as_slice())
         };
         answers.iter_mut().for_each(|answer| _ = answer.take_if(overflowed));
         answers

@@ -43,7 +43,7 @@ impl<M, V> MtpWeights<M, V> {
         let [embedding, norm, head] = ["embed_tokens", "shared_head_norm", "shared_head_head"].map(name);
         let [embeddings, norms, heads] =
             [[&embedding, "token_embd.weight"], [&norm, "output_norm.weight"], [&head, "output.weight"]];
-        let choices = 1 + usize::from(beside);
+        let choices = if beside { 2 } else { 1 };
 
         let output_norm = norms[..choices].iter().find(|name| reader.has(name));
         let block = Block {

@@ -6,6 +6,7 @@ use shohin_formats::{Error as FileError, ModelFile};
 use super::dflash::{self, Dflash, DflashWeights};
 use super::mtp::{Mtp, MtpWeights};
 use super::{Attached, AttachedInfo, Trunk};
+use crate::model::keys::Keys;
 use crate::model::reader::{Device, Nowhere, Reader, Store};
 use crate::model::rotation::{Extent, Rotations};
 use crate::model::weights::{Weights, take_angles};
@@ -28,14 +29,19 @@ impl<'a> Plan<'a> {
     /// The MTP block in a model's own file.
     pub fn in_model(file: &'a ModelFile, config: &Config) -> Result<Self> {
         let rotations = Rotations::read(file, Extent::Whole)?;
-        Ok(Self {
+        let plan = Self {
             file,
             kind: DrafterKind::Mtp,
             config: config.clone(),
             rotations,
             is_beside: false,
             settings: None,
-        })
+        };
+        let mut reader = Reader::new(file, &plan.rotations, config.norm_epsilon, Nowhere);
+        reader.skip(|name| !config.is_in_mtp_block(name));
+        plan.check(&mut reader)?;
+        reader.finish("an MTP block")?;
+        Ok(plan)
     }
 
     pub fn beside_model(file: &'a ModelFile, kind: DrafterKind, target: &Config) -> Result<Self> {
@@ -61,7 +67,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Claims the drafter's tensors.
-    pub fn check(&self, reader: &mut Reader<'_, impl Store>) -> Result<()> {
+    fn check(&self, reader: &mut Reader<'_, impl Store>) -> Result<()> {
         match &self.settings {
             None => MtpWeights::take(&self.config, self.is_beside, reader).map(drop),
             Some(settings) => DflashWeights::take(&self.config, settings, reader).map(drop),
@@ -139,6 +145,12 @@ fn check_made_for(target: &Config, file: &ModelFile, kind: DrafterKind, drafter:
         ["token_embd.weight", "markov_w1.weight", "dspark.markov_head_a.weight", "selector_successor.weight"];
     for table in tables.into_iter().filter_map(|name| file.tensors.get(name)) {
         compare("vocabulary", &table.rows(), &target.vocabulary)?;
+    }
+    if let Some(vocabulary) = Keys::new(&file.metadata, &drafter.architecture).get::<usize>("vocab_size")? {
+        // A pruned head's file may give the head's size.
+        if !file.integers.contains_key("d2t") && kind != DrafterKind::Mtp {
+            compare("vocabulary", &vocabulary, &target.vocabulary)?;
+        }
     }
     if kind == DrafterKind::Mtp {
         compare("architecture", &drafter.architecture, &target.architecture)?;

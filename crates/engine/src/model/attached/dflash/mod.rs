@@ -96,7 +96,8 @@ impl<B: Backend> Dflash<B> {
         rows: usize,
     ) -> Result<Self> {
         let (width, ends) = (config.width, Ends::new(backend, ends, tokens, config.vocabulary, rows)?);
-        let shifts = settings.second.map_or(1, |second| second.convolution_taps * second.convolution_groups);
+        let shifts =
+            settings.dflash2.map_or(1, |dflash2| dflash2.convolution_taps * dflash2.convolution_groups);
         let mut buffer = |width| backend.new_buffer(rows, width);
         let stream = Stream {
             residual: buffer(width)?,

@@ -31,6 +31,10 @@ pub struct Schema {
     pub log_snr: [&'static str; 2],
     /// Whether its `token_embd` and `output` are only copies of the model's.
     pub copies_ends: bool,
+    /// Unless the file says otherwise.
+    confidence_reads_markov: bool,
+    /// The converter of one schema wrote `attention.causal` as false whatever the truth.
+    knows_causality: bool,
 }
 
 const UPSTREAM: Schema = Schema {
@@ -43,6 +47,8 @@ const UPSTREAM: Schema = Schema {
     confidence: "conf_proj",
     log_snr: ["log_snr_fc1", "log_snr_fc2"],
     copies_ends: false,
+    confidence_reads_markov: true,
+    knows_causality: true,
 };
 const OLD_DFLASH: Schema = Schema {
     prefixes: ["dflash-draft.dflash", "dflash-draft"],
@@ -50,6 +56,7 @@ const OLD_DFLASH: Schema = Schema {
     tap_shift: 1,
     fuse: "dflash_fc",
     fused_norm: "dflash_hidden_norm",
+    knows_causality: false,
     ..UPSTREAM
 };
 const OLD_DSPARK: Schema = Schema {
@@ -62,6 +69,8 @@ const OLD_DSPARK: Schema = Schema {
     confidence: "dspark.confidence_head",
     log_snr: ["dspark.log_snr_fc1", "dspark.log_snr_fc2"],
     copies_ends: true,
+    confidence_reads_markov: false,
+    knows_causality: true,
 };
 
 pub struct Settings {
@@ -75,15 +84,15 @@ pub struct Settings {
     pub first_guess_row: usize,
     pub confidence_reads_markov: bool,
     pub has_log_snr: bool,
-    pub second: Option<Second>,
-    window: Option<usize>,
-    sliding: Vec<bool>,
+    pub dflash2: Option<Dflash2Settings>,
+    /// By block; empty if none slides.
+    windows: Vec<Option<usize>>,
     causal: Option<bool>,
 }
 
 /// What DFlash 2 adds.
 #[derive(Clone, Copy)]
-pub struct Second {
+pub struct Dflash2Settings {
     pub convolution_taps: usize,
     pub convolution_groups: usize,
     pub selector_rank: usize,
@@ -126,13 +135,14 @@ impl Settings {
             mask: mask as Token,
             taps: read_taps(own, schema, kind, target)?,
             first_guess_row,
-            confidence_reads_markov: get(own, "confidence_head_with_markov")?.unwrap_or(!schema.copies_ends),
+            confidence_reads_markov: get(own, "confidence_head_with_markov")?
+                .unwrap_or(schema.confidence_reads_markov),
             has_log_snr: get(own, "log_snr_conditioning")?.unwrap_or(false),
-            second: (kind == DrafterKind::Dflash2).then(|| Second::read(&keys, config.width)).transpose()?,
-            window: keys.get("attention.sliding_window")?.filter(|&window| window > 0),
-            sliding: keys.get("attention.sliding_window_pattern")?.unwrap_or_default(),
-            // The old converter wrote `false` whatever the truth.
-            causal: keys.get("attention.causal")?.filter(|_| config.architecture != "dflash-draft"),
+            dflash2: (kind == DrafterKind::Dflash2)
+                .then(|| Dflash2Settings::read(&keys, config.width))
+                .transpose()?,
+            windows: read_windows(&keys, config.blocks)?,
+            causal: keys.get("attention.causal")?.filter(|_| schema.knows_causality),
         })
     }
 
@@ -142,12 +152,12 @@ impl Settings {
 
     /// Where the file is silent, the sliding blocks of plain DFlash are causal, as in its authors' code.
     pub fn sight(&self, block: usize) -> Sight {
-        let window = self.window.filter(|_| self.sliding.get(block) == Some(&true));
+        let window = self.windows.get(block).copied().flatten();
         Sight { window, ahead: !self.causal.unwrap_or(self.kind == DrafterKind::Dflash && window.is_some()) }
     }
 }
 
-impl Second {
+impl Dflash2Settings {
     fn read(keys: &Keys<'_>, width: usize) -> Result<Self> {
         let size = |key| keys.positive::<usize>(key, None);
         let group = size("conv_group_size")?;
@@ -178,6 +188,23 @@ fn refuse_unimplemented(keys: &Keys<'_>, own: [Keys<'_>; 2]) -> Result<()> {
         return Err(own[0].unsupported("hidden_correction", true).into());
     }
     Ok(())
+}
+
+fn read_windows(keys: &Keys<'_>, blocks: usize) -> Result<Vec<Option<usize>>> {
+    const PATTERN: &str = "attention.sliding_window_pattern";
+    let Some(window) = keys.get::<usize>("attention.sliding_window")?.filter(|&window| window > 0) else {
+        return Ok(Vec::new());
+    };
+    match keys.get::<Vec<bool>>(PATTERN)? {
+        Some(pattern) if pattern.len() < blocks => {
+            Err(keys.malformed(PATTERN, "does not cover every block").into())
+        }
+        Some(pattern) => Ok(pattern.into_iter().map(|slides| slides.then_some(window)).collect()),
+        None => {
+            log::warn!("the drafter has a sliding window and does not say for which blocks, so none uses it");
+            Ok(Vec::new())
+        }
+    }
 }
 
 fn read_taps(own: [Keys<'_>; 2], schema: &Schema, kind: DrafterKind, target: &Config) -> Result<Vec<usize>> {

@@ -3,7 +3,7 @@
 use shohin_backend::Norm;
 use shohin_formats::{Error as FileError, Tensor};
 
-use super::settings::{Second, Settings};
+use super::settings::{Dflash2Settings, Settings};
 use crate::model::attached::head::OwnEnds;
 use crate::model::attached::token_map::as_tokens;
 use crate::model::reader::{Reader, Store};
@@ -83,15 +83,19 @@ impl<M, V> DflashWeights<M, V> {
                 Vec::new()
             },
             blocks: (0..config.blocks)
-                .map(|block| Block::take(config, settings.second, block, reader))
+                .map(|block| Block::take(config, settings.dflash2, block, reader))
                 .collect::<Result<_>>()?,
             output_norm: reader.norm("output_norm.weight", width)?,
         };
-        let (names, own) = (["token_embd.weight", "output.weight"], usize::from(!schema.copies_ends));
-        reader.skip(|name| names.contains(&name));
-        let ends = OwnEnds::take(config, &names[..own], &names[1..][..own], reader)?;
-        let link = match settings.second {
-            Some(second) => Some(Link::Selector(Selector::take(config, second, reader)?)),
+        let [embedding, head] = ["token_embd.weight", "output.weight"];
+        let ends = if schema.copies_ends {
+            reader.skip(|name| name == embedding || name == head);
+            OwnEnds::take(config, &[], &[], reader)?
+        } else {
+            OwnEnds::take(config, &[embedding], &[head], reader)?
+        };
+        let link = match settings.dflash2 {
+            Some(dflash2) => Some(Link::Selector(Selector::take(config, dflash2, reader)?)),
             None if settings.kind == DrafterKind::Dspark => {
                 Some(Link::Markov(Markov::take(config, settings, ends.head_rows, reader)?))
             }
@@ -104,12 +108,12 @@ impl<M, V> DflashWeights<M, V> {
 impl<M, V> Block<M, V> {
     fn take(
         config: &Config,
-        second: Option<Second>,
+        dflash2: Option<Dflash2Settings>,
         block: usize,
         reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
     ) -> Result<Self> {
         let mut around = |layer| {
-            second.map(|second| Convolutions::take(config.width, second, block, layer, reader)).transpose()
+            dflash2.map(|dflash2| Convolutions::take(config.width, dflash2, block, layer, reader)).transpose()
         };
         Ok(Self {
             convolutions: [around("attn")?, around("ffn")?],
@@ -122,12 +126,12 @@ impl<M, V> Block<M, V> {
 impl<M, V> Convolutions<M, V> {
     fn take(
         width: usize,
-        second: Second,
+        dflash2: Dflash2Settings,
         block: usize,
         layer: &str,
         reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
     ) -> Result<Self> {
-        let (taps, each) = (second.convolution_taps, second.convolution_taps * second.convolution_groups);
+        let (taps, each) = (dflash2.convolution_taps, dflash2.convolution_taps * dflash2.convolution_groups);
         let bases = reader.claim(&format!("blk.{block}.{layer}_conv_base"), &[width, taps, 2])?;
         let shifts = reader.claim(&in_block(block, &format!("{layer}_conv_proj")), &[width, 2 * each])?;
         let half = |tensor: &Tensor, side: usize, rows: usize| {
@@ -144,16 +148,16 @@ impl<M, V> Convolutions<M, V> {
 impl<M> Selector<M> {
     fn take(
         config: &Config,
-        second: Second,
+        dflash2: Dflash2Settings,
         reader: &mut Reader<'_, impl Store<Matrix = M>>,
     ) -> Result<Self> {
-        let rank = second.selector_rank;
+        let rank = dflash2.selector_rank;
         Ok(Self {
             predecessors: reader.matrix("selector_predecessor.weight", rank, config.vocabulary)?,
             successors: reader.matrix("selector_successor.weight", rank, config.vocabulary)?,
             hidden: reader.matrix("selector_hidden.weight", config.width, rank)?,
             rank,
-            candidates: second.candidates.min(config.vocabulary),
+            candidates: dflash2.candidates.min(config.vocabulary),
         })
     }
 }

@@ -1,16 +1,14 @@
 //! Jinja chat templates, rendered the way `transformers` sets Python's Jinja up to render them.
 
 use std::fmt::Write;
-use std::io;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
+use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value};
 use regex::{Captures, Regex};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 use serde_json::{Map, Value as Json};
 
+use super::python::{self, invalid};
 use crate::{Error, Result};
 
 const NAME: &str = "chat template";
@@ -31,7 +29,9 @@ impl ChatTemplate {
         jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         jinja.set_fuel(Some(MAX_INSTRUCTIONS));
-        jinja.add_filter("tojson", to_json);
+        jinja.add_filter("tojson", python::to_json);
+        jinja.add_filter("string", python::to_string);
+        jinja.add_filter("trim", python::trim);
         jinja.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
         jinja.add_function("strftime_now", strftime_now);
         jinja.add_global("bos_token", bos_token);
@@ -58,53 +58,19 @@ impl ChatTemplate {
 
 impl From<minijinja::Error> for Error {
     fn from(error: minijinja::Error) -> Self {
+        if error.kind() == ErrorKind::OutOfFuel {
+            return Self::Template(format!(
+                "it needs more than {MAX_INSTRUCTIONS} steps; send fewer messages"
+            ));
+        }
         Self::Template(error.to_string().replace('\n', " "))
     }
-}
-
-fn invalid(message: impl ToString) -> minijinja::Error {
-    minijinja::Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
 
 fn strftime_now(format: &str) -> std::result::Result<String, minijinja::Error> {
     let mut text = String::new();
     write!(text, "{}", chrono::Utc::now().format(format)).map_err(|_| invalid("invalid time format"))?;
     Ok(text)
-}
-
-/// Python's `json.dumps`: spaces after separators, and no escaping of HTML.
-fn to_json(value: &Value, options: Kwargs) -> std::result::Result<String, minijinja::Error> {
-    let mut json = Vec::new();
-    match options.get::<Option<u8>>("indent")? {
-        Some(width) => {
-            let indent = vec![b' '; width.into()];
-            value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(&indent)))
-        }
-        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
-    }
-    .map_err(invalid)?;
-    let json = String::from_utf8(json).map_err(invalid)?;
-    let only_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
-    options.assert_all_used()?;
-    let escape =
-        |unit: u16| if unit < 0x80 { char::from(unit as u8).to_string() } else { format!("\\u{unit:04x}") };
-    Ok(if only_ascii { json.encode_utf16().map(escape).collect() } else { json })
-}
-
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
-        if first { Ok(()) } else { out.write_all(b", ") }
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(out, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, out: &mut W) -> io::Result<()> {
-        out.write_all(b": ")
-    }
 }
 
 #[cfg(test)]
@@ -147,6 +113,16 @@ mod tests {
     }
 
     #[test]
+    fn scalars_are_written_as_python_writes_them() {
+        let source = "{% for x in messages[0].content %}{{ x | string }} {{ x | tojson }},{% endfor %}";
+        let rendered = render(source, json!([true, null, 1.0, 1e-5, 0.0001, 1e16, 1.5e300, -7])).unwrap();
+        assert_eq!(
+            rendered,
+            "True true,None null,1.0 1.0,1e-05 1e-05,0.0001 0.0001,1e+16 1e+16,1.5e+300 1.5e+300,-7 -7,"
+        );
+    }
+
+    #[test]
     fn refusals_and_endless_loops_are_errors() {
         let message = |source| render(source, json!("")).unwrap_err().to_string();
         assert!(
@@ -154,7 +130,7 @@ mod tests {
         );
         assert!(
             message("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
-                .contains("fuel")
+                .contains("20000000 steps")
         );
         assert!(message("{% if %}").contains("syntax"));
     }

@@ -1,0 +1,52 @@
+"""The command lines that model cards publish, with stand-ins for the files that they name."""
+
+import re
+import shlex
+
+import pytest
+from support import SHARED, serve, talker
+from test_drafters import (
+    CONTEXT,
+    DFLASH_KEYS,
+    HYBRID_KEYS,
+    TABLES,
+    dflash_shapes,
+    hybrid_shapes,
+    mtp_block,
+    write,
+)
+
+LINES = re.findall(
+    r"^    (-.*(?:\n        .*)*)", (SHARED / "reference/commands.md").read_text(), re.MULTILINE
+)
+
+
+def cache_entry(cache, repo, name):
+    folder = cache / f"models--{repo.replace('/', '--')}" / "snapshots" / ("0" * 40)
+    folder.mkdir(parents=True)
+    (folder / name).symlink_to(talker())
+
+
+@pytest.mark.parametrize("line", LINES)
+def test_a_published_command_line_serves_and_drafts_if_it_says_so(line, tmp_path):
+    assert len(LINES) == 7
+    cache_entry(tmp_path, "prism-ml/Ternary-Bonsai-8B-gguf", "Ternary-Bonsai-8B-Q2_0_g64.gguf")
+    cache_entry(tmp_path, "TheCommonAI/common-flash-v0.1", "Qwen3-0.6B-bonsai-lora-Q4_0.gguf")
+    model = drafter = talker()
+    if "27B" in line:
+        model = write(tmp_path / "model.gguf", "qwen35", HYBRID_KEYS, hybrid_shapes())
+        kind = (
+            ("qwen35", HYBRID_KEYS, TABLES | mtp_block())
+            if "mtp" in line
+            else ("dflash", DFLASH_KEYS, dflash_shapes({}))
+        )
+        drafter = write(tmp_path / "drafter.gguf", *kind)
+    words = shlex.split(line)
+    files = {"-m": model, "--model": model, "-md": drafter, "--port": "0"}
+    flags = [files.get(before, word) for before, word in zip(["", *words], words, strict=False)]
+    with serve(*flags, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1") as server:
+        settings = {"speculative.n_min": 1, "speculative.p_min": 0}
+        timings = server.post("/completion", prompt=CONTEXT[:9], n_predict=20, ignore_eos=True, **settings)[
+            "timings"
+        ]
+    assert timings["predicted_n"] == 20 and (timings["draft_n"] >= 10 or "--spec-type" not in line)

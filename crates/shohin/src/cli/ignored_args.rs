@@ -1,0 +1,134 @@
+//! llama.cpp's flags that change nothing here. Those that ask for something missing get a warning.
+
+use clap::Args;
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Accepted for llama.cpp's sake")]
+pub struct IgnoredArgs {
+    /// [-ngl] There is no GPU back end
+    #[arg(long, aliases = ["ngl", "gpu-layers"], value_name = "N")]
+    n_gpu_layers: Option<String>,
+    /// [-ngld] The same, for the drafter
+    #[arg(long, aliases = ["ngld", "gpu-layers-draft", "spec-draft-ngl"], value_name = "N")]
+    n_gpu_layers_draft: Option<String>,
+    /// [-td, -tbd, -cd, -devd, -ctkd, -ctvd] The drafter has the model's threads, context, device and KV type
+    #[arg(long, value_name = "VALUE", aliases = [
+        "td", "threads-batch-draft", "tbd", "ctx-size-draft", "cd", "device-draft", "devd",
+        "cache-type-k-draft", "ctkd", "cache-type-v-draft", "ctvd",
+    ])]
+    threads_draft: Option<String>,
+    /// Drafts share the sampler's noise. The --spec-ngram-* lengths are accepted too: the lookup has none
+    #[arg(long, value_name = "VALUE", aliases = [
+        "spec-ngram-mod-n-match", "spec-ngram-mod-n-min", "spec-ngram-mod-n-max",
+        "spec-ngram-simple-size-n", "spec-ngram-simple-size-m", "spec-ngram-map-k-size-n",
+        "spec-ngram-map-k-size-m", "spec-ngram-map-k4v-size-n", "spec-ngram-map-k4v-size-m",
+    ])]
+    spec_draft_sampling: Option<String>,
+    /// Speculation is on by default
+    #[arg(long)]
+    spec_default: bool,
+    /// [-kvu] Requests always share one KV cache, and are always batched continuously
+    #[arg(long, aliases = ["kvu", "cont-batching", "cb"])]
+    kv_unified: bool,
+    /// Only prefixes are reused: shifting cached keys would change the output
+    #[arg(long, value_name = "N")]
+    cache_reuse: Option<usize>,
+    /// [-fa] Attention always runs page by page
+    #[arg(long, alias = "fa", value_name = "MODE", num_args = 0..=1, value_parser = ["on", "off", "auto", "1", "0"])]
+    flash_attn: Option<String>,
+    /// [-ctk] Keys are stored as f16
+    #[arg(long, alias = "ctk", value_name = "TYPE")]
+    cache_type_k: Option<String>,
+    /// [-ctv] Values are stored as f16
+    #[arg(long, alias = "ctv", value_name = "TYPE")]
+    cache_type_v: Option<String>,
+    /// Prompts are cut into steps by -ub alone
+    #[arg(short, long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// Chats always use the model's template
+    #[arg(long)]
+    jinja: bool,
+    /// Weights are always read into memory
+    #[arg(long)]
+    no_mmap: bool,
+    /// Weights are never locked in memory
+    #[arg(long)]
+    mlock: bool,
+    /// [-tb] Prompts are read on the threads of -t
+    #[arg(long, alias = "tb", value_name = "N")]
+    threads_batch: Option<i64>,
+    /// There is no warm-up
+    #[arg(long)]
+    no_warmup: bool,
+    /// [-bs] Sampling always runs on the CPU
+    #[arg(long, alias = "bs")]
+    backend_sampling: bool,
+    /// Chats always use a Jinja template
+    #[arg(long)]
+    no_jinja: bool,
+    /// An answer ends when the context is full
+    #[arg(long)]
+    context_shift: bool,
+    /// As is the case anyway; likewise --no-mmproj and --mmap
+    #[arg(long, aliases = ["no-mmproj", "mmap"])]
+    no_context_shift: bool,
+    /// [-mm] Only text is read
+    #[arg(long, aliases = ["mm", "mmproj-url"], value_name = "PATH")]
+    mmproj: Option<String>,
+    /// [-ctxcp] Snapshots are bounded in bytes, by --cache-ram
+    #[arg(long, aliases = ["ctxcp", "swa-checkpoints"], value_name = "N")]
+    ctx_checkpoints: Option<String>,
+    /// [-dev] There is only the CPU
+    #[arg(long, alias = "dev", value_name = "DEVICES")]
+    device: Option<String>,
+    /// [-fit] Memory is taken as used, so there is nothing to fit; nor has HTTP any use for --threads-http
+    #[arg(long, alias = "threads-http", value_name = "VALUE", num_args = 0..=1)]
+    fit: Option<String>,
+    /// The samplers and their order are fixed. Also --typical, --top-nsigma, --mirostat*, --dry-* and --xtc-*
+    #[arg(long, value_name = "VALUE", aliases = [
+        "sampler-seq", "sampling-seq", "typical", "typical-p", "top-nsigma", "top-n-sigma", "mirostat", "mirostat-lr",
+        "mirostat-ent", "dry-multiplier", "dry-base", "dry-allowed-length", "dry-penalty-last-n", "dry-sequence-breaker",
+        "xtc-probability", "xtc-threshold", "dynatemp-range", "dynatemp-exp",
+    ])]
+    samplers: Option<String>,
+}
+
+impl IgnoredArgs {
+    pub fn give_notice(&self) {
+        let mut gpu_layers = [&self.n_gpu_layers, &self.n_gpu_layers_draft].into_iter().flatten();
+        if gpu_layers.any(|layers| layers != "0" && layers != "auto") {
+            log::warn!(
+                "there is no GPU back end, so -ngl and -ngld have no effect and everything runs on the CPU"
+            );
+        }
+        if let Some(kind) =
+            [&self.cache_type_k, &self.cache_type_v].into_iter().flatten().find(|&kind| kind != "f16")
+        {
+            log::warn!("the KV cache is f16, not {kind}, which is not supported");
+        }
+        let notices = [
+            (self.mlock, "--mlock has no effect, so the system may swap the weights out"),
+            (self.no_jinja, "--no-jinja has no effect: chats use the model's Jinja template"),
+            (self.context_shift, "--context-shift has no effect: an answer ends when the context is full"),
+            (self.mmproj.is_some(), "--mmproj has no effect: only text is read"),
+            (
+                self.ctx_checkpoints.is_some(),
+                "--ctx-checkpoints has no effect: --cache-ram bounds the snapshots, in bytes",
+            ),
+            (
+                self.cache_reuse > Some(0),
+                "--cache-reuse has no effect: only prefixes are reused, which changes no output",
+            ),
+            (
+                self.device.as_ref().is_some_and(|device| device != "none"),
+                "--device has no effect: everything runs on the CPU",
+            ),
+            (
+                self.samplers.is_some(),
+                "--samplers, --typical, --top-nsigma, --mirostat, --dry-* and --xtc-* have no effect: the samplers are \
+                 penalties, top-k, top-p, min-p and temperature, in that order",
+            ),
+        ];
+        notices.into_iter().filter(|(is_due, _)| *is_due).for_each(|(_, notice)| log::warn!("{notice}"));
+    }
+}

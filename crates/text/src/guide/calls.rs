@@ -1,0 +1,227 @@
+//! The grammar of a call, in two halves: the name, and then that one tool's arguments. So a tool's schema
+//! is compiled only if it is called.
+
+use std::fmt::Write;
+
+use llguidance::regex_to_lark;
+use serde_json::{Map, Value as Json, json};
+
+use super::grammars::{fault, json_rule, quoted};
+use crate::tools::schema::{PYTHON_WORDS, alternatives, listed};
+use crate::tools::{CALL_CLOSE, FUNCTION_CLOSE, FUNCTION_OPEN, PARAMETER_CLOSE, PARAMETER_OPEN};
+use crate::{CallSyntax, Result, Tool};
+
+/// llguidance tracks which arguments have been given in the bits of one word.
+const TRACKED_ARGUMENTS: usize = 64;
+/// Keywords that bare strings and the list of arguments cannot be held to.
+const BEYOND_XML_STRINGS: [&str; 5] = ["format", "not", "allOf", "if", "$ref"];
+const BEYOND_XML_OBJECTS: [&str; 11] = [
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "not",
+    "if",
+    "patternProperties",
+    "propertyNames",
+    "minProperties",
+    "maxProperties",
+    "dependentRequired",
+    "dependentSchemas",
+];
+
+/// From just after the opening tag to the end of the name.
+pub fn head(syntax: CallSyntax, tool: &Tool) -> String {
+    match syntax {
+        CallSyntax::Json => format!("\n{{\"name\": {}, \"arguments\":", quoted(&tool.name)),
+        CallSyntax::Xml => format!("\n{FUNCTION_OPEN}{}>\n", tool.name),
+    }
+}
+
+/// From there to the end of the closing tag. If `lenient`, what cannot be enforced is ignored.
+pub fn arguments(syntax: CallSyntax, tool: &Tool, lenient: bool) -> Result<String> {
+    match syntax {
+        CallSyntax::Json => {
+            let mut schema =
+                if tool.parameters.is_null() { json!({"properties": {}}) } else { tool.parameters.clone() };
+            schema["type"] = "object".into();
+            if is_closed(&schema) && BEYOND_XML_OBJECTS.iter().all(|&keyword| schema[keyword].is_null()) {
+                schema["additionalProperties"] = false.into();
+            }
+            Ok(format!(
+                "start: \" \" value {}\nvalue: {}",
+                quoted(&format!("}}\n{CALL_CLOSE}")),
+                json_rule(&schema, lenient)
+            ))
+        }
+        CallSyntax::Xml => xml_arguments(tool, lenient),
+    }
+}
+
+/// A schema that lists its arguments means no others, unless it says so or requires one.
+fn is_closed(object: &Json) -> bool {
+    let is_listed = |name: &Json| !object["properties"][name.as_str().unwrap_or_default()].is_null();
+    let others = &object["additionalProperties"];
+    *others == false
+        || others.is_null() && object["properties"].is_object() && required(object).iter().all(is_listed)
+}
+
+fn required(object: &Json) -> &[Json] {
+    object["required"].as_array().map_or(&[], Vec::as_slice)
+}
+
+fn refuse_any(keywords: &[&str], has: impl Fn(&str) -> bool, lenient: bool) -> Result<()> {
+    match keywords.iter().find(|keyword| has(keyword)).filter(|_| !lenient) {
+        Some(keyword) => {
+            Err(fault(format!("the keyword {keyword:?} cannot be enforced there in this model's XML calls")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Each at most once, in any order.
+fn xml_arguments(tool: &Tool, lenient: bool) -> Result<String> {
+    let object = tool.object();
+    refuse_any(&BEYOND_XML_OBJECTS, |keyword| !object[keyword].is_null(), lenient)?;
+    let mut names: Vec<&str> = Vec::new();
+    let mut add = |more: Vec<_>| {
+        more.into_iter().for_each(|name| names.extend((!names.contains(&name)).then_some(name)));
+        names.len()
+    };
+    let needed = add(required(object).iter().filter_map(Json::as_str).collect());
+    add(tool.properties().as_object().into_iter().flatten().map(|(name, _)| name.as_str()).collect());
+    refuse_any(&["properties"], |_| names.len() > TRACKED_ARGUMENTS, lenient)?;
+
+    let end = quoted(&format!("{FUNCTION_CLOSE}\n{CALL_CLOSE}"));
+    let condition = if needed == 0 {
+        String::new()
+    } else {
+        format!(" %if is_ones([0:{}])", needed.min(TRACKED_ARGUMENTS))
+    };
+    let (mut choices, mut rules) = (vec![format!("{end}{condition}")], String::new());
+    for (index, name) in names.iter().enumerate() {
+        let next = if index < TRACKED_ARGUMENTS {
+            format!("set_bit({index}) %if bit_clear({index})")
+        } else {
+            "_".to_owned()
+        };
+        choices.push(format!(
+            "{} value{index} \"\\n\" rest::{next}",
+            quoted(&format!("{PARAMETER_OPEN}{name}>\n"))
+        ));
+        rules += &xml_value(&format!("value{index}"), &tool.properties()[name], &tool.parameters, lenient)?;
+    }
+    if !tool.parameters.is_null() && !is_closed(object) {
+        let listed: String = names.iter().map(|name| format!(" & ~{}", quoted(name))).collect();
+        let _ = writeln!(rules, "OTHER: {} (/[^<>\\n]+/{listed}) \">\\n\"", quoted(PARAMETER_OPEN));
+        rules += &xml_value("other", &object["additionalProperties"], &tool.parameters, lenient)?;
+        choices.push("OTHER other \"\\n\" rest::_".to_owned());
+    }
+    // llguidance refuses a rule that has a parameter and no use for it.
+    if names.is_empty() {
+        return Ok(format!(
+            "start: rest\nrest: {}\n{rules}",
+            choices.join("\n | ").replace("rest::_", "rest")
+        ));
+    }
+    Ok(format!("start: rest::0x0\nrest::_ : {}\n{rules}", choices.join("\n | ")))
+}
+
+/// Rules for `name`: a value and its closing tag.
+fn xml_value(name: &str, schema: &Json, root: &Json, lenient: bool) -> Result<String> {
+    let close = quoted(&format!("\n{PARAMETER_CLOSE}"));
+    let (mut texts, mut strings, mut others) = (Vec::new(), Vec::new(), Vec::new());
+    for alternative in alternatives(schema, root) {
+        let kind = alternative.get("type").and_then(Json::as_str);
+        let bounds = string_bounds(&alternative);
+        let constants = match kind {
+            Some("boolean") => Some(vec![&Json::Bool(true), &Json::Bool(false)]),
+            Some("null") => Some(vec![&Json::Null]),
+            _ => None,
+        };
+        if let Some(values) = listed(&alternative).or(constants) {
+            let words = PYTHON_WORDS
+                .into_iter()
+                .filter(|(_, value)| values.contains(&value))
+                .map(|(word, _)| word.to_owned());
+            texts.extend(
+                values
+                    .iter()
+                    .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+                    .chain(words),
+            );
+        } else if kind == Some("string")
+            || kind.is_none()
+                && !["properties", "items", "allOf"].iter().any(|&key| alternative.contains_key(key))
+        {
+            refuse_any(&BEYOND_XML_STRINGS, |keyword| alternative.contains_key(keyword), lenient)?;
+            if bounds.is_empty() {
+                return Ok(format!("{name}[lazy]: /(?s:.*)/ {}\n", quoted(PARAMETER_CLOSE)));
+            }
+            strings.push(format!("({})", bounds.join(" & ")));
+        } else {
+            others.push(Json::Object(alternative));
+        }
+    }
+    let (mut choices, mut rules) = (Vec::new(), String::new());
+    strings.extend(texts.iter().map(|text| quoted(text)));
+    if !strings.is_empty() {
+        choices.push(format!("{name}_text"));
+        let _ = writeln!(rules, "{name}_text[lazy]: ({}) {close}", strings.join(" | "));
+    }
+    if !others.is_empty() {
+        choices.push(format!("{name}_json {close}"));
+        let _ = writeln!(
+            rules,
+            "{name}_json: {}",
+            json_rule(&standing_alone(json!({"anyOf": others}), root), lenient)
+        );
+    }
+    if choices.is_empty() {
+        return Err(fault("an \"enum\" allows no value"));
+    }
+    Ok(format!("{name}: {}\n{rules}", choices.join(" | ")))
+}
+
+/// Lark terminals that a bare string must match.
+fn string_bounds(schema: &Map<String, Json>) -> Vec<String> {
+    let [least, most] = ["minLength", "maxLength"].map(|key| schema.get(key).and_then(Json::as_u64));
+    let length = least.or(most).map(|_| {
+        format!(
+            "/(?s:.){{{},{}}}/",
+            least.unwrap_or(0),
+            most.map(|most| most.to_string()).unwrap_or_default()
+        )
+    });
+    let pattern = schema.get("pattern").and_then(Json::as_str).map(|pattern| {
+        // A pattern may match anywhere, unless it has an anchor on that side.
+        let padding = |is_anchored: bool| if is_anchored { "" } else { "/(?s:.*)/" };
+        let (before, after) =
+            (padding(pattern.replace("[^", "").contains('^')), padding(pattern.contains('$')));
+        format!("({before} /{}/ {after})", regex_to_lark(pattern, "dw"))
+    });
+    length.into_iter().chain(pattern).collect()
+}
+
+/// A part of `root`, with what it refers to.
+fn standing_alone(part: Json, root: &Json) -> Json {
+    fn redirect(value: &mut Json) -> bool {
+        match value {
+            Json::Array(items) => items.iter_mut().fold(false, |found, item| redirect(item) | found),
+            Json::Object(fields) => fields.iter_mut().fold(false, |found, (key, value)| {
+                let path = value.as_str().and_then(|text| text.strip_prefix('#')).filter(|_| key == "$ref");
+                let target = path.map(|path| format!("#/$defs/root{path}"));
+                found | target.map(|target| *value = target.into()).is_some() | redirect(value)
+            }),
+            _ => false,
+        }
+    }
+    let (mut part, mut root) = (part, root.clone());
+    if redirect(&mut part) {
+        redirect(&mut root);
+        root.as_object_mut()
+            .into_iter()
+            .for_each(|root| root.retain(|key, _| key != "$id" && key != "$schema"));
+        part["$defs"] = json!({"root": root});
+    }
+    part
+}

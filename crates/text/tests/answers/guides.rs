@@ -1,0 +1,298 @@
+//! What a guide lets through.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use shohin_text::CallSyntax::{Json, Xml};
+use shohin_text::{
+    CallSyntax, Calls, Format, Grammars, Guide, Part, Result, Rules, Specials, Start, Token, Tokenizer, Tool,
+};
+
+use crate::{END, parse, tokenizer, tool};
+
+struct Bench {
+    tokenizer: Arc<Tokenizer>,
+    size: usize,
+    guide: Guide,
+}
+
+fn bench(with_tags: bool, rules: Rules) -> Result<Bench> {
+    let (tokenizer, size) = tokenizer(with_tags);
+    Ok(Bench {
+        guide: Guide::new(Arc::new(Grammars::new(tokenizer.clone(), size, &[END])?), rules)?,
+        tokenizer,
+        size,
+    })
+}
+
+fn free(start: Start) -> Rules {
+    Rules { start, reasoning_budget: None, format: None, calls: None }
+}
+
+fn formatted(format: Format) -> Result<Bench> {
+    bench(true, Rules { format: Some((format, "field")), ..free(Start::InAnswer) })
+}
+
+fn calls(syntax: CallSyntax, tools: &[Tool], required: bool) -> Rules {
+    Rules {
+        calls: Some(Calls { tools: tools.into(), syntax, required, parallel: true }),
+        ..free(Start::InAnswer)
+    }
+}
+
+impl Bench {
+    fn allowed(&self, guide: &mut Guide) -> Vec<Token> {
+        let mut logits = vec![0.0; self.size];
+        guide.allowed().unwrap().iter().for_each(|allowed| allowed.apply(&mut logits));
+        (0..self.size as Token).filter(|&token| logits[token as usize] == 0.0).collect()
+    }
+
+    /// Whether a model that wanted to write `text`, and then to stop, could.
+    fn accepts(&self, text: &str) -> bool {
+        let (mut guide, mut rest) = (self.guide.clone(), text.as_bytes());
+        while !rest.is_empty() {
+            let fitting = self
+                .allowed(&mut guide)
+                .into_iter()
+                .filter(|&token| rest.starts_with(self.tokenizer.bytes(token)));
+            let Some(token) = fitting
+                .max_by_key(|&token| self.tokenizer.bytes(token).len())
+                .filter(|&token| !self.tokenizer.bytes(token).is_empty())
+            else {
+                return false;
+            };
+            guide.advance(token).unwrap();
+            rest = &rest[self.tokenizer.bytes(token).len()..];
+        }
+        self.allowed(&mut guide).contains(&END)
+    }
+
+    /// What a model writes that picks among the allowed tokens blindly.
+    fn ramble(&self, seed: u64) -> String {
+        let (mut guide, mut bytes, mut state) = (self.guide.clone(), Vec::new(), seed);
+        loop {
+            let (forced, allowed) = (guide.clone().forced(), self.allowed(&mut guide));
+            assert!(forced.is_none_or(|forced| allowed == [forced]) && bytes.len() < 20_000);
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+            match allowed[(state >> 33) as usize % allowed.len()] {
+                END => return String::from_utf8(bytes).unwrap(),
+                token => {
+                    guide.advance(token).unwrap();
+                    bytes.extend(self.tokenizer.bytes(token));
+                }
+            }
+        }
+    }
+}
+
+fn weather() -> Tool {
+    let properties = json!({
+        "unit": {"type": "string", "enum": ["c", "f"]},
+        "zip": {"type": "string", "pattern": "^\\d{5}$"},
+        "days": {"type": "integer", "minimum": 3, "maximum": 30, "multipleOf": 3},
+        "note": {"type": ["string", "null"], "maxLength": 4},
+        "spots": {"type": "array", "items": {"$ref": "#/$defs/spot"}, "maxItems": 2},
+    });
+    tool(
+        "weather",
+        json!({"type": "object", "properties": properties, "required": ["zip", "unit"], "$defs": {"spot": {"type": "boolean"}}}),
+    )
+}
+
+#[test]
+fn a_required_call_fits_its_schema_in_both_forms_with_tags_as_tokens_or_not() {
+    for (syntax, with_tags) in [(Json, true), (Json, false), (Xml, true), (Xml, false)] {
+        let (tools, mut seen) = ([weather(), tool("we", Value::Null)], 0);
+        let bench = bench(
+            with_tags,
+            Rules { start: Start::InReasoning, reasoning_budget: Some(0), ..calls(syntax, &tools, true) },
+        )
+        .unwrap();
+        for text in (0..25).map(|seed| bench.ramble(seed)) {
+            assert!(text.starts_with("\n</think>\n\n<tool_call>\n"), "{text}");
+            for part in parse(Start::InReasoning, &tools, [text.as_str()], false) {
+                let Part::Call(call) = part else { panic!("{text}") };
+                let arguments = json!(call.arguments);
+                if call.name == "we" {
+                    assert_eq!(arguments, json!({}));
+                    continue;
+                }
+                let zip = arguments["zip"].as_str().unwrap();
+                assert!(zip.len() == 5 && zip.bytes().all(|byte| byte.is_ascii_digit()), "{text}");
+                assert!(arguments["unit"] == "c" || arguments["unit"] == "f", "{text}");
+                assert!(
+                    arguments
+                        .get("days")
+                        .is_none_or(|days| days.as_i64().is_some_and(|days| days % 3 == 0 && days <= 30)),
+                    "{text}"
+                );
+                assert!(
+                    arguments["note"].is_null() || arguments["note"].as_str().unwrap().chars().count() <= 4,
+                    "{text}"
+                );
+                assert!(
+                    arguments.get("spots").is_none_or(|spots| spots
+                        .as_array()
+                        .unwrap()
+                        .iter()
+                        .all(Value::is_boolean)),
+                    "{text}"
+                );
+                seen += 1;
+            }
+        }
+        assert!(seen > 5);
+    }
+}
+
+#[test]
+fn a_call_that_the_model_opens_is_held_to_the_schema_in_any_order() {
+    let open = tool(
+        "open",
+        json!({"properties": {"on": {"type": "boolean"}, "text": {}}, "additionalProperties": {"type": "integer"}}),
+    );
+    let bench = bench(false, calls(Xml, &[weather(), open], false)).unwrap();
+    let accepts = |name: &str, arguments: &[(&str, &str)]| {
+        let list: String = arguments
+            .iter()
+            .map(|(name, value)| format!("<parameter={name}>\n{value}\n</parameter>\n"))
+            .collect();
+        bench.accepts(&format!("Wait.\n<tool_call>\n<function={name}>\n{list}</function>\n</tool_call> Done"))
+    };
+    let (zip, unit) = (("zip", "12345"), ("unit", "c"));
+    assert!(
+        bench.accepts("No call.")
+            && accepts("weather", &[zip, unit])
+            && accepts("weather", &[("spots", "[true, false]"), unit, zip])
+    );
+    assert!(
+        accepts("open", &[("text", "a\n<b>"), ("more", "1"), ("on", "True")])
+            && !accepts("open", &[("more", "x")])
+    );
+    for wrong in [
+        &[zip][..],
+        &[zip, ("unit", "k")],
+        &[zip, unit, unit],
+        &[zip, unit, ("other", "1")],
+        &[zip, unit, ("note", "12345")],
+    ] {
+        assert!(!accepts("weather", wrong), "{wrong:?}");
+    }
+    assert!(!accepts("climate", &[]) && !bench.accepts("<tool_call>x"));
+}
+
+#[test]
+fn with_no_tool_to_call_a_call_cannot_be_opened() {
+    for with_tags in [true, false] {
+        let bench = bench(with_tags, calls(Json, &[], false)).unwrap();
+        assert!(bench.accepts("a <tool_cal> b") && !bench.accepts("a <tool_call> b"));
+    }
+}
+
+#[test]
+fn a_budget_closes_the_reasoning_and_a_format_waits_for_its_end() {
+    let budgeted = bench(true, Rules { reasoning_budget: Some(3), ..free(Start::Undecided) }).unwrap();
+    assert!(
+        budgeted.accepts("<think>abc\n</think>\n\nanything")
+            && budgeted.accepts("<think>ab</think>anything")
+            && budgeted.accepts("abcdef")
+    );
+    assert!(!budgeted.accepts("<think>abcd</think>"));
+    for with_tags in [true, false] {
+        let format = Some((Format::Json(json!({"type": "object"})), ""));
+        let bench = bench(with_tags, Rules { format, ..free(Start::InReasoning) }).unwrap();
+        assert!(
+            bench.accepts("so {</think>\n\n{\"a\": [1,2]}")
+                && !bench.accepts("so")
+                && !bench.accepts("so</think>x")
+                && !bench.accepts("</think>\n\n[]")
+        );
+    }
+}
+
+#[test]
+fn what_cannot_be_enforced_is_named() {
+    let refusal = |result: Result<Bench>| result.err().unwrap().to_string();
+    for (schema, word) in [
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"properties": {"a": {"not": {"const": 1}}}}), "not"),
+        (json!({"oneOf": [{"type": "number"}, {"type": "integer"}]}), "oneOf"),
+        (json!({"type": "string", "pattern": "(?=a)"}), "look-around"),
+        (json!({"type": "string", "format": "poem"}), "format"),
+        (json!({"$ref": "#/nowhere"}), "nowhere"),
+        (json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}), "uniqueItems"),
+    ] {
+        let message = refusal(formatted(Format::Json(schema)));
+        assert!(
+            message.starts_with("field: ") && message.contains(word) && !message.contains('\n'),
+            "{message}"
+        );
+    }
+    let strict = tool(
+        "f",
+        json!({"properties": {"a": {"type": "array", "uniqueItems": true, "items": {"const": 1}, "maxItems": 1}}}),
+    );
+    for syntax in [Json, Xml] {
+        assert!(
+            refusal(bench(true, calls(syntax, std::slice::from_ref(&strict), false))).contains("uniqueItems")
+        );
+        assert!(
+            bench(true, calls(syntax, &[Tool { strict: false, ..strict.clone() }], true))
+                .unwrap()
+                .ramble(1)
+                .contains("</tool_call>")
+        );
+    }
+    let deep = format!("root ::= {}\"a\"{}", "(".repeat(5000), ")".repeat(5000));
+    for (grammar, word) in [
+        ("root ::= item", "item"),
+        ("a ::= \"x\"", "root"),
+        ("root ::= \"a", "not closed"),
+        ("root ::= \"a\"{3,1}", "line 1"),
+        (&deep, "nesting"),
+    ] {
+        let message = refusal(formatted(Format::Gbnf(grammar.to_owned())));
+        assert!(message.contains(word), "{message}");
+    }
+}
+
+#[test]
+fn gbnf_means_what_it_does_in_llama_cpp() {
+    let chain: String = (0..1500).map(|rule| format!("r{rule} ::= \"\" r{}\n", rule + 1)).collect();
+    let cases: [(&str, &[&str], &[&str]); 6] = [
+        (
+            "root ::= [a-z]+ \"x\" # a comment\n  | \"\\x41\" [^\\n\\]-]{2,3}",
+            &["abxx", "Aé."],
+            &["x", "ab", "A1", "A1]", "A1234"],
+        ),
+        (
+            "root ::= item (\",\" item)*\nitem ::= [0-9]+ | \"(\" root? \")\"",
+            &["1,(22,())", "7"],
+            &["(1", "1,", ""],
+        ),
+        (
+            "root ::= root \"+\" ws num | num\nnum ::= \"-\"? [0-9] ws\nws ::= | \" \"",
+            &["1 + -2+3"],
+            &["1  +2", "+1"],
+        ),
+        ("root ::= (\"a\" | ) . \"b\"{0} [-/]{2}", &["a\n-/", "é//"], &["a\nb-/"]),
+        ("root ::= \"e\\u0301\" \"<|im_end|>\"", &["e\u{301}<|im_end|>"], &["é<|im_end|>"]),
+        (&format!("root ::= r0\n{chain}r1500 ::= \"a\" root?"), &["aa"], &["b"]),
+    ];
+    for (grammar, good, bad) in cases {
+        let bench = formatted(Format::Gbnf(grammar.to_owned())).unwrap();
+        good.iter().for_each(|text| assert!(bench.accepts(text), "{grammar:.60} refuses {text:?}"));
+        bad.iter().for_each(|text| assert!(!bench.accepts(text), "{grammar:.60} accepts {text:?}"));
+    }
+}
+
+#[test]
+fn the_fixed_parts_of_a_schema_are_forced() {
+    let bench = formatted(Format::Json(
+        json!({"properties": {"colour": {"type": "integer"}}, "required": ["colour"], "type": "object"}),
+    ))
+    .unwrap();
+    let mut guide = bench.guide.clone();
+    let forced = std::iter::from_fn(|| guide.forced().inspect(|&token| guide.advance(token).unwrap()));
+    assert_eq!(forced.collect::<Vec<_>>(), bench.tokenizer.encode("{\"colour\":", Specials::Literal));
+}
