@@ -32,6 +32,8 @@ pub fn common_len(a: &[Token], b: &[Token]) -> usize {
 /// Why a hybrid's state was kept at some place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
+    /// Every new chat with this system turn resumes there.
+    System,
     /// Chats resume there, a request stopped there, or some prompts were seen to part there.
     Junction,
     /// It only bounds what must be read again.
@@ -56,7 +58,7 @@ impl Entry {
             (false, _) => self.kv.target.unshared_len() as f64,
             (true, Reason::Grid) => (self.tokens.len() - self.base) as f64 * GRID_WEIGHT,
             (true, Reason::Abandoned) => 0.0,
-            (true, Reason::Junction) => (self.tokens.len() - self.base) as f64,
+            (true, Reason::System | Reason::Junction) => (self.tokens.len() - self.base) as f64,
         }
     }
 }
@@ -106,7 +108,10 @@ impl PrefixCache {
     pub fn note_hit(&mut self, tokens: &[Token]) {
         self.entries.retain(|entry| entry.kv.target.is_recurrent() || !tokens.starts_with(&entry.tokens));
         if let Some(entry) = self.entries.iter_mut().find(|entry| entry.tokens == tokens) {
-            (entry.stored_at, entry.reason) = (self.stored, Reason::Junction);
+            entry.stored_at = self.stored;
+            if entry.reason != Reason::System {
+                entry.reason = Reason::Junction;
+            }
         }
     }
 
@@ -157,13 +162,16 @@ impl PrefixCache {
     }
 
     /// Keeps the chat that has just reached `tokens` to its allowance, in which abandoned entries count too.
-    /// Its last two snapshots stay: the next turn is likeliest to resume at one of them.
+    /// Its system turn's snapshot stays, and its last two: the next turn is likeliest to resume at one of them.
     fn thin_out_chat(&mut self, tokens: &[Token]) {
         let last_but_one = self.entries.last().map_or(0, |newest| newest.base);
         let counts = |entry: &Entry| entry.reason == Reason::Abandoned || tokens.starts_with(&entry.tokens);
-        let may_go = |entry: &Entry| {
-            entry.reason == Reason::Abandoned
-                || tokens[..last_but_one.saturating_sub(1)].starts_with(&entry.tokens)
+        let may_go = |entry: &Entry| match entry.reason {
+            Reason::System => false,
+            Reason::Abandoned => true,
+            Reason::Junction | Reason::Grid => {
+                tokens[..last_but_one.saturating_sub(1)].starts_with(&entry.tokens)
+            }
         };
         while self.entries.iter().filter(|entry| counts(entry)).count() > self.chat_snapshots
             && let Some(index) = self.least_worth(may_go)

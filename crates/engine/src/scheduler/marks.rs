@@ -39,7 +39,7 @@ impl Marks {
     ) -> Option<(usize, Reason)> {
         // The same prompt may come again, and must then have its last token to run.
         let last = tokens.len() - 1;
-        let turns = self.turns(tokens, within.clone()).map(|len| (len, Reason::Junction));
+        let turns = self.turns(tokens, within.clone());
         let grid = (within.start().next_multiple_of(GRID_TOKENS), Reason::Grid);
         let others = branches
             .chain([last])
@@ -60,14 +60,15 @@ impl Marks {
 
     /// The start of the turn after the system's, which holds the tools too, and the ends of the assistant's
     /// headers, behind which templates drop or rewrite its reasoning.
-    fn turns(&self, tokens: &[Token], near: RangeInclusive<usize>) -> impl Iterator<Item = usize> {
+    fn turns(&self, tokens: &[Token], near: RangeInclusive<usize>) -> impl Iterator<Item = (usize, Reason)> {
         let mut starts =
             (0..tokens.len()).filter(|&index| Some(&tokens[index]) == self.system_header.first());
         let has_system = starts.next().is_some_and(|first| tokens[first..].starts_with(&self.system_header));
-        let after_system = starts.next().filter(|_| has_system).map(|start| start + 1);
+        let after_system = starts.next().filter(|_| has_system).map(|start| (start + 1, Reason::System));
         let ends_header = |&len: &usize| {
             !self.assistant_header.is_empty() && tokens[..len].ends_with(&self.assistant_header)
         };
-        (*near.start()..=tokens.len().min(near.end() + 1)).filter(ends_header).chain(after_system)
+        let headers = (*near.start()..=tokens.len().min(near.end() + 1)).filter(ends_header);
+        after_system.into_iter().chain(headers.map(|len| (len, Reason::Junction)))
     }
 }

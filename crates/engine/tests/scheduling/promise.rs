@@ -195,7 +195,7 @@ fn random_session(seed: u64, seen: &mut Seen) {
     for step in 0.. {
         assert!(step < 100_000, "session {seed} makes no progress");
         if texts.len() < 14 && random.below(pace) == 0 {
-            let guide = (seed % 4 == 0 && random.below(2) == 0).then(|| guide(&language));
+            let guide = (seed.is_multiple_of(4) && random.below(2) == 0).then(|| guide(&language));
             let request = Request { guide, ..random_request(&mut random, &texts) };
             let expected = plain_run(&mut *plain, &language, &request);
             texts.push(request.prompt.iter().copied().chain(expected.iter().map(|token| token.0)).collect());

@@ -10,9 +10,10 @@ use clap::error::ErrorKind;
 use clap::{Arg, Command, Parser};
 
 pub fn parse<T: Parser>(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result<T, clap::Error> {
-    let mut command = lenient(T::command())
-        .mut_subcommands(lenient)
-        .mut_subcommand("serve", |serve| serve.mut_args(with_variable));
+    let mut command = lenient(T::command()).mut_subcommands(|command| match command.get_name() {
+        "serve" => lenient(command).mut_args(with_variable),
+        _ => lenient(command),
+    });
     command.build();
     let words = respell(&command, words.into_iter().map(Into::into))?;
     T::from_arg_matches(&command.try_get_matches_from(words)?)

@@ -44,7 +44,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Answer one prompt, or chat
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Serve a chat page, and the APIs of OpenAI, Anthropic and llama-server
     Serve(Box<serve::Args>),
     /// Time prefill and decoding, against this machine's limits
@@ -75,7 +75,7 @@ pub fn main() -> ExitCode {
         _ => LevelFilter::Info,
     });
     let outcome = cli.log_file.as_deref().map_or(Ok(()), logger::copy_to).and_then(|()| match cli.command {
-        Command::Run(args) => run::main(args),
+        Command::Run(args) => run::main(*args),
         Command::Serve(args) => serve::main(*args),
         Command::Bench(args) => bench::main(&args),
         Command::Perplexity(args) => perplexity::main(&args),

@@ -42,8 +42,9 @@ impl Grammars {
         let mut factory = ParserFactory::new_simple(&environment).map_err(fault)?;
         let limits = factory.quiet().limits_mut();
         // An answer that is under way is better slow than failed.
-        (limits.step_lexer_fuel, limits.step_max_items, limits.verbose_errors) =
-            (5_000_000, 2_000_000, false);
+        (limits.step_lexer_fuel, limits.step_max_items, limits.max_items_in_row) =
+            (5_000_000, 2_000_000, 20_000);
+        limits.verbose_errors = false;
         let [think_close, call_open] = [THINK_CLOSE, CALL_OPEN].map(|text| Tag::new(text, &words));
         Ok(Self { tokenizer, end_tokens: end_tokens.to_vec(), think_close, call_open, factory })
     }
@@ -71,7 +72,9 @@ pub fn fault(error: impl ToString) -> Error {
     let line = text.lines().next().unwrap_or_default();
     let line =
         line.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(line, |(_, cause)| cause);
-    Error::Grammar(line.chars().take(LONGEST_COMPLAINT).collect())
+    // A regular expression's fault comes last, under a copy of it.
+    let cause = text.lines().find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
+    Error::Grammar(line.chars().chain(cause.chars()).take(LONGEST_COMPLAINT).collect())
 }
 
 /// A Lark string.
