@@ -130,7 +130,9 @@ class Server:
     process: subprocess.Popen[str]
 
     def post(self, route: str, **body: Any) -> Any:
-        with urllib.request.urlopen(self.url + route, json.dumps(body).encode()) as response:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request) as response:
             return json.load(response)
 
     def chat(self, *turns: tuple[str, str], **body: Any) -> Any:

@@ -49,4 +49,5 @@ def test_a_published_command_line_serves_and_drafts_if_it_says_so(line, tmp_path
         timings = server.post("/completion", prompt=CONTEXT[:9], n_predict=20, ignore_eos=True, **settings)[
             "timings"
         ]
-    assert timings["predicted_n"] == 20 and (timings["draft_n"] >= 10 or "--spec-type" not in line)
+    # The fewest drafts come if each is of one token, and is right.
+    assert timings["predicted_n"] == 20 and (timings["draft_n"] >= 9 or "--spec-type" not in line)

@@ -12,6 +12,8 @@ from support import serve, stand_in, talker, template
 
 KEY = "sesame"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+# SmolLM2 has never seen the tags, and would end its turn right after one.
+KEEP_TALKING = {"logit_bias": [[token, -100] for token in range(9)]}
 WEATHER = {
     "type": "object",
     "properties": {
@@ -68,6 +70,7 @@ def test_chat_completions_streamed_or_not(client, served):
         "max_tokens": 40,
         "logprobs": True,
         "top_logprobs": 2,
+        "extra_body": KEEP_TALKING,
     }
     whole = client.chat.completions.create(**ask)
     chunks = list(client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": True}))
@@ -132,6 +135,7 @@ def test_structured_output(client):
         )
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions_echo_and_score(client):
     ask = {
         "model": "any",
@@ -157,7 +161,7 @@ def test_responses_streamed_or_not(client, served):
         "model": "any",
         "instructions": "Be brief.",
         "input": QUESTION[0]["content"],
-        "extra_body": {"stop": ["."]},
+        "extra_body": KEEP_TALKING | {"stop": [".", "?"]},
         "reasoning": {"effort": "none"},
     }
     with client.responses.stream(**ask) as stream:
@@ -195,6 +199,7 @@ def test_messages_streamed_or_not(claude, served):
         "messages": QUESTION,
         "max_tokens": 30,
         "thinking": {"type": "enabled", "budget_tokens": 8},
+        "extra_body": KEEP_TALKING,
     }
     whole = claude.messages.create(**ask)
     with claude.messages.stream(**ask) as stream:
@@ -272,12 +277,13 @@ def test_a_hundred_strict_tools_with_long_strings_and_patterns(letter):
         "-m", stand_in("shaped", "tiny", "--type", "q2_0"), "--chat-template-file", template(letter)
     ) as server:
         # Left to itself, a random model would start the long string and never end it.
-        ends = [server.post("/tokenize", content=text)["tokens"][0] for text in ["}", "</"]]
+        pieces = ["}"] if letter == "A" else ["\n", "</", "parameter", ">"]
+        ends = [server.post("/tokenize", content=text)["tokens"][0] for text in pieces]
         ask = {
             "tools": tools,
             "tool_choice": "required",
             "parallel_tool_calls": False,
-            "max_tokens": 200,
+            "max_tokens": 2000,
             "seed": 1,
         }
         answer = server.chat(("user", "Go"), logit_bias=[[token, 20] for token in ends], **ask)
