@@ -1,5 +1,6 @@
 """Many clients, many prompts, and more than one server."""
 
+import json
 import random
 import socket
 import subprocess
@@ -86,6 +87,14 @@ def free_port():
         return str(listener.getsockname()[1])
 
 
+def count_workers(router):
+    try:
+        with urllib.request.urlopen(router.url + "/workers") as response:
+            return sum(worker["is_healthy"] for worker in json.load(response)["workers"])
+    except OSError:
+        return 0
+
+
 @contextmanager
 def route(*replicas):
     port, urls = free_port(), [replica.url for replica in replicas]
@@ -112,13 +121,9 @@ def route(*replicas):
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             router, deadline = Server(f"http://127.0.0.1:{port}", process), time.monotonic() + 120
-            # It is ready when it has found every replica.
-            while not all(metric(replica, "shohin:requests_total") for replica in replicas):
+            while count_workers(router) < len(replicas):
                 assert process.poll() is None and time.monotonic() < deadline
-                try:
-                    router.chat(("user", str(random.random())), model="any", max_tokens=1)
-                except OSError:
-                    time.sleep(0.3)
+                time.sleep(0.3)
             yield router
         finally:
             process.kill()

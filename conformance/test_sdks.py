@@ -161,7 +161,7 @@ def test_responses_streamed_or_not(client, served):
         "model": "any",
         "instructions": "Be brief.",
         "input": QUESTION[0]["content"],
-        "extra_body": KEEP_TALKING | {"stop": [".", "?"]},
+        "extra_body": {"grammar": 'root ::= "It is " [A-Z] [a-z]{4} "."'},
         "reasoning": {"effort": "none"},
     }
     with client.responses.stream(**ask) as stream:
