@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::Backend;
+use crate::{Backend, KvTypes, Panels, Side};
 
 /// The tokens in one page of the KV cache. Pages start at multiples of this position.
 pub const PAGE_TOKENS: usize = 128;
@@ -18,17 +18,29 @@ pub struct AttentionShape {
     pub kv_heads: usize,
     /// The size of a head: a multiple of 16.
     pub head_size: usize,
+    /// How keys and values are stored.
+    pub types: KvTypes,
 }
 
 impl AttentionShape {
-    /// The size of one token's keys and values in all layers, as f16.
-    pub const fn kv_bytes_per_token(&self) -> usize {
-        self.layers * self.kv_heads * self.head_size * 2 * size_of::<u16>()
+    /// How the keys and the values of a head are cut up.
+    pub fn panels(&self) -> [Panels; 2] {
+        [Side::Keys, Side::Values].map(|side| self.types.panels(side, self.head_size))
     }
 
     /// The size of a page.
-    pub const fn page_bytes(&self) -> usize {
-        PAGE_TOKENS * self.kv_bytes_per_token()
+    pub fn page_bytes(&self) -> usize {
+        self.layers * self.kv_heads * self.panels().iter().map(Panels::bytes).sum::<usize>()
+    }
+
+    /// The size of one token's keys and values in all layers.
+    pub fn kv_bytes_per_token(&self) -> usize {
+        self.page_bytes() / PAGE_TOKENS
+    }
+
+    /// The shape of a page that is still being written.
+    pub fn open(self) -> Self {
+        Self { types: self.types.open(), ..self }
     }
 }
 
@@ -50,18 +62,15 @@ pub struct Segment<'a, B: Backend> {
     /// The pages before the one that holds `position`. Other sequences may be reading them too.
     pub earlier_pages: Vec<&'a B::Page>,
     /// The pages that the rows fall in.
-    pub open_pages: Vec<&'a mut B::Page>,
+    pub open_pages: Vec<OpenPage<'a, B>>,
 }
 
-impl<B: Backend> Segment<'_, B> {
-    /// The page that holds `position`.
-    pub fn page_at(&self, position: usize) -> &B::Page {
-        let index = position / PAGE_TOKENS;
-        match index.checked_sub(self.earlier_pages.len()) {
-            None => self.earlier_pages[index],
-            Some(index) => self.open_pages[index],
-        }
-    }
+/// A page that a step writes to.
+pub struct OpenPage<'a, B: Backend> {
+    /// In the [open](KvTypes::open) types. It is what the rows that fall in it read.
+    pub page: &'a mut B::Page,
+    /// Given if the step fills the page and its types are tiled. It is encoded whole, and later rows read it.
+    pub sealed: Option<&'a mut B::Page>,
 }
 
 /// One layer's new keys and values.

@@ -5,13 +5,19 @@
 //! the engine cut, merge and repeat steps freely. `docs/architecture.md` has the arithmetic rules.
 
 mod attention;
+mod kv;
 mod recurrence;
 
+use std::any::Any;
+use std::io::{self, Read, Write};
 use std::ops::Range;
 
 use shohin_formats::Tensor;
 
-pub use self::attention::{Attention, AttentionShape, Entries, PAGE_TOKENS, RotaryPairs, Segment, Sight};
+pub use self::attention::{
+    Attention, AttentionShape, Entries, OpenPage, PAGE_TOKENS, RotaryPairs, Segment, Sight,
+};
+pub use self::kv::{KV_TYPES, KvType, KvTypes, Panels, Scaling, Side};
 pub use self::recurrence::{Readout, Recurrence, RecurrenceShape, RecurrenceWeights, Run};
 
 /// The rows of a matrix that [`Backend::project_groups`] takes or leaves together.
@@ -88,6 +94,15 @@ pub struct Limits {
     pub multiply_adds_per_second: f64,
 }
 
+/// Device memory that can be saved and restored, from any thread. Its layout is the back end's own.
+pub trait Stored: Any + Send + Sync {
+    /// Writes all of it.
+    fn write_to(&self, out: &mut dyn Write) -> io::Result<()>;
+
+    /// Reads what one of the same shape wrote.
+    fn read_from(&mut self, input: &mut dyn Read) -> io::Result<()>;
+}
+
 /// A device that can run a model.
 ///
 /// An operation takes its number of rows from its input and gives its output the same number.
@@ -98,11 +113,15 @@ pub trait Backend: Sized + Send + 'static {
     /// Rows of `f32`.
     type Buffer: Send + 'static;
     /// Keys and values of [`PAGE_TOKENS`] tokens in every layer.
-    type Page: Send + Sync + 'static;
+    type Page: Stored;
     /// What the recurrent layers remember of a sequence.
-    type State: Send + Sync + 'static;
+    type State: Stored;
     /// The basis in which some matrices are stored.
     type Rotation;
+
+    /// Equal for any two back ends that give the same bits and lay them out alike. It names the kind of device
+    /// and the version of its arithmetic, and keeps caches on disk apart.
+    fn arithmetic(&self) -> String;
 
     /// The device and the kernels in use, for the log.
     fn describe(&self) -> String;
@@ -124,8 +143,8 @@ pub trait Backend: Sized + Send + 'static {
     /// A page with no tokens in it.
     fn new_page(&mut self, shape: AttentionShape) -> Result<Self::Page>;
 
-    /// A new page with the first `tokens` tokens of `page`.
-    fn copy_page(&mut self, shape: AttentionShape, page: &Self::Page, tokens: usize) -> Result<Self::Page>;
+    /// A new page with the tokens of `page`.
+    fn copy_page(&mut self, page: &Self::Page) -> Result<Self::Page>;
 
     /// The state of an empty sequence, or a copy of `original`.
     fn new_state(&mut self, shape: RecurrenceShape, original: Option<&Self::State>) -> Result<Self::State>;
@@ -191,7 +210,7 @@ pub trait Backend: Sized + Send + 'static {
         turns: &Self::Buffer,
     );
 
-    /// Stores the segments' rows of keys and values in their open pages.
+    /// Stores the segments' rows of keys and values in their open pages, and seals those that are then full.
     fn store(&mut self, entries: &Entries<'_, Self>, segments: &mut [Segment<'_, Self>]);
 
     /// Lets each row attend to what is stored. The segments cover the step's rows in order.

@@ -1,136 +1,230 @@
-//! KV pages, and sharing attention out among the threads.
+//! Sharing attention out among the threads.
+//!
+//! A sequence is cut, at fixed positions, into *stretches* of a few pages. A thread takes one stretch of one KV
+//! head, reads it once for all the queries of that head, and leaves a [part](part_len) for each. A query's parts are
+//! then merged in order. Stretches are taken in waves, so that the parts never need more than a fixed room.
 
+use std::array::from_fn;
 use std::ops::Range;
 
-use shohin_backend::{Attention, AttentionShape, Entries, PAGE_TOKENS, Result, Segment, Sight};
+use shohin_backend::{Attention, AttentionShape, OpenPage, PAGE_TOKENS, Segment, Sight};
 
 use crate::Cpu;
 use crate::buffer::{Buffer, SharedRows};
 use crate::isa::Tier;
-use crate::kernels::attend::{Attend, Conclude, Query, Store, head_len};
-use crate::memory::Block;
+use crate::kernels::attend::{Attend, TILE_QUERIES};
+use crate::kernels::hadamard::{Hadamard, Rotation};
+use crate::kernels::merge::{Conclude, Merge, Part, part_len};
+use crate::memory::Shared;
+use crate::page::{Page, Rotations};
 use crate::pool::Pool;
 use crate::simd::LANES;
 
-/// Queries that take turns at a page while it is in the cache.
-const BLOCK_QUERIES: usize = 32;
+/// This is part of the arithmetic: it sets the order of the sums.
+const STRETCH_TOKENS: usize = 4 * PAGE_TOKENS;
+/// The parts of a wave, for each thread. A wave has one stretch in any case.
+const WAVE_BYTES: usize = 2 << 20;
+/// Fewer queries, or parts to merge, are quicker to do than to share.
+const LEAST_CLAIM: usize = 64;
 
-/// Keys and values of [`PAGE_TOKENS`] tokens, layer by layer and head by head.
-pub struct Page(Block);
+/// Queries are numbered by KV head, then by row, and then through the heads that share the KV head.
+#[derive(Default)]
+pub struct Scratch {
+    queries: Vec<f32>,
+    /// Every query's whole so far, and then its part from each stretch of a wave.
+    parts: Vec<f32>,
+}
 
-impl Page {
-    pub(crate) fn new(shape: AttentionShape) -> Result<Self> {
-        Block::new(shape.page_bytes()).map(Self)
-    }
+impl Scratch {
+    pub fn attend(
+        &mut self,
+        tier: Tier,
+        pool: &mut Pool,
+        [of_keys, of_values]: Rotations<'_>,
+        attention: &Attention<'_, Cpu>,
+        segments: &[Segment<'_, Cpu>],
+        out: &mut Buffer,
+    ) {
+        let (AttentionShape { heads, kv_heads, head_size, .. }, rows) =
+            (attention.shape, attention.queries.rows());
+        let covered =
+            segments.iter().try_fold(0, |row, next| (next.rows.start == row).then_some(next.rows.end));
+        assert!(covered == Some(rows) && out.width() == attention.queries.width());
 
-    /// The rest of the copy stays untouched, and so takes no memory.
-    pub(crate) fn copy(&self, shape: AttentionShape, tokens: usize) -> Result<Self> {
-        let mut copy = Self::new(shape)?;
-        let (half, used) = (head_len(shape.head_size) / 2, tokens.next_multiple_of(LANES) * shape.head_size);
-        for (to, from) in copy.0.as_mut_slice::<u16>().chunks_mut(half).zip(self.0.as_slice().chunks(half)) {
-            to[..used].copy_from_slice(&from[..used]);
+        let (count, out) = (rows * heads, out.share(rows));
+        let all_stretches = segments.iter().map(stretches).max().unwrap_or(0);
+        let stretch_len = count * part_len(head_size);
+        let wave_len =
+            (pool.threads() * WAVE_BYTES / (size_of::<f32>() * stretch_len).max(1)).min(all_stretches).max(1);
+        let step = Step {
+            tier,
+            attention,
+            segments,
+            group: heads / kv_heads,
+            queries: aligned(&mut self.queries, count * head_size),
+            parts: aligned(&mut self.parts, (1 + wave_len) * stretch_len),
+        };
+
+        pool.split(count, LEAST_CLAIM, |queries| {
+            // SAFETY: the pool gives each query to one thread.
+            queries.for_each(|query| unsafe { step.begin(query, of_keys) })
+        });
+        for first in (0..all_stretches).step_by(wave_len) {
+            let wave = first..all_stretches.min(first + wave_len);
+            pool.split(kv_heads * segments.len() * wave.len(), 1, |units| {
+                for unit in units {
+                    let (run, offset) = (unit / wave.len(), unit % wave.len());
+                    let (kv_head, segment) = (run / segments.len(), &segments[run % segments.len()]);
+                    // SAFETY: the pool gives each unit to one thread, and no two have a part in common.
+                    unsafe { step.read_stretch(kv_head, segment, first + offset, 1 + offset) };
+                }
+            });
+            pool.split(count, LEAST_CLAIM.div_ceil(wave.len()), |queries| {
+                // SAFETY: the pool gives each query to one thread.
+                queries.for_each(|query| unsafe { step.merge(query, wave.clone(), of_values, out) });
+            });
         }
-        Ok(copy)
     }
 }
 
-/// Where a head's part of a page lies.
-fn head_range(shape: AttentionShape, layer: usize, kv_head: usize) -> Range<usize> {
-    let len = head_len(shape.head_size);
-    let start = (layer * shape.kv_heads + kv_head) * len;
-    start..start + len
+fn aligned(values: &mut Vec<f32>, len: usize) -> Shared<'_, f32> {
+    values.resize(values.len().max(len + LANES), 0.0);
+    let start = values.as_ptr().align_offset(size_of::<[f32; LANES]>());
+    Shared::new(&mut values[start..][..len])
 }
 
-pub fn store(tier: Tier, pool: &mut Pool, entries: &Entries<'_, Cpu>, segments: &mut [Segment<'_, Cpu>]) {
-    let Entries { shape, layer, keys, values } = *entries;
-    let (head_size, segments) = (shape.head_size, &*segments);
-    pool.split(shape.kv_heads, 1, |kv_heads| {
-        for kv_head in kv_heads {
-            for segment in segments {
-                for (row, position) in segment.rows.clone().zip(segment.position..) {
-                    let page = &segment.open_pages[position / PAGE_TOKENS - segment.earlier_pages.len()];
-                    // SAFETY: we hold the open pages exclusively, and the pool gives each head to one thread.
-                    let head = unsafe { page.0.part_mut(head_range(shape, layer, kv_head)) };
-                    let [key, value] =
-                        [keys, values].map(|all| &all.row(row)[kv_head * head_size..][..head_size]);
-                    tier.run(Store { key, value, slot: position % PAGE_TOKENS, head });
+fn stretches(segment: &Segment<'_, Cpu>) -> usize {
+    if segment.rows.is_empty() { 0 } else { (segment.position + segment.rows.len()).div_ceil(STRETCH_TOKENS) }
+}
+
+struct Step<'a> {
+    tier: Tier,
+    attention: &'a Attention<'a, Cpu>,
+    segments: &'a [Segment<'a, Cpu>],
+    /// The heads that share a KV head.
+    group: usize,
+    queries: Shared<'a, f32>,
+    parts: Shared<'a, f32>,
+}
+
+impl<'a> Step<'a> {
+    /// The row and the column of a query in the step's buffers.
+    fn place(&self, query: usize) -> (usize, usize) {
+        let (rows, run) = (self.attention.queries.rows(), query / self.group);
+        (run % rows, (run / rows * self.group + query % self.group) * self.attention.shape.head_size)
+    }
+
+    /// # Safety
+    /// Nothing else may use these parts while the result lives.
+    unsafe fn parts(&self, level: usize, queries: Range<usize>) -> &'a mut [f32] {
+        let AttentionShape { heads, head_size, .. } = self.attention.shape;
+        let first = level * self.attention.queries.rows() * heads + queries.start;
+        // SAFETY: the caller's promise is the one required.
+        unsafe { self.parts.part(first * part_len(head_size), queries.len() * part_len(head_size)) }
+    }
+
+    /// # Safety
+    /// Nothing else may use this query meanwhile.
+    unsafe fn begin(&self, query: usize, rotation: Option<&Rotation>) {
+        let ((row, column), size) = (self.place(query), self.attention.shape.head_size);
+        // SAFETY: both are the query's own.
+        let (values, whole) =
+            unsafe { (self.queries.part(query * size, size), self.parts(0, query..query + 1)) };
+        values.copy_from_slice(&self.attention.queries.row(row)[column..][..size]);
+        if let Some(rotation) = rotation {
+            self.tier.run(Hadamard { values, rotation, inverse: false });
+        }
+        Part::new(whole).clear();
+    }
+
+    /// # Safety
+    /// Nothing else may use this head's and segment's parts on this `level` meanwhile, nor write any query.
+    unsafe fn read_stretch(&self, kv_head: usize, segment: &Segment<'_, Cpu>, stretch: usize, level: usize) {
+        if stretch >= stretches(segment) {
+            return;
+        }
+        let (&Attention { shape, layer, sight, .. }, group) = (self.attention, self.group);
+        let (size, len) = (shape.head_size, part_len(shape.head_size));
+        let first = (kv_head * self.attention.queries.rows() + segment.rows.start) * group;
+        let count = segment.rows.len() * group;
+        // SAFETY: the caller vouches for both.
+        let (queries, parts) = unsafe {
+            (self.queries.read(first * size, count * size), self.parts(level, first..first + count))
+        };
+        parts.chunks_exact_mut(len).for_each(|part| Part::new(part).clear());
+
+        let end = segment.position + segment.rows.len();
+        for start in (stretch * STRETCH_TOKENS..end.min((stretch + 1) * STRETCH_TOKENS)).step_by(PAGE_TOKENS)
+        {
+            let slots = |query: usize| slots_seen(sight, segment.position + query / group, end, start);
+            let next = if start + PAGE_TOKENS < end {
+                forms(segment, start + PAGE_TOKENS)[1]
+            } else {
+                forms(segment, start)[1]
+            };
+            let next = next.head(layer, kv_head)[0].bytes.as_ptr();
+            // The rows that fall in the page read its first form, and the later ones its second.
+            let within = (start + PAGE_TOKENS).clamp(segment.position, end) - segment.position;
+            for (page, readers) in
+                forms(segment, start).into_iter().zip([0..within * group, within * group..count])
+            {
+                let head = page.head(layer, kv_head);
+                let mut readers = readers.filter(|&query| !slots(query).is_empty());
+                let Some(first) = readers.next() else { continue };
+                let end = readers.next_back().unwrap_or(first) + 1;
+                for first in (first..end).step_by(TILE_QUERIES) {
+                    let (count, seen): (_, [_; TILE_QUERIES]) =
+                        (TILE_QUERIES.min(end - first), from_fn(|n| slots(first + n)));
+                    let (queries, parts) =
+                        (&queries[first * size..][..count * size], &mut parts[first * len..][..count * len]);
+                    self.tier.run(Attend { queries, parts, seen: &seen[..count], head, next });
                 }
             }
         }
-    });
-}
+    }
 
-pub fn attend(
-    tier: Tier,
-    pool: &mut Pool,
-    attention: &Attention<'_, Cpu>,
-    segments: &[Segment<'_, Cpu>],
-    out: &mut Buffer,
-) {
-    let AttentionShape { heads, kv_heads, .. } = attention.shape;
-    let covered = segments.iter().try_fold(0, |row, next| (next.rows.start == row).then_some(next.rows.end));
-    assert!(covered == Some(attention.queries.rows()) && out.width() == attention.queries.width());
-
-    // A segment's queries for one KV head are numbered row by row.
-    let blocks = segments.iter().flat_map(|segment| {
-        let queries = segment.rows.len() * (heads / kv_heads);
-        (0..queries)
-            .step_by(BLOCK_QUERIES)
-            .map(move |first| (segment, first..queries.min(first + BLOCK_QUERIES)))
-    });
-    let blocks_per_head = blocks.clone().count();
-    let out = out.share(attention.queries.rows());
-    pool.split(kv_heads * blocks_per_head, 1, |units| {
-        for (unit, (segment, queries)) in
-            units.clone().zip(blocks.clone().cycle().skip(units.start % blocks_per_head.max(1)))
-        {
-            let block = QueryBlock { attention, segment, kv_head: unit / blocks_per_head, queries };
-            // SAFETY: the pool gives each block to one thread, and no two blocks have a query in common.
-            unsafe { block.attend(tier, out) };
-        }
-    });
-}
-
-struct QueryBlock<'a> {
-    attention: &'a Attention<'a, Cpu>,
-    segment: &'a Segment<'a, Cpu>,
-    kv_head: usize,
-    queries: Range<usize>,
-}
-
-impl QueryBlock<'_> {
+    /// Adds a wave's parts to a query's whole, and writes its output if they were its last.
+    ///
     /// # Safety
-    /// Nothing else may use these queries' parts of `out` meanwhile.
-    unsafe fn attend(self, tier: Tier, out: SharedRows<'_>) {
-        let Self { attention, segment, kv_head, queries: numbers } = self;
-        let AttentionShape { heads, kv_heads, head_size, .. } = attention.shape;
-        let group = heads / kv_heads;
-
-        let place = |number: usize| {
-            (segment.rows.start + number / group, (kv_head * group + number % group) * head_size)
-        };
-        let keys_seen = |number: usize| {
-            let (Sight { window, ahead }, end) = (attention.sight, segment.position + number / group + 1);
-            let start = window.map_or(0, |window| end.saturating_sub(window));
-            start..if ahead { segment.position + segment.rows.len() } else { end }
-        };
-
-        let mut queries: [Query<'_>; BLOCK_QUERIES] = Default::default();
-        let queries = &mut queries[..numbers.len()];
-        for (query, number) in queries.iter_mut().zip(numbers.clone()) {
-            let (row, column) = place(number);
-            let vector = &attention.queries.row(row)[column..][..head_size];
-            // SAFETY: this is the query's own part.
-            *query = Query::new(vector, keys_seen(number), unsafe { out.part(row, column, head_size) });
+    /// Nothing else may use this query's parts or its output meanwhile.
+    unsafe fn merge(
+        &self,
+        query: usize,
+        wave: Range<usize>,
+        rotation: Option<&Rotation>,
+        out: SharedRows<'_>,
+    ) {
+        let ((row, column), size) = (self.place(query), self.attention.shape.head_size);
+        let end = stretches(&self.segments[self.segments.partition_point(|segment| segment.rows.end <= row)]);
+        // SAFETY: all of these are the query's own, and each is taken once.
+        let (part, out) =
+            unsafe { (|level| self.parts(level, query..query + 1), out.part(row, column, size)) };
+        let whole = part(0);
+        for stretch in wave.start..wave.end.min(end) {
+            self.tier.run(Merge { whole, later: part(1 + stretch - wave.start) });
         }
-        let first_page = keys_seen(numbers.start).start / PAGE_TOKENS * PAGE_TOKENS;
-        for page_start in (first_page..keys_seen(numbers.end - 1).end).step_by(PAGE_TOKENS) {
-            let head = &segment.page_at(page_start).0.as_slice()
-                [head_range(attention.shape, attention.layer, kv_head)];
-            tier.run(Attend { queries, head, page_start });
-        }
-        for (query, (row, column)) in queries.iter_mut().zip(numbers.map(place)) {
-            tier.run(Conclude { query, gates: attention.gates.map(|gates| &gates.row(row)[column..]) });
+        if wave.contains(&(end - 1)) {
+            let gates = self.attention.gates.map(|gates| &gates.row(row)[column..]);
+            self.tier.run(Conclude { whole, rotation, gates, out });
         }
     }
+}
+
+/// The page that starts at `position`: as it is read from within, and as it is read from later pages.
+fn forms<'a>(segment: &'a Segment<'_, Cpu>, position: usize) -> [&'a Page; 2] {
+    let index = position / PAGE_TOKENS;
+    match index.checked_sub(segment.earlier_pages.len()).map(|index| &segment.open_pages[index]) {
+        None => [segment.earlier_pages[index]; 2],
+        Some(OpenPage { page, sealed }) => [page, sealed.as_ref().unwrap_or(page)],
+    }
+}
+
+/// What a query at `position`, in a segment that ends at `end`, sees of the page that starts at `start`.
+fn slots_seen(Sight { window, ahead }: Sight, position: usize, end: usize, start: usize) -> Range<usize> {
+    let slot = |position: usize| position.saturating_sub(start).min(PAGE_TOKENS);
+    slot(window.map_or(0, |window| (position + 1).saturating_sub(window)))..slot(if ahead {
+        end
+    } else {
+        position + 1
+    })
 }

@@ -6,7 +6,7 @@ use shohin_backend::{
 };
 use shohin_formats::Tensor;
 
-use crate::attention::{self, Page};
+use crate::attention;
 use crate::buffer::Buffer;
 use crate::convolution::convolve_row;
 use crate::isa::{Isa, Tier};
@@ -18,11 +18,14 @@ use crate::layout::{BAND_STRIPS, Layout};
 use crate::matmul::{Multiplier, Outputs};
 use crate::matrix::Matrix;
 use crate::memory::Arena;
+use crate::page::{self, HeadRotations, Page};
 use crate::pool::Pool;
 use crate::recurrence::{Scratch, State};
 use crate::simd::LANES;
 use crate::{limits, repack};
 
+/// It must change with any bit of a result, or with the layout of a page or a state.
+const ARITHMETIC: &str = "cpu 1";
 const MAX_THREADS: usize = 1024;
 /// Fewer rows than this are quicker to do than to share.
 const LEAST_CLAIM_ROWS: usize = 4;
@@ -35,6 +38,8 @@ pub struct Cpu {
     arena: Arena,
     multiplier: Multiplier,
     scratch: Scratch,
+    attention: attention::Scratch,
+    head_rotations: HeadRotations,
     reported_unmerged_scales: bool,
 }
 
@@ -68,8 +73,17 @@ impl Cpu {
     }
 
     fn with_pool(isa: Isa, tier: Tier, pool: Pool) -> Result<Self> {
-        let (arena, multiplier, scratch) = (Arena::default(), Multiplier::new()?, Scratch::default());
-        Ok(Self { isa, tier, pool, arena, multiplier, scratch, reported_unmerged_scales: false })
+        Ok(Self {
+            isa,
+            tier,
+            pool,
+            arena: Arena::default(),
+            multiplier: Multiplier::new()?,
+            scratch: Scratch::default(),
+            attention: attention::Scratch::default(),
+            head_rotations: HeadRotations::new(),
+            reported_unmerged_scales: false,
+        })
     }
 
     /// The kernels in use.
@@ -108,6 +122,10 @@ impl Backend for Cpu {
     type State = State;
     type Rotation = Rotation;
 
+    fn arithmetic(&self) -> String {
+        ARITHMETIC.to_owned()
+    }
+
     fn describe(&self) -> String {
         let threads = self.pool.threads();
         format!("CPU, {} kernels, {threads} thread{}", self.isa.title(), if threads == 1 { "" } else { "s" })
@@ -142,8 +160,8 @@ impl Backend for Cpu {
         Page::new(shape)
     }
 
-    fn copy_page(&mut self, shape: AttentionShape, page: &Page, tokens: usize) -> Result<Page> {
-        page.copy(shape, tokens)
+    fn copy_page(&mut self, page: &Page) -> Result<Page> {
+        page.copy()
     }
 
     fn new_state(&mut self, shape: RecurrenceShape, original: Option<&State>) -> Result<State> {
@@ -251,11 +269,12 @@ impl Backend for Cpu {
     }
 
     fn store(&mut self, entries: &Entries<'_, Self>, segments: &mut [Segment<'_, Self>]) {
-        attention::store(self.tier, &mut self.pool, entries, segments);
+        page::store(self.tier, &mut self.pool, self.head_rotations.of(entries.shape), entries, segments);
     }
 
     fn attend(&mut self, attention: &Attention<'_, Self>, segments: &[Segment<'_, Self>], out: &mut Buffer) {
-        attention::attend(self.tier, &mut self.pool, attention, segments, out);
+        let rotations = self.head_rotations.of(attention.shape);
+        self.attention.attend(self.tier, &mut self.pool, rotations, attention, segments, out);
     }
 
     fn recur(

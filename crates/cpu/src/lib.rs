@@ -19,6 +19,8 @@ mod limits;
 mod matmul;
 mod matrix;
 mod memory;
+mod page;
+mod panel;
 mod pool;
 mod ram;
 mod recurrence;

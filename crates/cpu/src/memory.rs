@@ -20,7 +20,6 @@ pub struct Block {
 /// A type for which any bytes are a value.
 pub trait Plain: Copy {}
 impl Plain for u8 {}
-impl Plain for u16 {}
 impl Plain for f32 {}
 
 impl Block {
@@ -31,11 +30,14 @@ impl Block {
 
     /// A block in huge pages, for what is streamed whole.
     pub fn huge(bytes: usize) -> Result<Self> {
+        if bytes < HUGE_PAGE {
+            return Self::new(bytes);
+        }
         let mapping = map(bytes + HUGE_PAGE)?;
-        // Only a hint: without huge pages it streams a little slower.
-        #[cfg(target_os = "linux")]
-        let _ = mapping.advise(memmap2::Advice::HugePage);
         let start = mapping.as_ptr().align_offset(HUGE_PAGE);
+        // Only a hint: without huge pages it streams a little slower. The last part would not fill one.
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise_range(memmap2::Advice::HugePage, start, bytes / HUGE_PAGE * HUGE_PAGE);
         Ok(Self { mapping: Arc::new(mapping), range: start..start + bytes })
     }
 
@@ -123,5 +125,13 @@ impl<'a, T> Shared<'a, T> {
         assert!(start <= self.slice.len() && len <= self.slice.len() - start);
         // SAFETY: the part is in bounds, and the caller vouches that it is not shared.
         unsafe { std::slice::from_raw_parts_mut(self.slice.cast::<T>().as_ptr().add(start), len) }
+    }
+
+    /// # Safety
+    /// Nothing may write these `len` elements while the result lives.
+    pub unsafe fn read(&self, start: usize, len: usize) -> &'a [T] {
+        assert!(start <= self.slice.len() && len <= self.slice.len() - start);
+        // SAFETY: the part is in bounds, and the caller vouches that it does not change.
+        unsafe { std::slice::from_raw_parts(self.slice.cast::<T>().as_ptr().add(start), len) }
     }
 }

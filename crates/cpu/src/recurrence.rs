@@ -1,8 +1,9 @@
 //! Recurrent states, and sharing Gated DeltaNet out among the threads.
 
+use std::io::{self, Read, Write};
 use std::ops::Range;
 
-use shohin_backend::{Readout, Recurrence, RecurrenceShape, Result, Run};
+use shohin_backend::{Readout, Recurrence, RecurrenceShape, Result, Run, Stored};
 
 use crate::Cpu;
 use crate::isa::Tier;
@@ -22,6 +23,16 @@ impl State {
             state.as_mut_slice::<u8>().copy_from_slice(original.as_slice());
         }
         Ok(Self(state))
+    }
+}
+
+impl Stored for State {
+    fn write_to(&self, out: &mut dyn Write) -> io::Result<()> {
+        out.write_all(self.0.as_slice())
+    }
+
+    fn read_from(&mut self, input: &mut dyn Read) -> io::Result<()> {
+        input.read_exact(self.0.as_mut_slice())
     }
 }
 

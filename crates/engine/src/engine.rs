@@ -1,13 +1,15 @@
 //! A scheduler on a thread of its own.
 
 use std::sync::atomic::Ordering;
-use std::thread::{self, JoinHandle};
+use std::thread;
 
+use crate::worker::Worker;
 use crate::{
     Capacity, Error, Event, Intake, Language, ModelInfo, Request, Result, Sampling, Scheduler, Ticket, Token,
 };
 
-/// A running model. Dropping it waits for the requests whose tickets are still held.
+/// A running model. Dropping it waits for the requests whose tickets are still held, and for a cache on disk
+/// to be written.
 pub struct Engine {
     // The fields drop in order: closing the intake is what lets the thread end.
     intake: Intake,
@@ -17,28 +19,18 @@ pub struct Engine {
     speculates: bool,
 }
 
-/// Joins on drop.
-struct Worker(Option<JoinHandle<()>>);
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        // If it panicked, that has been reported, and requests have failed with `Stopped`.
-        let _ = self.0.take().map(JoinHandle::join);
-    }
-}
-
 impl Engine {
     /// Starts the thread. Requests default to `sampling`.
     pub fn start((scheduler, intake): (Scheduler, Intake), sampling: Sampling) -> Result<Self> {
         let speculates = scheduler.speculates();
         let thread = thread::Builder::new().name("shohin-engine".to_owned()).spawn(move || scheduler.serve());
-        let worker = Worker(Some(thread.map_err(|_| Error::Stopped)?));
+        let worker = Worker::new(thread.map_err(|_| Error::Stopped)?);
         Ok(Self { intake, worker, defaults: Request::new(Vec::new(), sampling), speculates })
     }
 
     /// Whether it can still answer.
     pub fn is_running(&self) -> bool {
-        self.worker.0.as_ref().is_some_and(|thread| !thread.is_finished())
+        self.worker.is_running()
     }
 
     /// Facts about the model.

@@ -5,6 +5,7 @@
 //! stream of [`Event`]s. [`Engine`] puts that on a thread of its own.
 
 mod clock;
+mod disk;
 mod engine;
 mod error;
 mod language;
@@ -14,8 +15,10 @@ mod request;
 mod sampler;
 mod scheduler;
 mod speculation;
+mod worker;
 
 pub use clock::Clock;
+pub use disk::{CacheFolder, DiskCache, Holdings, Identity};
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use language::Language;

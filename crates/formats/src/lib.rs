@@ -3,6 +3,7 @@
 
 mod block;
 mod error;
+mod fingerprint;
 mod gguf;
 mod integers;
 mod metadata;

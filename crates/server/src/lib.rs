@@ -31,6 +31,7 @@ use self::state::App;
 
 /// Enough for a long prompt not to hold up short ones, and few enough to leave the cores to the model.
 const PREPARING_THREADS: usize = 4;
+const LINGER: Duration = Duration::from_secs(6);
 
 /// How to serve.
 #[derive(Default)]
@@ -45,6 +46,8 @@ pub struct Settings {
     pub timeout: Duration,
     /// The longest that a stream stays silent.
     pub ping_interval: Duration,
+    /// Whether to give the engine a few seconds at the end, to save its cache.
+    pub lingers: bool,
     /// Whether to leave out the chat page.
     pub hides_page: bool,
     /// Whether to leave out `/slots`.
@@ -111,8 +114,15 @@ pub fn serve<E: From<io::Error> + Send + 'static>(
             Ok(error) = failure => Err(error),
         }
     });
-    // Neither a long prompt that is being tokenised nor the model's step is worth waiting for.
+    // Neither a long prompt that is being tokenised nor the model's step is worth waiting for, but a cache is.
     runtime.shutdown_background();
-    std::thread::spawn(move || drop(app));
+    let (lingers, (report_end, end)) = (app.settings.lingers, std::sync::mpsc::channel());
+    std::thread::spawn(move || {
+        drop(app);
+        report_end.send(())
+    });
+    if lingers && end.recv_timeout(LINGER).is_err() {
+        log::warn!("the last of the cache was not saved within {} seconds, and is lost", LINGER.as_secs());
+    }
     outcome
 }

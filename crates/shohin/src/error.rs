@@ -23,7 +23,7 @@ pub enum ErrorKind {
     Hub,
     /// The model's file is unreadable, damaged or not supported.
     Model,
-    /// The machine lacks the memory, threads or instructions asked for.
+    /// The machine lacks the memory, disk, threads or instructions asked for.
     Device,
     /// The prompt or a setting is not valid.
     Request,

@@ -22,6 +22,7 @@
 
 #[doc(hidden)]
 pub mod cli;
+mod disk;
 mod error;
 mod hub;
 mod loading;
@@ -35,5 +36,6 @@ pub use hub::pull;
 pub use model::{Message, Model, Settings};
 pub use options::{Options, WeightType};
 pub use reply::Reply;
+pub use shohin_backend::KvType;
 pub use shohin_cpu::Isa;
 pub use shohin_engine::{DraftLimits, Finish, Sampling, Summary};

@@ -88,11 +88,12 @@ pub fn describe(file: &ModelFile, info: &ModelInfo) -> String {
         bytes => format!(" and {} of state a request", HumanBytes(bytes as u64)),
     };
     format!(
-        "{} {}: {} of weights, {} of KV a token{state}",
+        "{} {}: {} of weights, {} of {} KV a token{state}",
         info.config.architecture,
         packing(file),
         HumanBytes(info.weight_bytes as u64),
         HumanBytes(info.config.attention.kv_bytes_per_token() as u64),
+        info.config.attention.types,
     )
 }
 
@@ -103,10 +104,11 @@ fn packing(file: &ModelFile) -> String {
 /// The weights come last, so that every other fault shows at once.
 fn build(
     file: &ModelFile,
-    blueprint: Blueprint<'_>,
+    mut blueprint: Blueprint<'_>,
     options: &Options,
     step_tokens: usize,
 ) -> shohin_engine::Result<Loaded> {
+    blueprint.set_kv_types(options.kv_types())?;
     let mut language = Language::read(&file.metadata, blueprint.config.vocabulary)?;
     options.chat_template.iter().try_for_each(|source| language.set_template(source))?;
     let cpu = Cpu::new(options.isa, options.threads.unwrap_or_else(shohin_cpu::default_threads))?;

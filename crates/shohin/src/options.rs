@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
+use shohin_backend::{KvType, KvTypes};
 use shohin_cpu::Isa;
 
-/// How to load and run a model. Only `weight_type` and `chat_template` have any effect on its output.
+/// How to load and run a model. Only `weight_type`, `key_type`, `value_type` and `chat_template` have any effect on its output.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -19,6 +20,10 @@ pub struct Options {
     pub step_tokens: Option<usize>,
     /// What to turn safetensors matrices into; by default `Q8_0`. A GGUF file is used as it is.
     pub weight_type: Option<WeightType>,
+    /// How the KV cache stores keys; by default as f16.
+    pub key_type: KvType,
+    /// How it stores values.
+    pub value_type: KvType,
     /// A Jinja chat template, in place of the file's.
     pub chat_template: Option<String>,
     /// What guesses ahead: an MTP head, a DFlash or DSpark drafter, or a smaller model with the same tokens.
@@ -37,6 +42,17 @@ pub struct Options {
     pub cache_bytes: Option<usize>,
     /// Whether to keep what a request has read and written, for later ones. On by default.
     pub prefix_cache: bool,
+    /// A folder in which that is kept too, and found again after a restart. It is made if need be, and may be shared by
+    /// several models and processes. Dropping the model waits for what is still being written.
+    pub cache_dir: Option<PathBuf>,
+    /// The most that the folder may hold; by default 16 GiB.
+    pub cache_dir_bytes: u64,
+}
+
+impl Options {
+    pub(crate) fn kv_types(&self) -> KvTypes {
+        KvTypes { keys: self.key_type, values: self.value_type }
+    }
 }
 
 impl Default for Options {
@@ -47,6 +63,8 @@ impl Default for Options {
             isa: None,
             step_tokens: None,
             weight_type: None,
+            key_type: KvType::F16,
+            value_type: KvType::F16,
             chat_template: None,
             drafter: None,
             own_drafter: true,
@@ -55,6 +73,8 @@ impl Default for Options {
             queue: 128,
             cache_bytes: None,
             prefix_cache: true,
+            cache_dir: None,
+            cache_dir_bytes: 16 << 30,
         }
     }
 }

@@ -9,6 +9,7 @@ use shohin_engine::{
 };
 use shohin_formats::ModelFile;
 
+use crate::disk::{Disk, Tenant};
 use crate::loading::{self, Loaded};
 use crate::{Error, ErrorKind, Options, Result};
 
@@ -59,6 +60,7 @@ pub fn start_if(
         None => None,
     };
     approve(kind)?;
+    let disk = Disk::open(options)?;
 
     let loaded = loading::load_checked(&file, blueprint, options, explain)?;
     let small_file = drafter_file.as_ref().filter(|_| kind == Some(DrafterKind::Simple));
@@ -66,13 +68,26 @@ pub fn start_if(
     let (capacity, drafters) =
         (capacity(options, loaded.model.info()), Drafters { lookup: options.lookup, model });
     announce(&drafters, &capacity, loaded.model.info());
-    let scheduler = Scheduler::new(loaded.model, loaded.language, drafters, capacity, Clock::default());
-    Engine::start(scheduler, sampling).map_err(Error::of_engine)
+
+    let mut tenants = vec![Tenant { info: loaded.model.info(), files: vec![(path, &file)] }];
+    let drafter_file = options.drafter.as_deref().zip(drafter_file.as_ref());
+    match &drafters.model {
+        Some(model) => tenants.push(Tenant { info: model.info(), files: drafter_file.into_iter().collect() }),
+        None => tenants[0].files.extend(drafter_file),
+    }
+    let disk = disk.map(|disk| disk.start(&tenants)).transpose()?;
+    let (mut scheduler, intake) =
+        Scheduler::new(loaded.model, loaded.language, drafters, capacity, Clock::default());
+    disk.into_iter().for_each(|disk| scheduler.use_disk(disk));
+    Engine::start((scheduler, intake), sampling).map_err(Error::of_engine)
 }
 
 fn load_small_model(file: &ModelFile, target: &Loaded) -> shohin_engine::Result<Box<dyn Model>> {
     let ModelInfo { context, step_rows, .. } = *target.model.info();
-    let model = Blueprint::new(file)?.load(target.cpu.sibling()?, context, step_rows)?;
+    let mut blueprint = Blueprint::new(file)?;
+    let types = target.model.info().config.attention.types;
+    blueprint.set_kv_types(types.for_drafter(blueprint.config.attention.head_size))?;
+    let model = blueprint.load(target.cpu.sibling()?, context, step_rows)?;
     log::info!("loaded the drafter, {}", loading::describe(file, model.info()));
     Ok(model)
 }
@@ -99,10 +114,11 @@ fn announce(drafters: &Drafters, capacity: &Capacity, info: &ModelInfo) {
         let pruned = (drafter.head_rows < info.config.vocabulary)
             .then(|| format!(", a head of {} tokens", drafter.head_rows));
         log::info!(
-            "loaded the {}: {} of weights, {} of KV a token{}",
+            "loaded the {}: {} of weights, {} of {} KV a token{}",
             drafter.kind,
             HumanBytes(drafter.weight_bytes as u64),
             HumanBytes(drafter.attention.kv_bytes_per_token() as u64),
+            drafter.attention.types,
             pruned.unwrap_or_default(),
         );
     }

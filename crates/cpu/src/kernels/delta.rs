@@ -8,6 +8,7 @@ use std::array::from_fn;
 
 use shohin_backend::{Norm, RecurrenceShape};
 
+use super::PREFETCH_BYTES;
 use super::float_dots::float_dots;
 use super::math::{dot, silu};
 use super::norm::RmsNorm;
@@ -153,7 +154,7 @@ fn advance<S: Simd, const R: usize>(
                 s,
                 &mut products,
                 vectors,
-                4 * LANES,
+                PREFETCH_BYTES as isize,
                 [key.as_ptr(), query.as_ptr()],
                 0..size,
             );

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::PREFETCH_BYTES;
 use crate::layout::Layout;
 use crate::simd::Simd;
 
 /// For each `i` of `terms` in turn, `totals[n][r] = fma(vectors[r][i], factors[n][i], totals[n][r])`.
-/// The vectors are sixteen floats in layout number `L`, and lie `stride` bytes apart.
+/// The vectors are sixteen floats in layout number `L`, and lie side by side. What lies `ahead` of
+/// them is prefetched.
 ///
 /// # Safety
 /// Every such vector and factor must be readable and aligned for its type.
@@ -16,7 +16,7 @@ pub unsafe fn float_dots<S: Simd, const L: usize, const R: usize, const N: usize
     s: S,
     totals: &mut [[S::Floats; R]; N],
     vectors: [*const u8; R],
-    stride: usize,
+    ahead: isize,
     factors: [*const f32; N],
     terms: Range<usize>,
 ) {
@@ -25,8 +25,8 @@ pub unsafe fn float_dots<S: Simd, const L: usize, const R: usize, const N: usize
         // SAFETY: these are the reads that the caller vouches for.
         unsafe {
             for r in 0..R {
-                let vector = vectors[r].add(i * stride);
-                s.prefetch(vector.wrapping_add(PREFETCH_BYTES));
+                let vector = vectors[r].add(i * const { Layout::ALL[L].tile_bytes() });
+                s.prefetch(vector.wrapping_offset(ahead));
                 loaded[r] = match const { Layout::ALL[L] } {
                     Layout::F16 => s.load_f16(&*vector.cast()),
                     Layout::Bf16 => s.load_bf16(&*vector.cast()),

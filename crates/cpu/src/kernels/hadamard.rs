@@ -19,6 +19,11 @@ impl Rotation {
         factors.resize(signs.len().next_multiple_of(LANES), 0.0);
         Self { block, factors: factors.into() }
     }
+
+    /// With no signs, so that it is its own inverse.
+    pub(crate) fn unsigned(size: usize) -> Self {
+        Self::new(size, &vec![1.0; size])
+    }
 }
 
 impl PartialEq for Rotation {

@@ -9,11 +9,15 @@
 
 pub mod attend;
 pub mod delta;
+pub mod encode;
 mod float_dots;
 pub mod hadamard;
 mod int_dots;
+pub mod kvarn;
 mod math;
+pub mod merge;
 pub mod norm;
+pub mod panel_dots;
 pub mod probes;
 pub mod product;
 pub mod quantize;

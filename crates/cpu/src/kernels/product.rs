@@ -3,6 +3,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
+use super::PREFETCH_BYTES;
 use super::float_dots::float_dots;
 use super::int_dots::int_dots;
 use super::math::silu;
@@ -156,7 +157,7 @@ impl<const L: usize, const R: usize, const N: usize> Kernel for Pass<'_, L, R, N
                 let rows = from_fn(|n| input.row(self.first_token + n).as_ptr());
                 // SAFETY: strips and rows both have `columns` terms, as `Product::new` checked.
                 unsafe {
-                    float_dots::<S, L, R, N>(s, &mut totals, tiles, layout.tile_bytes(), rows, 0..columns)
+                    float_dots::<S, L, R, N>(s, &mut totals, tiles, PREFETCH_BYTES as isize, rows, 0..columns)
                 };
             } else {
                 let records = records[layout.records().token_offset(self.first_token, columns)..].as_ptr();

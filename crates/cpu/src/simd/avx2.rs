@@ -137,6 +137,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn splat_int(value: i32) -> Ints { [_mm256_set1_epi32(value); 2] }
         fn load_bytes(bytes: &[u8; 4 * LANES]) -> Ints { halves!(|h| _mm256_loadu_si256(bytes.as_ptr().add(32 * h).cast())) }
         fn to_floats(a: Ints) -> Floats { halves!(|h| _mm256_cvtepi32_ps(a[h])) }
+        fn and(a: Ints, b: Ints) -> Ints { halves!(|h| _mm256_and_si256(a[h], b[h])) }
         fn field(bytes: Ints, shift: i32, mask: u8) -> Ints {
             let shifted = match shift {
                 ..0 => halves!(|h| _mm256_add_epi8(bytes[h], bytes[h])),

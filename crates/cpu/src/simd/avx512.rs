@@ -97,6 +97,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
         fn load_bytes(bytes: &[u8; 4 * LANES]) -> __m512i { _mm512_loadu_si512(bytes.as_ptr().cast()) }
         fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn field(bytes: __m512i, shift: i32, mask: u8) -> __m512i {
             let shifted = match shift {
                 ..0 => _mm512_add_epi8(bytes, bytes),

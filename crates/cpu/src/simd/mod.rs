@@ -87,6 +87,7 @@ pub trait Simd: Copy {
     fn splat_int(self, value: i32) -> Self::Ints;
     fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
+    fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Each byte shifted right by `shift` (left by one for -1), then masked. The mask must drop the
     /// bits that the shift brings in.
     fn field(self, bytes: Self::Ints, shift: i32, mask: u8) -> Self::Ints;

@@ -118,6 +118,10 @@ impl Simd for Portable {
         a.map(|a| a as f32)
     }
 
+    fn and(self, a: Ints, b: Ints) -> Ints {
+        from_fn(|i| a[i] & b[i])
+    }
+
     fn field(self, bytes: Ints, shift: i32, mask: u8) -> Ints {
         bytes.map(|lane| (if shift < 0 { lane << 1 } else { lane >> shift }) & i32::from_le_bytes([mask; 4]))
     }

@@ -80,12 +80,12 @@ impl PrefixCache {
         self.entries.iter().map(|entry| Prefix { tokens: &entry.tokens, kv: &entry.kv })
     }
 
-    /// Keeps as many of `tokens` as `kv` holds.
-    pub fn store(&mut self, tokens: &[Token], mut kv: Kv, reason: Reason) {
+    /// Keeps as many of `tokens` as `kv` holds, and returns a share of that if it is any.
+    pub fn store(&mut self, tokens: &[Token], mut kv: Kv, reason: Reason) -> Option<Kv> {
         kv.truncate(kv.target.len());
         let tokens = &tokens[..kv.target.len()];
         if tokens.is_empty() {
-            return;
+            return None;
         }
         let mut entry = Entry { tokens: tokens.to_vec(), kv, stored_at: 0, reason, base: 0 };
         if entry.kv.target.is_recurrent() {
@@ -95,12 +95,14 @@ impl PrefixCache {
             self.note_hit(tokens);
             self.stored += entry.kv.target.unshared_len() as u64;
         }
+        let share = entry.kv.share();
         self.entries.push(Entry { stored_at: self.stored, ..entry });
         self.thin_out_chat(tokens);
         if let Some(index) = (self.entries.len() > MAX_ENTRIES).then(|| self.least_worth(|_| true)).flatten()
         {
             self.remove(index);
         }
+        Some(share)
     }
 
     /// A request has the KV of `tokens`. It will leave something longer, which can be cut back to any entry

@@ -4,10 +4,10 @@
 mod cache;
 
 pub use self::cache::{Prefix, PrefixCache, Reason, common_len};
-use crate::{Error, KvMeter, Model, ModelInfo, Result, Sequence};
+use crate::{DiskCache, Error, KvMeter, Model, ModelInfo, Result, Sequence, Token, disk};
 
 /// What the models hold of one run of tokens. The drafter's part may be the shorter, or empty.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Kv {
     pub target: Sequence,
     pub drafter: Sequence,
@@ -27,6 +27,7 @@ impl Kv {
 
 pub struct Memory {
     pub cache: PrefixCache,
+    pub disk: Option<DiskCache>,
     limit: usize,
     meters: Vec<KvMeter>,
 }
@@ -38,7 +39,35 @@ impl Memory {
         models: impl IntoIterator<Item = &'a ModelInfo>,
     ) -> Self {
         let meters = models.into_iter().map(|info| info.kv_meter.clone()).collect();
-        Self { cache, limit, meters }
+        Self { cache, disk: None, limit, meters }
+    }
+
+    /// Caches as many of `tokens` as `kv` holds, in memory and on any disk.
+    pub fn store(&mut self, tokens: &[Token], kv: Kv, reason: Reason) {
+        if let Some((stored, disk)) = self.cache.store(tokens, kv, reason).zip(self.disk.as_mut()) {
+            disk.save(tokens, stored);
+        }
+    }
+
+    /// Lengthens `kv`, which is of some first `tokens`, with what the disk has of them.
+    pub fn restore(
+        &mut self,
+        tokens: &[Token],
+        kv: &mut Kv,
+        model: &mut dyn Model,
+        drafter: Option<&mut dyn Model>,
+    ) {
+        let Some(shelves) = self.disk.as_ref().map(DiskCache::shelves) else { return };
+        let mut lengthen = |shelf, model: &mut dyn Model, sequence: &mut Sequence| {
+            if let Some(longer) = disk::restore(shelf, model, self, tokens, sequence) {
+                log::debug!("{} tokens came from the cache on disk", longer.len() - sequence.len());
+                *sequence = longer;
+            }
+        };
+        lengthen(&shelves[0], model, &mut kv.target);
+        if let Some((shelf, drafter)) = shelves.get(1).zip(drafter) {
+            lengthen(shelf, drafter, &mut kv.drafter);
+        }
     }
 
     /// Gives `sequence` room for `count` more tokens, taking it from the cache if need be.
@@ -52,7 +81,10 @@ impl Memory {
             } else {
                 Err(Error::MemoryExceeded { tokens: sequence.len() + count, needed, limit: self.limit })
             };
-            if outcome.is_ok() || !self.cache.shed() {
+            // Nothing that is waiting to be written can be freed, so that comes first.
+            if outcome.is_ok()
+                || !(self.disk.as_mut().is_some_and(DiskCache::wait_for_one) || self.cache.shed())
+            {
                 return outcome;
             }
         }

@@ -1,6 +1,6 @@
 //! From a file to a model.
 
-use shohin_backend::Backend;
+use shohin_backend::{Backend, KvTypes};
 use shohin_formats::ModelFile;
 
 use super::attached::Plan;
@@ -9,7 +9,7 @@ use super::rotation::{Extent, Rotations};
 use super::transformer::Transformer;
 use super::weights::{Weights, take_angles};
 use super::{Config, DrafterKind, KvMeter, Model, ModelInfo};
-use crate::Result;
+use crate::{Error, Result};
 
 /// A file that holds exactly the tensors its metadata calls for. Making one reads no matrix, so a bad
 /// file is refused at once, and every size has been borne out before anything is allocated.
@@ -31,6 +31,18 @@ impl<'a> Blueprint<'a> {
         reader.skip(|name| config.is_in_mtp_block(name));
         reader.finish(&format!("a {} model of {} blocks", config.architecture, config.blocks))?;
         Ok(Self { file, rotations, drafter: None, config })
+    }
+
+    /// Chooses how keys and values are stored.
+    pub fn set_kv_types(&mut self, types: KvTypes) -> Result<()> {
+        let size = self.config.attention.head_size;
+        if types != KvTypes::default() && !KvTypes::HEAD_SIZES.contains(&size) {
+            return Err(Error::InvalidRequest(format!(
+                "a {types} KV cache needs heads of 64, 128 or 256, and this model's are of {size}; use f16"
+            )));
+        }
+        self.config.attention.types = types;
+        Ok(())
     }
 
     /// Makes the file's own MTP block the model's drafter, and says whether it has one.
@@ -66,11 +78,14 @@ impl<'a> Blueprint<'a> {
         let (weights, angles) = (Weights::take(&config, &mut reader)?, take_angles(&config, &mut reader)?);
         let weight_bytes = reader.store.matrix_bytes;
         drop(reader);
-        let (drafter, drafter_info) =
-            drafter.map(|plan| plan.load(&mut backend, &weights, step_rows)).transpose()?.unzip();
+        let (drafter, drafter_info) = drafter
+            .map(|plan| plan.load(&mut backend, &weights, config.attention.types, step_rows))
+            .transpose()?
+            .unzip();
         let info = ModelInfo {
             config,
             device: backend.describe(),
+            arithmetic: backend.arithmetic(),
             context,
             step_rows,
             parameters: file.weights(),

@@ -1,6 +1,6 @@
 //! A model's shape, from its metadata. `llama`, `qwen3` and `qwen35` are settings of one design.
 
-use shohin_backend::{AttentionShape, RecurrenceShape, RotaryPairs};
+use shohin_backend::{AttentionShape, KvTypes, RecurrenceShape, RotaryPairs};
 use shohin_formats::{Error, ModelFile, Result};
 
 use super::keys::Keys;
@@ -130,7 +130,7 @@ impl Config {
 
     /// The multiply-adds of one token in the blocks' matrices.
     pub fn block_weights(&self) -> usize {
-        let AttentionShape { layers, heads, kv_heads, head_size } = self.attention;
+        let AttentionShape { layers, heads, kv_heads, head_size, .. } = self.attention;
         let attention = layers * ((2 + usize::from(self.gates_attention)) * heads + 2 * kv_heads) * head_size;
         let recurrence = self.recurrence.map_or(0, |shape| {
             shape.layers * (shape.channels() + 2 * shape.value_width() + 2 * shape.value_heads)
@@ -188,7 +188,7 @@ fn attention_shape(keys: &Keys<'_>, width: usize, layers: usize) -> Result<Atten
              use a model where both are the same multiple of 16"
         )));
     }
-    Ok(AttentionShape { layers, heads, kv_heads, head_size })
+    Ok(AttentionShape { layers, heads, kv_heads, head_size, types: KvTypes::default() })
 }
 
 fn recurrence_shape(keys: &Keys<'_>, layers: usize) -> Result<RecurrenceShape> {

@@ -7,10 +7,12 @@ mod held;
 mod keys;
 mod kind;
 mod layers;
+mod pages;
 mod reader;
 mod rope;
 mod rotation;
 mod sequence;
+mod transfer;
 mod transformer;
 mod weights;
 
@@ -19,7 +21,7 @@ use shohin_backend::{AttentionShape, Limits, PAGE_TOKENS};
 pub use self::attached::{Ask, AttachedInfo, Scores};
 pub use self::blueprint::Blueprint;
 pub use self::config::Config;
-pub use self::held::KvMeter;
+pub use self::held::{Held, KvMeter};
 pub use self::kind::{DrafterKind, has_mtp_block, is_attached_drafter};
 pub use self::sequence::Sequence;
 use crate::{Error, Result, Token};
@@ -43,6 +45,8 @@ pub struct ModelInfo {
     pub config: Config,
     /// The device and kernels it runs on.
     pub device: String,
+    /// See [`Backend::arithmetic`](shohin_backend::Backend::arithmetic).
+    pub arithmetic: String,
     /// The most tokens a sequence may hold.
     pub context: usize,
     /// The most tokens in one step.
@@ -65,17 +69,35 @@ impl ModelInfo {
         self.planes().map(|shape| shape.page_bytes()).sum()
     }
 
-    /// The memory that a sequence of so many tokens takes.
+    /// The size of one that is still being written.
+    pub(crate) fn open_page_bytes(&self) -> usize {
+        self.planes().map(|shape| shape.open().page_bytes()).sum()
+    }
+
+    /// Whether page number `index` is sealed in a sequence of `len` tokens.
+    pub(crate) fn seals(&self, index: usize, len: usize) -> bool {
+        self.config.attention.types.are_tiled() && (1..len / PAGE_TOKENS).contains(&index)
+    }
+
+    /// The most that a sequence takes besides its pages, whatever its length: its state and, with tiles, the
+    /// exact form of its first page and of those that a step writes.
+    pub fn fixed_bytes(&self) -> usize {
+        let exact = (self.step_rows.div_ceil(PAGE_TOKENS) + 2) * self.open_page_bytes() - self.page_bytes();
+        self.config.state_bytes() + if self.config.attention.types.are_tiled() { exact } else { 0 }
+    }
+
+    pub(crate) fn has_mtp_head(&self) -> bool {
+        self.drafter.as_ref().is_some_and(|drafter| drafter.kind == DrafterKind::Mtp)
+    }
+
+    /// The most memory that a sequence of so many tokens takes.
     pub fn bytes_for(&self, tokens: usize) -> usize {
-        tokens
-            .div_ceil(PAGE_TOKENS)
-            .saturating_mul(self.page_bytes())
-            .saturating_add(self.config.state_bytes())
+        tokens.div_ceil(PAGE_TOKENS).saturating_mul(self.page_bytes()).saturating_add(self.fixed_bytes())
     }
 
     /// The length of the longest sequence that fits in `bytes`.
     pub fn tokens_in(&self, bytes: usize) -> usize {
-        bytes.saturating_sub(self.config.state_bytes()) / self.page_bytes() * PAGE_TOKENS
+        bytes.saturating_sub(self.fixed_bytes()) / self.page_bytes() * PAGE_TOKENS
     }
 
     /// The parts of a page.

@@ -4,26 +4,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use shohin_backend::{Backend, PAGE_TOKENS, Result, Run, Segment};
+use shohin_backend::{Backend, Result, Run, Segment};
 
 use super::ModelInfo;
 use super::held::Held;
-
-/// Whose keys and values. An attached drafter's cannot be made again from the model's, so the two are
-/// kept, shared and dropped as one page.
-#[derive(Clone, Copy)]
-pub(super) enum Plane {
-    Model,
-    Drafter,
-}
+use super::pages::{Pages, Plane};
 
 /// The state of one run of tokens in one [`Model`](super::Model).
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Sequence {
-    /// Each a list of the back end's pages, by [`Plane`].
-    pages: Vec<Held>,
+    pub(super) pages: Pages,
     /// After all the accepted tokens.
-    state: Option<Held>,
+    pub(super) state: Option<Held>,
     pub(super) accepted: usize,
     /// What was run in the last step, and has not been accepted.
     pub(super) pending: Option<Pending>,
@@ -51,7 +43,6 @@ pub(super) enum Carry {
     NextRow,
 }
 
-#[derive(Debug)]
 pub(super) struct Sketch {
     pub hidden: Vec<f32>,
     pub logits: Vec<f32>,
@@ -78,8 +69,8 @@ impl Sequence {
         match self.carry {
             _ if len >= self.written() => self.accepted,
             _ if self.is_recurrent() => 0,
-            Carry::Nothing => len,
-            Carry::Hidden(_) | Carry::NextRow => len.saturating_sub(1),
+            Carry::Nothing => self.pages.resumable(len),
+            Carry::Hidden(_) | Carry::NextRow => self.pages.resumable(len.saturating_sub(1)),
         }
     }
 
@@ -93,7 +84,7 @@ impl Sequence {
             carry => carry.clone(),
         };
         let mut fork = Self { state: self.state.clone(), accepted, carry, ..Self::default() };
-        fork.pages = self.pages[..fork.written().div_ceil(PAGE_TOKENS)].to_vec();
+        fork.pages = self.pages.share(fork.written());
         fork
     }
 
@@ -109,15 +100,13 @@ impl Sequence {
 
     /// The tokens in pages that no other sequence holds. They are always the last ones.
     pub(crate) fn unshared_len(&self) -> usize {
-        self.accepted.saturating_sub(self.pages.partition_point(Held::is_shared) * PAGE_TOKENS)
+        self.accepted.saturating_sub(self.pages.shared_tokens())
     }
 
     /// The memory that must be taken before `count` more tokens can run.
     pub(crate) fn bytes_wanted(&self, info: &ModelInfo, count: usize) -> usize {
-        let is_wanted = |held: Option<&Held>| held.is_none_or(Held::is_shared);
-        let pages = self.open_pages(count).filter(|&index| is_wanted(self.pages.get(index))).count();
-        pages * info.page_bytes()
-            + usize::from(count > 0 && is_wanted(self.state.as_ref())) * info.config.state_bytes()
+        self.pages.bytes_wanted(info, self.accepted..self.accepted + count)
+            + usize::from(self.wants_state(count)) * info.config.state_bytes()
     }
 
     /// Takes that memory: new pages, and copies of the last page and the state if they are shared.
@@ -127,30 +116,10 @@ impl Sequence {
         info: &ModelInfo,
         count: usize,
     ) -> Result<()> {
-        let hold = |planes: Vec<B::Page>| Held::new(planes, info.page_bytes(), &info.kv_meter);
-        for index in self.open_pages(count) {
-            let kept = self.written().saturating_sub(index * PAGE_TOKENS);
-            match self.pages.get_mut(index) {
-                None => self
-                    .pages
-                    .push(hold(info.planes().map(|shape| backend.new_page(shape)).collect::<Result<_>>()?)),
-                Some(page) if page.is_shared() => {
-                    let planes = info.planes().zip(page.get::<Vec<B::Page>>());
-                    *page = hold(
-                        planes
-                            .map(|(shape, page)| backend.copy_page(shape, page, kept))
-                            .collect::<Result<_>>()?,
-                    );
-                }
-                Some(_) => {}
-            }
-        }
-        if let Some(shape) = info.config.recurrence
-            && count > 0
-            && self.state.as_ref().is_none_or(Held::is_shared)
-        {
-            let state = backend.new_state(shape, self.state.as_ref().map(Held::get))?;
-            self.state = Some(Held::new(state, shape.state_bytes(), &info.kv_meter));
+        self.pages.reserve(backend, info, self.accepted..self.accepted + count)?;
+        if let Some(shape) = info.config.recurrence.filter(|_| self.wants_state(count)) {
+            let state = backend.new_state(shape, self.state.as_ref().map(|state| state.get(0)))?;
+            self.state = Some(Held::new([state], shape.state_bytes(), &info.kv_meter));
         }
         Ok(())
     }
@@ -160,8 +129,8 @@ impl Sequence {
     pub(super) fn lend<B: Backend>(&mut self) -> (Segment<'_, B>, Option<Run<'_, B>>) {
         let Pending { rows, tentative } = self.pending.clone().expect("the step was laid out");
         let state = self.state.as_mut().filter(|_| !rows.is_empty());
-        let run = state.map(|state| Run { rows: rows.clone(), state: state.get_mut(), tentative });
-        (segment(&mut self.pages, Plane::Model, self.accepted, rows), run)
+        let run = state.map(|state| Run { rows: rows.clone(), state: state.get_mut(0), tentative });
+        (self.pages.lend(Plane::Model, self.accepted, rows), run)
     }
 
     /// Lends the drafter's pages to `rows`, which start `offset` past the accepted tokens.
@@ -170,39 +139,20 @@ impl Sequence {
         offset: usize,
         rows: Range<usize>,
     ) -> Segment<'_, B> {
-        segment(&mut self.pages, Plane::Drafter, self.accepted + offset, rows)
+        self.pages.lend(Plane::Drafter, self.accepted + offset, rows)
     }
 
     pub(super) fn state_mut<B: Backend>(&mut self) -> Option<&mut B::State> {
-        self.state.as_mut().map(Held::get_mut)
+        self.state.as_mut().map(|state| state.get_mut(0))
     }
 
-    fn open_pages(&self, count: usize) -> Range<usize> {
-        pages_of(self.accepted, count)
+    /// Counts so many more tokens as its own. What was written past them stays, unread, until it is overwritten.
+    pub(crate) fn advance(&mut self, count: usize) {
+        self.pages.accept(self.accepted..self.accepted + count);
+        self.accepted += count;
     }
-}
 
-/// The pages that `count` tokens from `position` on fall in.
-fn pages_of(position: usize, count: usize) -> Range<usize> {
-    let first = position / PAGE_TOKENS;
-    first..if count == 0 { first } else { (position + count).div_ceil(PAGE_TOKENS) }
-}
-
-fn segment<B: Backend>(
-    pages: &mut [Held],
-    plane: Plane,
-    position: usize,
-    rows: Range<usize>,
-) -> Segment<'_, B> {
-    let open = pages_of(position, rows.len());
-    let (earlier, rest) = pages.split_at_mut(open.start);
-    Segment {
-        rows,
-        position,
-        earlier_pages: earlier.iter().map(|page| &page.get::<Vec<B::Page>>()[plane as usize]).collect(),
-        open_pages: rest[..open.len()]
-            .iter_mut()
-            .map(|page| &mut page.get_mut::<Vec<B::Page>>()[plane as usize])
-            .collect(),
+    fn wants_state(&self, count: usize) -> bool {
+        count > 0 && self.state.as_ref().is_none_or(Held::is_shared)
     }
 }

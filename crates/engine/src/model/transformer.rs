@@ -147,11 +147,10 @@ impl<B: Backend> Model for Transformer<B> {
             "cannot accept {count} of {} tokens",
             rows.len()
         );
+        sequence.advance(count);
         if count == 0 {
             return;
         }
-        // The other tokens' keys stay in their page, unread, until they are overwritten.
-        sequence.accepted += count;
         let rows = rows.start..rows.start + count;
         if let Some(drafter) = &self.drafter {
             drafter.accept(&self.backend, sequence, rows.end - 1);

@@ -22,7 +22,7 @@ use self::marks::Marks;
 use self::task::Task;
 use crate::memory::{Memory, PrefixCache, Reason, common_len};
 use crate::speculation::{Means, Room, Speculator};
-use crate::{Clock, Drafters, Error, Finish, Language, Model, Result, Span};
+use crate::{Clock, DiskCache, Drafters, Error, Finish, Language, Model, Result, Span};
 
 /// The prompt's rows in a step that streams are waiting for. A few dozen hide the reading of the
 /// weights, and more only hold the streams up.
@@ -100,6 +100,11 @@ impl Scheduler {
         (scheduler, intake)
     }
 
+    /// Gives the prefix cache a second tier.
+    pub fn use_disk(&mut self, disk: DiskCache) {
+        self.memory.disk = Some(disk);
+    }
+
     pub(crate) fn speculates(&self) -> bool {
         self.speculator.has_drafters()
     }
@@ -145,7 +150,7 @@ impl Scheduler {
         for mut task in self.running.extract_if(.., |task| task.outcome.is_some()) {
             self.crowded = false;
             if self.capacity.keeps_prefixes {
-                self.memory.cache.store(&task.tokens, std::mem::take(&mut task.kv), Reason::Junction);
+                self.memory.store(&task.tokens, std::mem::take(&mut task.kv), Reason::Junction);
             }
             task.close();
         }
@@ -172,6 +177,7 @@ impl Scheduler {
             answer.start();
             // Now, so that a long prompt with little left to read takes its turn as a short one.
             self.reuse_prefix(newest);
+            self.restore_prefix(newest);
             self.running[newest].answer.report_progress();
         }
     }
@@ -182,9 +188,9 @@ impl Scheduler {
             <= self.bytes_for_pages(self.running.len() + 1) / self.model.info().page_bytes()
     }
 
-    /// What the states of so many requests leave.
+    /// What so many requests leave, once each has what it needs whatever its length.
     fn bytes_for_pages(&self, requests: usize) -> usize {
-        self.capacity.kv_bytes.saturating_sub(requests * self.model.info().config.state_bytes())
+        self.capacity.kv_bytes.saturating_sub(requests * self.model.info().fixed_bytes())
     }
 
     /// The pages that the running requests' tokens take once they are read, with another's if given.
@@ -263,6 +269,15 @@ impl Scheduler {
         }
     }
 
+    fn restore_prefix(&mut self, reader: usize) {
+        let task = &mut self.running[reader];
+        if task.may_reuse {
+            let (tokens, mut kv) = (&task.tokens[..task.tokens.len() - 1], task.kv.share());
+            self.memory.restore(tokens, &mut kv, &mut *self.model, self.speculator.small_model());
+            task.skip_to(kv);
+        }
+    }
+
     /// Reserves the rows, oldest request first. When the cache has no more to give, the drafter's KV goes,
     /// and then the newest requests are set aside, to be read again later.
     fn find_memory(&mut self) {
@@ -287,7 +302,7 @@ impl Scheduler {
     fn set_newest_aside(&mut self) {
         let Some(mut task) = self.running.pop() else { return };
         log::info!("the KV cache is full, so a request of {} tokens is set aside for now", task.tokens.len());
-        self.memory.cache.store(&task.tokens, std::mem::take(&mut task.kv), Reason::Junction);
+        self.memory.store(&task.tokens, std::mem::take(&mut task.kv), Reason::Junction);
         task.last_snapshot = 0;
         task.may_reuse |= task.answer.summary.generated_tokens > 0;
         self.waiting.push_front(task);
@@ -341,7 +356,7 @@ impl Scheduler {
             self.speculator.learn(&mut task.drafting, &task.tokens, task.tokens.len() - known);
             first_row += logit_rows;
             if let Some(reason) = task.mark {
-                self.memory.cache.store(&task.tokens, task.kv.share(), reason);
+                self.memory.store(&task.tokens, task.kv.share(), reason);
                 task.last_snapshot = task.kv.target.len();
             }
         }

@@ -50,6 +50,11 @@ pub struct Outcome {
 }
 
 pub trait Guesser: Send {
+    /// The model that it is, if it has sequences of its own.
+    fn model(&mut self) -> Option<&mut dyn Model> {
+        None
+    }
+
     /// For the next token of `draft`, preparing so many guesses from there on. `None` if it cannot say.
     fn work(&self, draft: &Draft<'_>, ahead: usize) -> Option<Work>;
 

@@ -79,6 +79,10 @@ impl Speculator {
         }
     }
 
+    pub fn small_model(&mut self) -> Option<&mut dyn Model> {
+        self.modelled.as_mut()?.guesser.model()
+    }
+
     pub fn has_drafters(&self) -> bool {
         self.lookup.is_some() || self.modelled.is_some()
     }

@@ -20,7 +20,7 @@ const TRIAL_GUESSES: u64 = 16;
 const IDLE_ROUNDS: u32 = 64;
 
 pub struct Modelled {
-    guesser: Box<dyn Guesser>,
+    pub guesser: Box<dyn Guesser>,
     profile: Profile,
     costs: Costs,
     odds: Odds,

@@ -38,6 +38,10 @@ impl SmallModel {
 }
 
 impl Guesser for SmallModel {
+    fn model(&mut self) -> Option<&mut dyn Model> {
+        Some(&mut *self.model)
+    }
+
     fn work(&self, draft: &Draft<'_>, _ahead: usize) -> Option<Work> {
         let rows = unread(draft).min(self.withheld(draft).max(2));
         Some(Work { rows, backlog: unread(draft) - rows })

@@ -84,7 +84,7 @@ pub async fn slots(served: Served) -> Result<Json<Value>> {
 pub async fn slot_action() -> ApiError {
     ApiError::new(
         StatusCode::NOT_IMPLEMENTED,
-        "a slot holds nothing to save, restore or erase: all requests share one prefix cache",
+        "a slot holds nothing to save, restore or erase: all requests share one prefix cache, which --cache-dir saves and restores by itself",
     )
 }
 

@@ -30,6 +30,12 @@ pub struct EngineArgs {
     /// [default: 60% of the available memory]
     #[arg(long, alias = "cram", value_name = "MiB")]
     cache_ram: Option<i64>,
+    /// A folder in which the prefix cache is kept too, so that it survives a restart
+    #[arg(long, value_name = "DIR")]
+    pub cache_dir: Option<PathBuf>,
+    /// MiB that the folder may hold; -1 is no limit
+    #[arg(long, value_name = "MiB", default_value_t = Options::default().cache_dir_bytes as i64 >> 20)]
+    cache_disk: i64,
     /// Read every prompt from its start
     #[arg(long)]
     no_cache_prompt: bool,
@@ -143,6 +149,9 @@ impl EngineArgs {
             usize::try_from(mebibytes).map_or(usize::MAX, |count| count.saturating_mul(1 << 20))
         };
         options.cache_bytes = self.cache_ram.filter(|&mebibytes| mebibytes != 0).map(bytes);
+        options.cache_dir = self.cache_dir.clone();
+        options.cache_dir_bytes =
+            u64::try_from(self.cache_disk).map_or(u64::MAX, |count| count.saturating_mul(1 << 20));
         Ok(options)
     }
 }

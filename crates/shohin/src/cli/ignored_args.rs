@@ -11,7 +11,7 @@ pub struct IgnoredArgs {
     /// [-ngld] The same, for the drafter
     #[arg(long, aliases = ["ngld", "gpu-layers-draft", "spec-draft-ngl"], value_name = "N")]
     n_gpu_layers_draft: Option<String>,
-    /// [-td, -tbd, -cd, -devd, -ctkd, -ctvd] The drafter has the model's threads, context, device and KV type
+    /// [-td, -tbd, -cd, -devd, -ctkd, -ctvd] The drafter has the model's threads, context and device, and q8_0 KV if the model's is quantised
     #[arg(long, value_name = "VALUE", aliases = [
         "td", "threads-batch-draft", "tbd", "ctx-size-draft", "cd", "device-draft", "devd",
         "cache-type-k-draft", "ctkd", "cache-type-v-draft", "ctvd",
@@ -36,12 +36,12 @@ pub struct IgnoredArgs {
     /// [-fa] Attention always runs page by page
     #[arg(long, alias = "fa", value_name = "MODE", num_args = 0..=1, value_parser = ["on", "off", "auto", "1", "0"])]
     flash_attn: Option<String>,
-    /// [-ctk] Keys are stored as f16
-    #[arg(long, alias = "ctk", value_name = "TYPE")]
-    cache_type_k: Option<String>,
-    /// [-ctv] Values are stored as f16
-    #[arg(long, alias = "ctv", value_name = "TYPE")]
-    cache_type_v: Option<String>,
+    /// With KVarN, the first tile and the unfinished one are exact, and no more
+    #[arg(long, value_name = "N")]
+    kv_tail_tokens: Option<String>,
+    /// Quantised keys are rotated, and not centred
+    #[arg(long, value_name = "PATH")]
+    kv_mean_center: Option<String>,
     /// Prompts are cut into steps by -ub alone
     #[arg(short, long, value_name = "N")]
     batch_size: Option<usize>,
@@ -101,13 +101,16 @@ impl IgnoredArgs {
                 "there is no GPU back end, so -ngl and -ngld have no effect and everything runs on the CPU"
             );
         }
-        if let Some(kind) =
-            [&self.cache_type_k, &self.cache_type_v].into_iter().flatten().find(|&kind| kind != "f16")
-        {
-            log::warn!("the KV cache is f16, not {kind}, which is not supported");
-        }
         let notices = [
             (self.mlock, "--mlock has no effect, so the system may swap the weights out"),
+            (
+                self.kv_tail_tokens.is_some(),
+                "--kv-tail-tokens has no effect: only the first tile and the unfinished one are exact",
+            ),
+            (
+                self.kv_mean_center.is_some(),
+                "--kv-mean-center has no effect: quantised keys are rotated, and not centred",
+            ),
             (self.no_jinja, "--no-jinja has no effect: chats use the model's Jinja template"),
             (self.context_shift, "--context-shift has no effect: an answer ends when the context is full"),
             (self.mmproj.is_some(), "--mmproj has no effect: only text is read"),

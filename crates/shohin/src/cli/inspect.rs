@@ -49,7 +49,8 @@ pub fn main(Args { path, tensors, mut model }: Args) -> Result<()> {
         let kind = DrafterKind::of(&file, &file).map_err(|error| Error::of_loading(&path, error))?;
         return Ok(writeln!(out, "Kind\n  {kind}: name it with -md, beside the model that it was made for")?);
     }
-    let runnable = Blueprint::new(&file).and_then(|blueprint| {
+    let runnable = Blueprint::new(&file).and_then(|mut blueprint| {
+        blueprint.set_kv_types(model.kv.types())?;
         Language::read(&file.metadata, blueprint.config.vocabulary)?;
         Ok(blueprint.config)
     });
@@ -85,7 +86,12 @@ fn write_memory(out: &mut impl Write, file: &ModelFile, config: &Config) -> io::
     let per_token = config.attention.kv_bytes_per_token() as u64;
     writeln!(out, "Memory needed")?;
     writeln!(out, "  weights: {}", HumanBytes(weights))?;
-    writeln!(out, "  KV cache: {} a token, taken as used", HumanBytes(per_token))?;
+    writeln!(
+        out,
+        "  KV cache: {} a token as {}, taken as used",
+        HumanBytes(per_token),
+        config.attention.types
+    )?;
     let state = config.state_bytes() as u64;
     if state > 0 {
         writeln!(

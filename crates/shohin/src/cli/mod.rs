@@ -1,10 +1,12 @@
 //! The command line. It is public only so that the binary can call it.
 
 mod bench;
+mod cache;
 mod engine_args;
 mod flags;
 mod ignored_args;
 mod inspect;
+mod kv_args;
 mod logger;
 mod model_args;
 mod perplexity;
@@ -55,6 +57,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Fetch a model into the hub cache, and print its path
     Pull(PullArgs),
+    /// List or clear a prefix cache on disk
+    Cache(cache::Args),
 }
 
 #[derive(clap::Args)]
@@ -81,6 +85,7 @@ pub fn main() -> ExitCode {
         Command::Perplexity(args) => perplexity::main(&args),
         Command::Inspect(args) => inspect::main(args),
         Command::Pull(args) => pull(args),
+        Command::Cache(args) => cache::main(&args),
     });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

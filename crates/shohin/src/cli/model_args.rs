@@ -8,6 +8,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use shohin_engine::DrafterKind;
 
 use super::ignored_args::IgnoredArgs;
+use super::kv_args::KvArgs;
 use crate::hub::{Hub, Role, Wanted};
 use crate::loading::{self, Loaded};
 use crate::{Isa, Options, WeightType};
@@ -86,6 +87,8 @@ pub struct ModelArgs {
     /// What to load safetensors as [default: q8_0]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = weight_type_parser())]
     pub weight_type: Option<WeightType>,
+    #[command(flatten)]
+    pub kv: KvArgs,
     /// Force a set of kernels: avx512, avxvnni, avx512bw, avx2 or portable
     #[arg(long)]
     isa: Option<Isa>,
@@ -100,12 +103,15 @@ impl ModelArgs {
     /// `threads` and `context` are as llama.cpp takes them: anything below 1 means the default.
     pub fn options(&self, threads: i64, context: usize) -> Options {
         self.ignored.give_notice();
+        let types = self.kv.types();
         Options {
             context: (context > 0).then_some(context),
             threads: Some(thread_count(threads)),
             isa: self.isa,
             step_tokens: self.ubatch_size,
             weight_type: self.weight_type,
+            key_type: types.keys,
+            value_type: types.values,
             ..Options::default()
         }
     }
@@ -129,6 +135,7 @@ impl ModelArgs {
                 ..if same_model { base.source.clone() } else { self.source }
             },
             weight_type: self.weight_type.or(base.weight_type.filter(|_| same_model)),
+            kv: self.kv.over(&base.kv),
             isa: self.isa.or(base.isa),
             ubatch_size: self.ubatch_size.or(base.ubatch_size),
             ignored: self.ignored,

@@ -50,7 +50,7 @@ pub struct Args {
     /// Accepted, as are --slots and --webui: these routes are on anyway
     #[arg(long, aliases = ["slots", "webui"])]
     metrics: bool,
-    /// Accepted with a notice: slots are not saved
+    /// Taken as --cache-dir: everything is saved without being asked
     #[arg(long, value_name = "PATH")]
     slot_save_path: Option<PathBuf>,
     #[command(flatten)]
@@ -111,9 +111,10 @@ impl Args {
 
 pub fn main(args: Args) -> Result<()> {
     let api_keys = args.api_keys()?;
-    let Args { host, port, alias, chat, engine, .. } = args;
-    if args.slot_save_path.is_some() {
-        log::warn!("--slot-save-path has no effect: the prefix cache is kept in memory only");
+    let Args { host, port, alias, chat, mut engine, .. } = args;
+    if let Some(path) = args.slot_save_path {
+        let path = engine.cache_dir.get_or_insert(path).display();
+        log::warn!("slots are not saved one by one: the whole prefix cache is, as with --cache-dir {path}");
     }
     let settings = Settings {
         api_keys,
@@ -121,6 +122,7 @@ pub fn main(args: Args) -> Result<()> {
         hosts: args.allowed_host,
         timeout: Duration::from_secs(args.timeout.into()),
         ping_interval: Duration::from_secs(args.sse_ping_interval.into()),
+        lingers: engine.cache_dir.is_some(),
         hides_page: args.no_webui,
         hides_slots: args.no_slots,
         chat: ChatDefaults {

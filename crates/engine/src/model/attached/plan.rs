@@ -1,6 +1,6 @@
 //! From a file to an attached drafter.
 
-use shohin_backend::{AttentionShape, Backend};
+use shohin_backend::{AttentionShape, Backend, KvTypes};
 use shohin_formats::{Error as FileError, ModelFile};
 
 use super::dflash::{self, Dflash, DflashWeights};
@@ -74,12 +74,15 @@ impl<'a> Plan<'a> {
         }
     }
 
+    /// `types` are the model's.
     pub fn load<B: Backend>(
-        self,
+        mut self,
         backend: &mut B,
         weights: &Weights<B::Matrix, B::Buffer>,
+        types: KvTypes,
         rows: usize,
     ) -> Result<(Attached<B>, AttachedInfo)> {
+        self.config.attention.types = types.for_drafter(self.config.attention.head_size);
         let is_beside = self.is_beside;
         self.build(Trunk { backend, weights }, rows)
             .map_err(|error| if is_beside { Error::InDrafter(Box::new(error)) } else { error })

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use shohin_backend::PAGE_TOKENS;
 use shohin_engine::{Model, ModelInfo, Sequence, Span, Token};
 
 use crate::cli::statistics::Samples;
@@ -52,6 +53,18 @@ impl Trial {
     }
 }
 
+/// A sequence as long as `tokens`. Reading them all could take hours, and their values do not matter to speed.
+fn fill(model: &mut dyn Model, tokens: &[Token]) -> Result<Sequence> {
+    let mut sequence = Sequence::default();
+    if let Some(copies) = (tokens.len() / PAGE_TOKENS).checked_sub(2) {
+        model.extend(&mut sequence, &tokens[..2 * PAGE_TOKENS])?;
+        sequence.repeat_last_page(model, copies)?;
+    }
+    let rest = &tokens[sequence.len()..];
+    model.extend(&mut sequence, rest)?;
+    Ok(sequence)
+}
+
 /// The trials at one depth take turns with each other and with the measurement of the limits, so that
 /// a machine whose speed drifts treats them alike.
 pub fn time_all(model: &mut dyn Model, trials: &[Trial], repetitions: u32) -> Result<Vec<Timings>> {
@@ -73,8 +86,7 @@ pub fn time_all(model: &mut dyn Model, trials: &[Trial], repetitions: u32) -> Re
 
     let mut all = Vec::new();
     for trials in trials.chunk_by(|a, b| a.depth == b.depth) {
-        let mut context = Sequence::default();
-        model.extend(&mut context, &tokens[..trials[0].depth])?;
+        let context = fill(model, &tokens[..trials[0].depth])?;
         // A warm-up.
         model.extend(&mut context.fork(context.len()), &tokens[..1])?;
         let mut timings: Vec<Timings> = trials.iter().map(|_| Timings::default()).collect();

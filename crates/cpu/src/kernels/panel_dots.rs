@@ -1,0 +1,245 @@
+//! Both products of attention, read straight from the [panels](crate::panel) of any type.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use shohin_backend::{Panels, Scaling};
+
+use super::float_dots::float_dots;
+use crate::layout::Layout;
+use crate::panel::{MAX_PIECES, MAX_TERMS, Packing, parts, strip_bytes};
+use crate::simd::{Kernel, LANES, Simd};
+
+const F16: usize = Layout::F16 as usize;
+const CACHE_LINE: usize = 64;
+
+/// One side of one head of one page.
+#[derive(Clone, Copy)]
+pub struct Half<'a> {
+    pub panels: Panels,
+    pub bytes: &'a [u8],
+}
+
+/// For each of `N` queries, adds to each lane's sum the terms of that lane times their factors, in order.
+pub struct PanelDots<'a, const N: usize> {
+    pub half: Half<'a>,
+    /// What will be read after it, to be prefetched meanwhile.
+    pub next: *const u8,
+    pub factors: [&'a [f32]; N],
+    /// How many terms count for each query, in rising order. The others may hold anything.
+    pub terms: [usize; N],
+    /// At least these first lanes are done.
+    pub lanes: usize,
+    pub sums: [&'a mut [f32]; N],
+}
+
+impl<const N: usize> Kernel for PanelDots<'_, N> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(mut self, s: S) {
+        let Half { panels, bytes } = self.half;
+        let ahead = self.next.addr().wrapping_sub(bytes.as_ptr().addr()) as isize;
+        if panels.scaling == Scaling::None {
+            assert!(
+                bytes.len() == panels.bytes() && self.terms.is_sorted() && self.terms[N - 1] <= panels.terms
+            );
+            let factors = from_fn(|n| &self.factors[n][..self.terms[n]]);
+            return in_blocks(s, &Floats { half: self.half, ahead, factors }, 0, self.lanes, &mut self.sums);
+        }
+        let mut packed = Packed {
+            panels,
+            packing: Packing::of(&panels),
+            codes: &[],
+            lane_scales: &[],
+            ahead,
+            factors: [[0.0; MAX_PIECES]; N],
+            offsets: [0.0; N],
+        };
+        for (index, panel) in bytes.chunks_exact(panels.panel_bytes()).enumerate() {
+            let ((first_term, first_lane), (codes, [scales, zeros, lane_scales])) =
+                (panels.origin(index), parts(&panels, panel));
+            for line in (codes.len()..panel.len()).step_by(CACHE_LINE) {
+                s.prefetch(panel[line..].as_ptr().wrapping_offset(ahead));
+            }
+            (packed.codes, packed.lane_scales) = (codes, lane_scales.as_chunks().0);
+            for n in 0..N {
+                let factors = &self.factors[n][first_term..][..panels.terms];
+                packed.fold(s, n, factors, self.terms[n] - first_term, [scales, zeros]);
+            }
+            in_blocks(s, &packed, first_lane, panels.lanes.min(self.lanes), &mut self.sums);
+        }
+    }
+}
+
+/// A panel that is ready to be multiplied.
+trait Strips<const N: usize> {
+    /// Adds the products of `R` strips from number `first` on to `sums`, which start with those strips.
+    fn add_to<S: Simd, const R: usize>(&self, s: S, first: usize, sums: [&mut [[f32; LANES]]; N]);
+}
+
+/// Takes as many strips at a time as the registers hold.
+#[inline(always)]
+fn in_blocks<S: Simd, const N: usize>(
+    s: S,
+    panel: &impl Strips<N>,
+    first_lane: usize,
+    lanes: usize,
+    sums: &mut [&mut [f32]; N],
+) {
+    let (mut strip, strips) = (0, lanes.div_ceil(LANES));
+    while strip < strips {
+        let sums = sums.each_mut().map(|sums| sums[first_lane + strip * LANES..].as_chunks_mut().0);
+        strip += if (S::ROOMY || N == 1) && strips - strip >= 4 {
+            panel.add_to::<S, 4>(s, strip, sums);
+            4
+        } else if (S::ROOMY || N <= 2) && strips - strip >= 2 {
+            panel.add_to::<S, 2>(s, strip, sums);
+            2
+        } else {
+            panel.add_to::<S, 1>(s, strip, sums);
+            1
+        };
+    }
+}
+
+struct Floats<'a, const N: usize> {
+    half: Half<'a>,
+    ahead: isize,
+    /// In rising order of length, and no longer than a strip.
+    factors: [&'a [f32]; N],
+}
+
+impl<const N: usize> Strips<N> for Floats<'_, N> {
+    #[inline(always)]
+    fn add_to<S: Simd, const R: usize>(&self, s: S, first: usize, sums: [&mut [[f32; LANES]]; N]) {
+        let (size, common) = (strip_bytes(&self.half.panels), self.factors[0].len());
+        let strips = from_fn(|r| self.half.bytes[(first + r) * size..][..size].as_ptr());
+        let factors = self.factors.map(<[f32]>::as_ptr);
+        let mut totals = [[s.splat(0.0); R]; N];
+        for n in 0..N {
+            for r in 0..R {
+                totals[n][r] = s.load(&sums[n][r]);
+            }
+        }
+        // SAFETY: each query takes as many terms as it has factors, and a strip has at least that many.
+        unsafe {
+            float_dots::<S, F16, R, N>(s, &mut totals, strips, self.ahead, factors, 0..common);
+            // Terms that count only for the later queries are skipped by the others, not weighted by zero.
+            for n in 1..N {
+                let own = std::array::from_mut(&mut totals[n]);
+                float_dots::<S, F16, R, 1>(s, own, strips, 0, [factors[n]], common..self.factors[n].len());
+            }
+        }
+        for n in 0..N {
+            for r in 0..R {
+                s.store(totals[n][r], &mut sums[n][r]);
+            }
+        }
+    }
+}
+
+struct Packed<'a, const N: usize> {
+    panels: Panels,
+    packing: &'static Packing,
+    codes: &'a [u8],
+    lane_scales: &'a [[u16; LANES]],
+    ahead: isize,
+    /// For each piece, with its unit and its term's scale folded in.
+    factors: [[f32; MAX_PIECES]; N],
+    /// What every lane gets besides its pieces.
+    offsets: [f32; N],
+}
+
+impl<const N: usize> Packed<'_, N> {
+    /// Works out a query's factors and offset. Those past the first `count` become zero: any code is finite, but
+    /// a stale scale need not be.
+    #[inline(always)]
+    fn fold<S: Simd>(&mut self, s: S, n: usize, factors: &[f32], count: usize, [scales, zeros]: [&[u16]; 2]) {
+        let (packing, out) = (self.packing, &mut self.factors[n]);
+        let middle = s.splat(if zeros.is_empty() { (1 << (self.panels.bits - 1)) as f32 } else { 0.0 });
+        let mut offset = s.splat(0.0);
+        for (index, factors) in factors.as_chunks().0.iter().enumerate() {
+            let (mut factors, out) = (s.load(factors), &mut out.as_chunks_mut().0[index]);
+            if let Some(zeros) = zeros.as_chunks().0.get(index) {
+                offset = s.fma(factors, s.load_f16(zeros), offset);
+            }
+            if let Some(scales) = scales.as_chunks().0.get(index) {
+                factors = s.mul(factors, s.load_f16(scales));
+            }
+            if count < (index + 1) * LANES {
+                s.store(factors, out);
+                out[count.saturating_sub(index * LANES)..].fill(0.0);
+                factors = s.load(out);
+            }
+            offset = s.fma(factors, s.sub(s.load(&packing.shortfalls.as_chunks().0[index]), middle), offset);
+            s.store(s.mul(factors, s.load(&packing.units.as_chunks().0[index])), out);
+        }
+        for (&term, piece) in packing.straddlers(factors.len()).iter().zip(MAX_TERMS..) {
+            out[piece] = out[term] / packing.units[term] * packing.units[piece];
+        }
+        self.offsets[n] = s.sum_lanes(offset);
+    }
+
+    /// # Safety
+    /// The pieces must be those of terms that the strips have.
+    #[inline(always)]
+    unsafe fn add_pieces<S: Simd, const R: usize>(
+        &self,
+        s: S,
+        totals: &mut [[S::Floats; R]; N],
+        strips: [*const u8; R],
+        pieces: Range<usize>,
+    ) {
+        assert!(pieces.end <= MAX_PIECES);
+        let (mut ahead, step) = (strips[0].wrapping_offset(self.ahead), R * LANES * self.panels.bits / 8);
+        for index in pieces {
+            s.prefetch(ahead);
+            ahead = ahead.wrapping_add(step);
+            let piece = self.packing.pieces[index];
+            let (mask, mut codes) = (s.splat_int(piece.mask as i32), [s.splat(0.0); R]);
+            for r in 0..R {
+                // SAFETY: the piece's word is in the strip.
+                let words = s.load_bytes(unsafe { &*strips[r].add(piece.offset as usize).cast() });
+                codes[r] = s.to_floats(s.and(words, mask));
+            }
+            for n in 0..N {
+                let factor = s.splat(self.factors[n][index]);
+                for r in 0..R {
+                    totals[n][r] = s.fma(codes[r], factor, totals[n][r]);
+                }
+            }
+        }
+    }
+}
+
+impl<const N: usize> Strips<N> for Packed<'_, N> {
+    #[inline(always)]
+    fn add_to<S: Simd, const R: usize>(&self, s: S, first: usize, sums: [&mut [[f32; LANES]]; N]) {
+        let (size, terms) = (strip_bytes(&self.panels), self.panels.terms);
+        let strips = from_fn(|r| self.codes[(first + r) * size..][..size].as_ptr());
+        let mut totals = [[s.splat(0.0); R]; N];
+        for n in 0..N {
+            totals[n] = [s.splat(self.offsets[n]); R];
+        }
+        // SAFETY: these are the first and the second pieces of the panel's terms.
+        unsafe {
+            self.add_pieces(s, &mut totals, strips, 0..terms);
+            self.add_pieces(
+                s,
+                &mut totals,
+                strips,
+                MAX_TERMS..MAX_TERMS + self.packing.straddlers(terms).len(),
+            );
+        }
+        for r in 0..R {
+            let scales = match self.lane_scales.get(first + r) {
+                Some(scales) => s.load_f16(scales),
+                None => s.splat(1.0),
+            };
+            for n in 0..N {
+                s.store(s.fma(totals[n][r], scales, s.load(&sums[n][r])), &mut sums[n][r]);
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Setting up the cache on disk.
+
+use std::io;
+use std::path::Path;
+
+use indicatif::HumanBytes;
+use shohin_engine::{CacheFolder, DiskCache, Identity, ModelInfo};
+use shohin_formats::ModelFile;
+
+use crate::{Error, ErrorKind, Options, Result};
+
+/// A folder that has been seen to work. That is tried before a model is loaded, since loading takes long.
+pub struct Disk<'a> {
+    path: &'a Path,
+    folder: CacheFolder,
+    limit: u64,
+}
+
+/// A model that is loaded, and the files that make it: its own, and then any attached drafter's.
+pub struct Tenant<'a> {
+    pub info: &'a ModelInfo,
+    pub files: Vec<(&'a Path, &'a ModelFile)>,
+}
+
+impl<'a> Disk<'a> {
+    pub fn open(options: &'a Options) -> Result<Option<Self>> {
+        let Some(path) = options.cache_dir.as_deref() else { return Ok(None) };
+        if !options.prefix_cache {
+            log::warn!("--cache-dir has no effect, since the prefix cache is off");
+            return Ok(None);
+        }
+        let folder = CacheFolder::create(path).map_err(|error| unusable(path, &error))?;
+        Ok(Some(Self { path, folder, limit: options.cache_dir_bytes }))
+    }
+
+    /// For the model, and then any small model that drafts for it.
+    pub fn start(self, tenants: &[Tenant<'_>]) -> Result<DiskCache> {
+        let models =
+            tenants.iter().map(|tenant| Ok((tenant.identity()?, tenant.info))).collect::<Result<Vec<_>>>()?;
+        let limit = match self.limit {
+            u64::MAX => "with no limit".to_owned(),
+            bytes => {
+                format!("up to {} ({} tokens)", HumanBytes(bytes), tenants[0].info.tokens_in(bytes as usize))
+            }
+        };
+        log::info!("the prefix cache is kept in {} too, {limit}", self.path.display());
+        DiskCache::new(self.folder, self.limit, &models).map_err(|error| unusable(self.path, &error))
+    }
+}
+
+impl Tenant<'_> {
+    fn identity(&self) -> Result<Identity> {
+        let fingerprint = |&(path, file): &(&Path, &ModelFile)| {
+            file.fingerprint().map_err(|error| Error::of_loading(path, error))
+        };
+        let (path, file) = self.files[0];
+        let own_name = file.metadata.get::<&str>("general.name").ok().flatten().filter(|_| path.is_dir());
+        Ok(Identity {
+            name: own_name
+                .map_or_else(|| path.file_name().unwrap_or_default().display().to_string(), str::to_owned),
+            fingerprints: self.files.iter().map(fingerprint).collect::<Result<_>>()?,
+        })
+    }
+}
+
+fn unusable(path: &Path, error: &io::Error) -> Error {
+    Error::new(
+        ErrorKind::Device,
+        format!("cannot keep a cache in {}: {error}; choose another --cache-dir", path.display()),
+    )
+}
