@@ -43,6 +43,11 @@ impl Engine {
         self.intake.capacity
     }
 
+    /// The most tokens that a request can have: the context, unless the memory holds fewer.
+    pub fn window(&self) -> usize {
+        self.info().context.min(self.info().tokens_in(self.capacity().kv_bytes))
+    }
+
     /// Whether it has any drafter.
     pub fn speculates(&self) -> bool {
         self.speculates

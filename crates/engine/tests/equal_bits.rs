@@ -2,7 +2,8 @@
 
 mod common;
 
-use common::{load, logits_one_by_one};
+use common::{load, load_with, logits_one_by_one};
+use shohin_backend::{KV_TYPES, KvType, KvTypes};
 use shohin_cpu::Isa;
 use shohin_engine::{Model, Sequence, Span, Token};
 use shohin_formats::BlockType::{self, *};
@@ -50,6 +51,25 @@ fn hybrids() -> Vec<TinyModel> {
         },
         TinyModel { types: vec![F16], width: 40, ffn_width: 72, recurrence: [2, 6, 48], ..narrow },
     ]
+}
+
+/// Every quantised type, on both sides and beside another, over all three sizes of head.
+fn quantised() -> Vec<(TinyModel, KvTypes)> {
+    let mixed =
+        [(KvType::Kvarn4, KvType::Kvarn2), (KvType::Q8_0, KvType::Kvarn3), (KvType::Kvarn5, KvType::F16)];
+    let types = KV_TYPES[1..]
+        .iter()
+        .map(|&(kind, ..)| KvTypes::both(kind))
+        .chain(mixed.map(|(keys, values)| KvTypes { keys, values }));
+    let tiny = |index: usize| {
+        let dense = TinyModel { head_size: KvTypes::HEAD_SIZES[index % 3], ..TinyModel::narrow() };
+        if index % 4 == 3 { dense.hybrid() } else { dense }
+    };
+    types.enumerate().map(|(index, types)| (tiny(index), types)).collect()
+}
+
+fn exact(models: Vec<TinyModel>) -> Vec<(TinyModel, KvTypes)> {
+    models.into_iter().map(|tiny| (tiny, KvTypes::default())).collect()
 }
 
 /// A text, the logits it must give, and a sequence somewhere along it.
@@ -110,15 +130,24 @@ fn random_step(model: &mut dyn Model, readers: &mut [Reader<'_>], random: &mut R
 
 #[test]
 fn tiers_threads_cuts_neighbours_and_rejected_drafts_change_no_bit() {
-    for (tiny, seed) in [models(), hybrids()].concat().into_iter().zip(0..) {
+    hold_to_the_promise(exact([models(), hybrids()].concat()), [270, 131]);
+}
+
+#[test]
+fn nor_do_they_with_any_type_of_kv_or_past_the_first_stretch_of_keys() {
+    hold_to_the_promise([exact(vec![TinyModel::narrow()]), quantised()].concat(), [660, 390]);
+}
+
+fn hold_to_the_promise(models: Vec<(TinyModel, KvTypes)>, lengths: [usize; 2]) {
+    for ((tiny, types), seed) in models.into_iter().zip(0..) {
         let (file, mut random) = (tiny.gguf().open().unwrap(), Random::new(seed));
-        let texts = [270, 131].map(|length| random.tokens(length, TinyModel::VOCABULARY));
-        let mut plain = load(&file, Some(Isa::Portable), 1);
+        let texts = lengths.map(|length| random.tokens(length, TinyModel::VOCABULARY));
+        let mut plain = load_with(&file, types, Some(Isa::Portable), 1);
         let expected = texts.each_ref().map(|tokens| logits_one_by_one(&mut *plain, tokens));
 
         for isa in Isa::available() {
             for threads in [1, 2, 5] {
-                let mut model = load(&file, Some(isa), threads);
+                let mut model = load_with(&file, types, Some(isa), threads);
                 let mut readers = [0, 1].map(|i| Reader {
                     tokens: &texts[i],
                     expected: &expected[i],
@@ -153,19 +182,52 @@ fn every_packing_of_one_model_gives_the_same_bits() {
 }
 
 /// This ties together machines that can never run the test above side by side. It changes only when
-/// the arithmetic is changed on purpose.
+/// the arithmetic is changed on purpose, and the back end must then give that a new version.
 #[test]
 fn the_bits_are_the_same_on_every_machine() {
-    let tokens = Random::new(0).tokens(140, TinyModel::VOCABULARY);
-    for (models, pinned) in [(models(), 0x21de_0069_09de_aec4), (hybrids(), 0xfe0f_4600_d266_58f9)] {
+    for (models, length, pinned) in [
+        (exact(models()), 140, 0x21de_0069_09de_aec4),
+        (exact(hybrids()), 140, 0xfe0f_4600_d266_58f9),
+        (quantised(), 530, 0x1111),
+    ] {
+        let tokens = Random::new(0).tokens(length, TinyModel::VOCABULARY);
         for isa in Isa::available() {
-            let logits = |tiny: &TinyModel| {
-                logits_one_by_one(&mut *load(&tiny.gguf().open().unwrap(), Some(isa), 2), &tokens)
+            let logits = |(tiny, types): &(TinyModel, KvTypes)| {
+                logits_one_by_one(
+                    &mut *load_with(&tiny.gguf().open().unwrap(), *types, Some(isa), 2),
+                    &tokens,
+                )
             };
             let all: Vec<f32> = models.iter().flat_map(logits).flatten().collect();
             let fnv = |hash: u64, word: u32| (hash ^ u64::from(word)).wrapping_mul(0x0100_0000_01b3);
             let hash = bits(&all).into_iter().fold(0xcbf2_9ce4_8422_2325, fnv);
             assert_eq!(hash, pinned, "{isa} gives {hash:#x}");
+        }
+    }
+}
+
+/// A draft that is rejected after it has filled a tile must leave nothing of itself in that tile.
+#[test]
+fn cuts_and_rejected_drafts_on_and_around_the_edges_of_tiles_change_no_bit() {
+    let tokens = Random::new(0).tokens(400, TinyModel::VOCABULARY);
+    for (tiny, types) in quantised().into_iter().filter(|(tiny, _)| !tiny.is_hybrid()) {
+        let mut model = load_with(&tiny.gguf().open().unwrap(), types, None, 2);
+        let (expected, mut whole) = (logits_one_by_one(&mut *model, &tokens), Sequence::default());
+        model.extend(&mut whole, &tokens).unwrap();
+        for cut in [1, 127, 128, 129, 254, 255, 256, 257, 383, 384, 385] {
+            let mut sequence = whole.fork(cut);
+            let is_inside_a_tile = types.are_tiled() && (128..384).contains(&cut);
+            assert_eq!(sequence.len(), if is_inside_a_tile { cut / 128 * 128 } else { cut }, "{types}");
+            let before = &tokens[sequence.len()..cut];
+            model.extend(&mut sequence, before).unwrap();
+            let draft = [tokens[cut], 1, 2, 3];
+            model
+                .run(&mut [Span { sequence: &mut sequence, tokens: &draft, logits: 4, tentative: true }])
+                .unwrap();
+            assert!(bits(model.logits(0).unwrap()) == bits(&expected[cut]), "{types}, at {cut}");
+            model.accept(&mut sequence, 1);
+            model.extend(&mut sequence, &tokens[cut + 1..]).unwrap();
+            assert!(bits(model.logits(0).unwrap()) == bits(&expected[399]), "{types}, after {cut}");
         }
     }
 }

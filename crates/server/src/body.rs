@@ -5,11 +5,11 @@ use std::sync::Arc;
 use axum::extract::{FromRequest, Request};
 use axum::http::{StatusCode, header};
 use futures_util::StreamExt;
-use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::error::{ApiError, Result};
 use crate::field::Field;
+use crate::json;
 use crate::state::{App, off_thread};
 
 /// Room for the longest context, spelled in JSON escapes.
@@ -73,16 +73,6 @@ impl Body {
         self,
         work: impl FnOnce(&Field<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        off_thread(move || {
-            match serde_json::from_slice(self.0.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&self.0)) {
-                Ok(body @ Value::Object(_)) => work(&Field::root(&body)),
-                Ok(_) => Err(ApiError::invalid("the body must be a JSON object")),
-                Err(error) if error.to_string().contains("recursion limit") => Err(ApiError::invalid(
-                    format!("the body's nesting is over the limit of 127, at column {}", error.column()),
-                )),
-                Err(error) => Err(ApiError::invalid(format!("the body is not valid JSON: {error}"))),
-            }
-        })
-        .await
+        off_thread(move || work(&Field::root(&json::parse(self.0)?))).await
     }
 }

@@ -25,6 +25,10 @@ pub async fn serve(
     app: Arc<App>,
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
+    // The usual soft limit, of a few hundred, is within reach of idle connections.
+    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+        log::warn!("cannot raise the limit on open files: {error}");
+    }
     listener.set_nonblocking(true)?;
     let (listener, routes, open) =
         (TcpListener::from_std(listener)?, api::routes(&app), GracefulShutdown::new());

@@ -13,6 +13,7 @@ use crate::generation::Job;
 use crate::options;
 use crate::state::Served;
 
+const MAX_MESSAGES: usize = 32_768;
 const MAX_TOOLS: usize = 2048;
 const MAX_NAME_BYTES: usize = 256;
 /// A longer text is not tokenised if it could not fit the context in any case.
@@ -41,6 +42,8 @@ pub struct Conversation {
     pub thinking: Option<bool>,
     pub effort: Option<Effort>,
     pub budget: Option<usize>,
+    /// The server's, unless it is 0 and the request asks for thinking.
+    default_budget: Option<usize>,
 }
 
 /// One of an assistant's calls, as templates take it.
@@ -100,6 +103,11 @@ impl Conversation {
 
     /// A request's own word on reasoning goes before its template variables, and those before the server's.
     pub fn render(&mut self, served: &Served, body: &Field<'_>) -> Result<Prompt> {
+        if self.messages.len() > MAX_MESSAGES {
+            return Err(body
+                .any(&["messages", "input"])
+                .fault(format!("at most {MAX_MESSAGES} messages can be given")));
+        }
         let (given, defaults) = (body.get("chat_template_kwargs").object()?, &served.settings.chat);
         let effort = self
             .effort
@@ -110,7 +118,8 @@ impl Conversation {
         self.budget = self.budget.or(budget.and_then(|budget| budget.try_into().ok()));
         let asked = body.get("enable_thinking").optional()?.or(given.get("enable_thinking").optional()?);
         let thinking = asked.or(self.thinking).or(effort.map(|effort| effort != Effort::None));
-        let thinking = if self.budget.or(defaults.budget) == Some(0) { Some(false) } else { thinking };
+        self.default_budget = defaults.budget.filter(|&budget| budget > 0 || thinking != Some(true));
+        let thinking = if self.budget.or(self.default_budget) == Some(0) { Some(false) } else { thinking };
 
         let mut variables = defaults.variables.clone();
         variables.extend(given.entries()?);
@@ -130,10 +139,10 @@ impl Conversation {
         })?)
     }
 
-    pub fn tokens(&mut self, served: &Served, body: &Field<'_>) -> Result<(Vec<Token>, Start)> {
+    pub fn tokens(&mut self, served: &Served, body: &Field<'_>) -> Result<(Vec<Token>, Prompt)> {
         let prompt = self.render(served, body)?;
         check_length(served, &prompt.masked)?;
-        Ok((served.language().encode_rendered(&prompt)?, prompt.start))
+        Ok((served.language().encode_rendered(&prompt)?, prompt))
     }
 
     /// For so many answers, with the log-probabilities of so many tokens if given.
@@ -144,17 +153,22 @@ impl Conversation {
         choices: usize,
         top_tokens: Option<usize>,
     ) -> Result<Job> {
-        let (prompt, mut start) = self.tokens(served, body)?;
+        let (prompt, Prompt { mut start, has_content, .. }) = self.tokens(served, body)?;
         let mut request = options::request(served.engine(), body, prompt)?;
         request.log_probabilities = top_tokens;
 
         let (calls, format, defaults) =
             (self.calls(served, body)?, options::format(body)?, &served.settings.chat);
+        if let Some((_, field)) = format.as_ref().filter(|_| has_content) {
+            return Err(ApiError::invalid(format!(
+                "{field}: it cannot be enforced on an answer that the last message has begun"
+            )));
+        }
         let tools = calls.as_ref().map_or_else(Arc::default, |calls| calls.tools.clone());
         // A call that is required comes at once, unless the request itself gave time to think.
         let at_once = calls.as_ref().is_some_and(|calls| calls.required).then_some(0);
         let reasoning_budget =
-            self.budget.or(at_once).or(defaults.budget).filter(|_| start != Start::InAnswer);
+            self.budget.or(at_once).or(self.default_budget).filter(|_| start != Start::InAnswer);
         if calls.is_some() || format.is_some() || reasoning_budget.is_some() {
             let guide = served.language().guide(Rules { start, reasoning_budget, format, calls })?;
             start = guide.start();
@@ -164,7 +178,11 @@ impl Conversation {
             .get("reasoning_format")
             .optional::<&str>()?
             .map_or(defaults.leaves_reasoning, |format| format == "none");
-        Ok(Job::new([request], choices, if leaves_reasoning { Start::InAnswer } else { start }, tools))
+        let mut job = Job::new([request], choices, start, tools);
+        if leaves_reasoning && reasoning_budget != Some(0) {
+            job.leave_reasoning();
+        }
+        Ok(job)
     }
 
     /// The template has shown all the tools whatever the choice, so that changing it does not lose the cache.

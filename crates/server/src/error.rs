@@ -33,7 +33,12 @@ impl ApiError {
         let message = format!(
             "the request ({bound}{tokens} tokens) exceeds the available context size ({context} tokens); shorten it or raise -c"
         );
-        Self { overflow: Some((tokens, context)), ..Self::invalid(message) }
+        Self::invalid(message).overflowing(tokens, context)
+    }
+
+    /// Marks it as one that a shorter prompt would mend.
+    pub fn overflowing(self, tokens: usize, window: usize) -> Self {
+        Self { overflow: Some((tokens, window)), ..self }
     }
 
     fn kind(&self) -> &'static str {

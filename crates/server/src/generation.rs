@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use shohin_engine::{Error, Event, Finish, GeneratedToken, LogProbabilities, Request, Summary, Ticket};
-use shohin_text::{AnswerParser, Call, Part, Start, Tool};
+use shohin_text::{AnswerParser, Call, Part, Start, THINK_OPEN, Tool};
 use tokio::sync::{mpsc, watch};
 
 use crate::blocks::{Blocks, Change};
@@ -17,6 +17,8 @@ pub struct Job {
     requests: Vec<Request>,
     start: Start,
     tools: Arc<[Tool]>,
+    /// What goes before each answer's own text.
+    opening: String,
 }
 
 impl Job {
@@ -28,7 +30,14 @@ impl Job {
         tools: Arc<[Tool]>,
     ) -> Self {
         let each = |request: Request| (0..choices).map(move |choice| Request { choice, ..request.clone() });
-        Self { requests: requests.into_iter().flat_map(each).collect(), start, tools }
+        Self { requests: requests.into_iter().flat_map(each).collect(), start, tools, opening: String::new() }
+    }
+
+    /// Has reasoning stay in the content, with both its tags.
+    pub fn leave_reasoning(&mut self) {
+        if std::mem::replace(&mut self.start, Start::InAnswer) == Start::InReasoning {
+            self.opening = format!("{THINK_OPEN}\n");
+        }
     }
 
     /// For requests that neither the client nor the server has limited.
@@ -53,6 +62,7 @@ pub struct Choice {
     /// For each piece of a block: that block's number, and the tokens that had come by then.
     pieces: Vec<(usize, usize)>,
     parser: AnswerParser,
+    opening: String,
 }
 
 impl Choice {
@@ -116,7 +126,7 @@ impl Choice {
             }
             Event::Token(token) => {
                 self.reasoning_tokens += usize::from(self.parser.is_reasoning());
-                let parts = self.parser.push(&token.text);
+                let parts = self.parser.push(&(std::mem::take(&mut self.opening) + &token.text));
                 self.tokens.push(token);
                 self.add(parts, &mut changes);
                 Update::Token(changes)
@@ -149,7 +159,7 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub fn start(served: &Served, Job { requests, start, tools }: Job) -> Result<Self> {
+    pub fn start(served: &Served, Job { requests, start, tools, opening }: Job) -> Result<Self> {
         let places = served.engine().capacity().parallel.saturating_add(served.engine().capacity().queue);
         if requests.len() > places {
             return Err(ApiError::invalid(format!(
@@ -172,12 +182,19 @@ impl Generation {
                 is_done: false,
                 pieces: Vec::new(),
                 parser: AnswerParser::new(start, tools.clone()),
+                opening: opening.clone(),
             });
             let (sender, mut watch) = (sender.clone(), served.monitor.watch(&request));
-            tickets.push(served.engine().submit(request, move |event| {
+            let ticket = served.engine().submit(request, move |event| {
                 watch.note(&event);
                 // Nobody listens to a cancelled request.
                 let _ = sender.send((index, event));
+            });
+            tickets.push(ticket.map_err(|error| match error {
+                Error::MemoryExceeded { tokens, .. } => {
+                    ApiError::invalid(error).overflowing(tokens, served.engine().window())
+                }
+                other => other.into(),
             })?);
         }
         Ok(Self {

@@ -1,7 +1,7 @@
 //! The fields that every generating route shares.
 
 use serde_json::{Value, json};
-use shohin_engine::{Engine, Overrides, Request, Token};
+use shohin_engine::{Engine, Overrides, Request, Sampling, Token};
 use shohin_text::Format;
 
 use crate::error::Result;
@@ -29,6 +29,7 @@ pub fn request(engine: &Engine, body: &Field<'_>, prompt: Vec<Token>) -> Result<
     body.get("top_k").within(-1..=i64::MAX)?;
     body.get("repeat_last_n").within(-1..=i64::MAX)?;
     body.required::<Overrides>()?.apply(&mut request.sampling);
+    keep_listed_samplers(&body.get("samplers"), &mut request.sampling)?;
     request.sampling.fix_seed();
 
     let limit = body
@@ -67,9 +68,17 @@ pub fn format(body: &Field<'_>) -> Result<Option<(Format, &'static str)>> {
     let grammar = body.get("grammar").optional::<String>()?.filter(|grammar| !grammar.is_empty());
     let formats = [
         (described(body.get("response_format"))?, "response_format"),
-        (described(body.get("text").object()?.get("format"))?, "text.format"),
-        (described(body.get("output_config").object()?.get("format"))?, "output_config.format"),
-        (described(body.get("output_format"))?, "output_format"),
+        (described(body.get("text").get("format"))?, "text.format"),
+        (described(body.get("output_config").get("format"))?, "output_config.format"),
+        // Other APIs have a plain string by this name.
+        (
+            if body.value["output_format"].is_object() {
+                described(body.get("output_format"))?
+            } else {
+                None
+            },
+            "output_format",
+        ),
         (schema(&body.get("json_schema"))?, "json_schema"),
         (grammar.map(Format::Gbnf), "grammar"),
     ];
@@ -117,14 +126,27 @@ fn refuse_unsupported(body: &Field<'_>) -> Result<()> {
     refuse("top_n_sigma", body.get("top_n_sigma").optional::<f64>()?.is_some_and(|sigmas| sigmas > 0.0))?;
     refuse("post_sampling_probs", body.get("post_sampling_probs").flag()?)?;
     refuse("grammar_lazy", body.get("grammar_lazy").flag()?)?;
-    refuse("lora", body.get("lora").items()?.next().is_some())?;
-    let samplers: Vec<&str> = body.get("samplers").optional()?.unwrap_or_default();
-    let places = samplers.iter().filter_map(|name| SAMPLER_ORDER.iter().position(|known| known == name));
-    if places.is_sorted() {
-        Ok(())
-    } else {
-        Err(body.get("samplers").fault(format!("the order is fixed: {}", SAMPLER_ORDER.join(", "))))
+    refuse("lora", body.get("lora").items()?.next().is_some())
+}
+
+fn keep_listed_samplers(field: &Field<'_>, sampling: &mut Sampling) -> Result<()> {
+    let Some(listed) = field.optional::<Vec<&str>>()? else { return Ok(()) };
+    if !listed.iter().filter_map(|name| SAMPLER_ORDER.iter().position(|known| known == name)).is_sorted() {
+        return Err(field.fault(format!("the order is fixed: {}", SAMPLER_ORDER.join(", "))));
     }
+    for name in SAMPLER_ORDER.into_iter().filter(|name| !listed.contains(name)) {
+        match name {
+            "penalties" => {
+                (sampling.repeat_penalty, sampling.presence_penalty, sampling.frequency_penalty) =
+                    (1.0, 0.0, 0.0)
+            }
+            "top_k" => sampling.top_k = 0,
+            "top_p" => sampling.top_p = 1.0,
+            "min_p" => sampling.min_p = 0.0,
+            _ => sampling.temperature = 1.0,
+        }
+    }
+    Ok(())
 }
 
 fn stop_strings(field: &Field<'_>) -> Result<Option<Vec<String>>> {

@@ -35,8 +35,10 @@ impl<'a> Disk<'a> {
 
     /// For the model, and then any small model that drafts for it.
     pub fn start(self, tenants: &[Tenant<'_>]) -> Result<DiskCache> {
-        let models =
-            tenants.iter().map(|tenant| Ok((tenant.identity()?, tenant.info))).collect::<Result<Vec<_>>>()?;
+        let models = tenants
+            .iter()
+            .map(|tenant| Ok((tenant.identity()?, tenant.info.clone())))
+            .collect::<Result<Vec<_>>>()?;
         let limit = match self.limit {
             u64::MAX => "with no limit".to_owned(),
             bytes => {

@@ -68,6 +68,12 @@ pub fn start_if(
     let (capacity, drafters) =
         (capacity(options, loaded.model.info()), Drafters { lookup: options.lookup, model });
     announce(&drafters, &capacity, loaded.model.info());
+    let fitting = loaded.model.info().tokens_in(capacity.kv_bytes);
+    if options.context > Some(fitting) {
+        log::warn!(
+            "the KV cache holds {fitting} tokens, which is less than -c; raise --cache-ram, or use a smaller -ctk and -ctv"
+        );
+    }
 
     let mut tenants = vec![Tenant { info: loaded.model.info(), files: vec![(path, &file)] }];
     let drafter_file = options.drafter.as_deref().zip(drafter_file.as_ref());

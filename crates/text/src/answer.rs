@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crate::tools::{CALL_OPEN, Reading, read_call};
 use crate::{Call, Tool};
 
+/// The tag that opens a block of reasoning.
 pub const THINK_OPEN: &str = "<think>";
 pub const THINK_CLOSE: &str = "</think>";
 

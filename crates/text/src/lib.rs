@@ -8,7 +8,7 @@ mod stream;
 mod tokenizer;
 mod tools;
 
-pub use answer::{AnswerParser, Part, Start};
+pub use answer::{AnswerParser, Part, Start, THINK_OPEN};
 pub use chat::{Chat, ChatFormat, ChatTemplate, Effort, Prompt};
 pub use guide::{Allowed, Calls, Format, Grammars, Guide, Rules};
 pub use stream::TextStream;

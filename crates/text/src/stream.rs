@@ -17,12 +17,16 @@ impl TextStream {
     }
 
     /// Takes a token's bytes, and returns the text that is now certain. Invalid UTF-8 becomes U+FFFD.
-    pub fn push(&mut self, bytes: &[u8]) -> String {
+    /// Unless it `may_stop`, no stop string can end in these bytes or span them.
+    pub fn push(&mut self, bytes: &[u8], may_stop: bool) -> String {
         self.partial_character.extend(bytes);
         let unfinished = self.partial_character.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let could_finish = std::str::from_utf8(unfinished).is_err_and(|error| error.error_len().is_none());
         let complete = self.partial_character.len() - if could_finish { unfinished.len() } else { 0 };
         self.held += &String::from_utf8_lossy(self.partial_character.drain(..complete).as_slice());
+        if !may_stop {
+            return self.flush();
+        }
 
         let found =
             self.stops.iter().enumerate().filter_map(|(index, stop)| Some((self.held.find(stop)?, index)));
@@ -60,17 +64,17 @@ mod tests {
     #[test]
     fn a_character_comes_out_when_its_last_byte_arrives() {
         let mut text = stream(&[]);
-        let pieces: Vec<_> = "a🌳é".bytes().map(|byte| text.push(&[byte])).collect();
+        let pieces: Vec<_> = "a🌳é".bytes().map(|byte| text.push(&[byte], true)).collect();
         assert_eq!(pieces, ["a", "", "", "", "🌳", "", "é"]);
-        assert_eq!(text.push(b"\xf0\x9fx\xff"), "\u{fffd}x\u{fffd}");
-        assert_eq!(text.push(b"\xe2\x82") + &text.flush(), "");
+        assert_eq!(text.push(b"\xf0\x9fx\xff", true), "\u{fffd}x\u{fffd}");
+        assert_eq!(text.push(b"\xe2\x82", true) + &text.flush(), "");
     }
 
     #[test]
     fn a_stop_string_is_found_across_tokens_and_never_shown() {
         let mut text = stream(&["", "END", "ND!"]);
         assert_eq!(
-            [&b"the E"[..], b"N", b"x EE", b"ND! more"].map(|bytes| text.push(bytes)),
+            [&b"the E"[..], b"N", b"x EE", b"ND! more"].map(|bytes| text.push(bytes, true)),
             ["the ", "", "ENx E", ""]
         );
         assert_eq!(text.stop(), Some("END"));
@@ -78,9 +82,17 @@ mod tests {
     }
 
     #[test]
+    fn no_stop_string_is_found_in_or_across_exempt_text() {
+        let mut text = stream(&["END"]);
+        let pieces = [("E", true), ("ND E", false), ("ND", true)]
+            .map(|(piece, may_stop)| text.push(piece.as_bytes(), may_stop));
+        assert_eq!((pieces.concat().as_str(), text.stop()), ("END END", None));
+    }
+
+    #[test]
     fn a_false_start_is_released_at_the_end() {
         let mut text = stream(&["élan"]);
-        assert_eq!(text.push("un él".as_bytes()), "un ");
+        assert_eq!(text.push("un él".as_bytes(), true), "un ");
         assert_eq!((text.flush().as_str(), text.stop()), ("él", None));
     }
 }

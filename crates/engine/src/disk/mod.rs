@@ -36,7 +36,7 @@ pub struct DiskCache {
 
 impl DiskCache {
     /// The folder is kept within `limit` bytes. `models` has the model, and then any small model.
-    pub fn new(folder: CacheFolder, limit: u64, models: &[(Identity, &ModelInfo)]) -> io::Result<Self> {
+    pub fn new(folder: CacheFolder, limit: u64, models: &[(Identity, ModelInfo)]) -> io::Result<Self> {
         saving::trim(&folder, limit)?;
         let folder = Arc::new(folder);
         let shelves: Arc<[_]> =

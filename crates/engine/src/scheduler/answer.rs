@@ -16,6 +16,13 @@ pub struct Window {
     pub when_full: Finish,
 }
 
+/// How a token came.
+pub struct Circumstances {
+    pub drafted: bool,
+    /// Whether a stop string counts in it.
+    pub may_stop: bool,
+}
+
 pub struct Answer {
     /// The counts so far. The rest is filled in at the end.
     pub summary: Summary,
@@ -106,11 +113,17 @@ impl Answer {
     }
 
     /// Sends a token, chosen from `logits`, and says if it was the last.
-    pub fn push(&mut self, id: Token, drafted: bool, logits: &[f32], language: &Language) -> Option<Finish> {
+    pub fn push(
+        &mut self,
+        id: Token,
+        Circumstances { drafted, may_stop }: Circumstances,
+        logits: &[f32],
+        language: &Language,
+    ) -> Option<Finish> {
         self.summary.generated_tokens += 1;
         self.first_token_at.get_or_insert_with(|| self.clock.now());
         let is_end = language.end_tokens().contains(&id);
-        let mut text = if is_end { String::new() } else { self.stream.push(language.bytes(id)) };
+        let mut text = if is_end { String::new() } else { self.stream.push(language.bytes(id), may_stop) };
         let finish = match self.stream.stop() {
             Some(stop) => Some(Finish::Stop(stop.to_owned())),
             None if is_end => Some(Finish::End),

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use shohin_text::Guide;
 
-use super::answer::{Answer, Window};
+use super::answer::{Answer, Circumstances, Window};
 use super::intake::Job;
 use crate::memory::{Kv, Prefix, Reason, common_len};
 use crate::speculation::{Draft, Drafting};
@@ -187,8 +187,14 @@ impl Task {
         }
         let allowed = self.guide.as_mut().map(Guide::allowed).transpose()?.flatten();
         let token = self.sampler.sample_among(logits, &self.tokens, allowed.as_ref());
+        let may_stop = self.guide.as_ref().is_none_or(Guide::admits_stops);
         self.guide.iter_mut().try_for_each(|guide| guide.advance(token))?;
         self.tokens.push(token);
-        Ok(self.answer.push(token, guess == Some(token), logits, language))
+        Ok(self.answer.push(
+            token,
+            Circumstances { drafted: guess == Some(token), may_stop },
+            logits,
+            language,
+        ))
     }
 }

@@ -1,11 +1,17 @@
+use shohin_backend::KvTypes;
 use shohin_cpu::{Cpu, Isa};
 use shohin_engine::{Blueprint, Model, Sequence, Span, Token};
 use shohin_formats::ModelFile;
 use shohin_testkit::TinyModel;
 
 pub fn load(file: &ModelFile, isa: Option<Isa>, threads: usize) -> Box<dyn Model> {
-    let cpu = Cpu::new(isa, threads).unwrap();
-    Blueprint::new(file).unwrap().load(cpu, TinyModel::CONTEXT, TinyModel::CONTEXT).unwrap()
+    load_with(file, KvTypes::default(), isa, threads)
+}
+
+pub fn load_with(file: &ModelFile, types: KvTypes, isa: Option<Isa>, threads: usize) -> Box<dyn Model> {
+    let mut blueprint = Blueprint::new(file).unwrap();
+    blueprint.set_kv_types(types).unwrap();
+    blueprint.load(Cpu::new(isa, threads).unwrap(), 2 * TinyModel::CONTEXT, TinyModel::CONTEXT).unwrap()
 }
 
 /// Every token's logits, from a cold run of one token at a time.

@@ -2,6 +2,7 @@
 
 mod batching;
 mod cache;
+mod disk;
 mod pacing;
 mod promise;
 mod rig;

@@ -1,8 +1,10 @@
 //! Whatever else goes on, a request gets the logits and tokens of its cold, lone, plain run.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
-use shohin_engine::{Error, Finish, Language, Model, Request, Sampler, Sampling, Sequence, Token};
+use shohin_backend::{KV_TYPES, KvTypes};
+use shohin_engine::{Error, Finish, Language, Model, Request, Sampler, Sampling, Sequence, Summary, Token};
 use shohin_testkit::{Family, Random, TinyModel, bits};
 use shohin_text::{Format, Guide, Rules, Start, TextStream};
 
@@ -26,10 +28,11 @@ fn plain_run(model: &mut dyn Model, language: &Language, request: &Request) -> V
         let logits = model.logits(0).unwrap();
         let allowed = guide.as_mut().and_then(|guide| guide.allowed().unwrap());
         let token = sampler.sample_among(logits, &tokens, allowed.as_ref());
+        let may_stop = guide.as_ref().is_none_or(Guide::admits_stops);
         guide.iter_mut().for_each(|guide| guide.advance(token).unwrap());
         tokens.push(token);
         answer.push((token, bits(logits)));
-        text.push(language.bytes(token));
+        text.push(language.bytes(token), may_stop);
         if END_TOKENS.contains(&token) || text.stop().is_some() {
             break;
         }
@@ -66,6 +69,8 @@ fn random_setup(random: &mut Random) -> (Setup, [&'static str; 2]) {
     let drafter = |file| Drafter { file, cost: rig::roofline(0.02, 16), size: 0.02 };
     let (mut noise, free_rows) = (Random::new(random.below(1000) as u64), pick(random, &[2.0, 4.0, 64.0]));
     let step_rows = pick(random, &[5, 37, 256]);
+    let [keys, values] = [(); 2].map(|()| pick(random, &KV_TYPES).0);
+    let types = pick(random, &[KvTypes::default(), KvTypes::both(keys), KvTypes { keys, values }]);
     let setup = Setup {
         target,
         cost: Box::new(move |rows| f64::from(noise.between(0.5, 2.0)) * (rows as f64 / free_rows).max(1.0)),
@@ -79,6 +84,7 @@ fn random_setup(random: &mut Random) -> (Setup, [&'static str; 2]) {
         states: pick(random, &[1, 3, 20]),
         chat_snapshots: pick(random, &[2, 100]),
         keeps_prefixes: random.below(6) > 0,
+        types,
         ..Setup::default()
     };
     (setup, [tiny.architecture, kind])
@@ -185,18 +191,23 @@ fn check(
     events.into_iter().for_each(|(name, happened)| note(seen, &format!("{architecture}: {name}"), happened));
 }
 
-fn random_session(seed: u64, seen: &mut Seen) {
+/// The setup comes from `seed` alone. `texts` are those of the sessions before, if it is a restart.
+fn random_session(seed: u64, folder: Option<&Path>, texts: &mut Vec<Vec<Token>>, seen: &mut Seen) {
     let mut random = Random::new(seed);
-    let (setup, [architecture, drafter]) = random_setup(&mut random);
+    let (mut setup, [architecture, drafter]) = random_setup(&mut random);
+    setup.disk = folder.map(|folder| (folder.to_owned(), pick(&mut random, &[1 << 20, u64::MAX])));
+    let (earlier, has_tiles) = (texts.len(), setup.types.are_tiled());
+    let mut random = Random::new(random.below(1 << 30) as u64 + earlier as u64);
     let drafts_alone = !setup.lookup && drafter != "no drafter";
     let language = Language::read(&setup.target.metadata, TinyModel::VOCABULARY).unwrap();
-    let (mut plain, mut rig) = (rig::load(&setup.target, None, setup.context, 1), Rig::new(setup));
-    let (mut cases, mut texts, pace) = (Vec::<Case>::new(), Vec::new(), pick(&mut random, &[1, 5, 40]));
+    let (mut plain, mut rig) =
+        (rig::load(&setup.target, None, setup.types, setup.context, 1), Rig::new(setup));
+    let (mut cases, pace) = (Vec::<Case>::new(), pick(&mut random, &[1, 5, 40]));
     for step in 0.. {
         assert!(step < 100_000, "session {seed} makes no progress");
-        if texts.len() < 14 && random.below(pace) == 0 {
+        if texts.len() < earlier + 14 && random.below(pace) == 0 {
             let guide = (seed.is_multiple_of(4) && random.below(2) == 0).then(|| guide(&language));
-            let request = Request { guide, ..random_request(&mut random, &texts) };
+            let request = Request { guide, ..random_request(&mut random, texts) };
             let expected = plain_run(&mut *plain, &language, &request);
             texts.push(request.prompt.iter().copied().chain(expected.iter().map(|token| token.0)).collect());
             let cancel_at = (random.below(5) == 0).then(|| step + random.below(12));
@@ -217,12 +228,23 @@ fn random_session(seed: u64, seen: &mut Seen) {
             before[index] > 0 && before[index] == after[index] && !cases[index].reply.is_over()
         };
         note(seen, &format!("{architecture}: steps with a stream set aside"), (0..cases.len()).any(stalled));
-        if !busy && texts.len() == 14 {
+        if !busy && texts.len() == earlier + 14 {
             break;
         }
     }
     for (index, case) in cases.iter().enumerate() {
         check(case, seen, architecture, &format!("session {seed}, request {index}"));
+        let Summary { reused_tokens, drafted_tokens, accepted_tokens, .. } = case.reply.summary();
+        let known =
+            texts[earlier..].iter().filter(|text| text.starts_with(&case.request.prompt[..reused_tokens]));
+        let came_from_disk = earlier > 0 && known.count() == 1;
+        note(seen, &format!("{architecture}: hits after a restart"), came_from_disk);
+        note(seen, &format!("{architecture}: hits past a sealed tile"), has_tiles && reused_tokens >= 256);
+        note(
+            seen,
+            &format!("{architecture}: rejections with tiles"),
+            has_tiles && drafted_tokens > accepted_tokens,
+        );
         if drafts_alone && case.request.guide.is_none() {
             note(seen, &format!("drafts accepted from {drafter}"), case.reply.summary().accepted_tokens > 0);
         }
@@ -238,7 +260,12 @@ fn random_session(seed: u64, seen: &mut Seen) {
 #[test]
 fn drafters_caches_neighbours_and_cancellations_change_no_bit() {
     let mut seen = Seen::new();
-    (0..640).for_each(|seed| random_session(seed, &mut seen));
+    for seed in 0..640 {
+        let (folder, mut texts) = ((seed % 3 == 0).then(|| tempfile::tempdir().unwrap()), Vec::new());
+        for _ in 0..1 + usize::from(folder.is_some()) {
+            random_session(seed, folder.as_ref().map(|folder| folder.path()), &mut texts, &mut seen);
+        }
+    }
     println!("{seen:#?}");
     assert!(seen.values().all(|&count| count >= 20), "too little was exercised: {seen:#?}");
 }

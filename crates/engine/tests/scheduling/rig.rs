@@ -1,9 +1,10 @@
 //! A scheduler with a fake clock, and a record of everything it does.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use shohin_backend::Limits;
+use shohin_backend::{KvTypes, Limits};
 use shohin_cpu::Cpu;
 use shohin_engine::*;
 use shohin_testkit::{GgufFile, Random, TinyModel, bits};
@@ -14,11 +15,13 @@ pub const ASSISTANT_HEADER: [Token; 11] = [262, 97, 115, 115, 105, 115, 116, 97,
 pub fn load(
     file: &GgufFile,
     attached: Option<&GgufFile>,
+    types: KvTypes,
     context: usize,
     step_rows: usize,
 ) -> Box<dyn Model> {
     let (file, attached) = (file.open().unwrap(), attached.map(|file| file.open().unwrap()));
     let mut blueprint = Blueprint::new(&file).unwrap();
+    blueprint.set_kv_types(types).unwrap();
     attached.iter().for_each(|file| assert_ne!(blueprint.attach(file).unwrap(), DrafterKind::Simple));
     blueprint.load(Cpu::new(None, 1).unwrap(), context, step_rows).unwrap()
 }
@@ -37,6 +40,8 @@ pub struct Record {
     /// The rows of each of the target's steps, and of the drafter's.
     pub steps: [Vec<usize>; 2],
     pub peak_kv_bytes: usize,
+    /// The logits of an attached drafter.
+    pub guesses: Vec<Vec<u32>>,
     meters: Vec<KvMeter>,
     last_logits: Vec<u32>,
 }
@@ -88,6 +93,7 @@ impl Model for Watched {
         let drafter = self.info.drafter.as_ref().unwrap();
         let rows = asks.iter().map(|ask| drafter.rows(ask.sequence, ask.tokens.len(), ask.width)).sum();
         let (outcome, mut record) = (self.model.draft(asks, groups), self.record.lock().unwrap());
+        record.guesses.extend(outcome.iter().flatten().flatten().map(|scores| bits(&scores.logits)));
         if rows > 0 {
             record.seconds += (self.draft_cost)(rows);
             record.steps[1].push(rows);
@@ -123,6 +129,9 @@ pub struct Setup {
     pub states: usize,
     pub chat_snapshots: usize,
     pub keeps_prefixes: bool,
+    pub types: KvTypes,
+    /// A folder for the cache, and its limit.
+    pub disk: Option<(PathBuf, u64)>,
 }
 
 impl Default for Setup {
@@ -141,6 +150,8 @@ impl Default for Setup {
             states: 1000,
             chat_snapshots: 1000,
             keeps_prefixes: true,
+            types: KvTypes::default(),
+            disk: None,
         }
     }
 }
@@ -182,8 +193,23 @@ impl Reply {
 impl Rig {
     pub fn new(setup: Setup) -> Self {
         let record = Arc::new(Mutex::new(Record::default()));
-        let watch = |file: &GgufFile, attached: Option<&GgufFile>, cost, role| {
-            let model = load(file, attached, setup.context, setup.step_rows);
+        let mut identities = Vec::new();
+        let mut watch = |file: &GgufFile, attached: Option<&GgufFile>, cost, role: usize| {
+            let model = load(
+                file,
+                attached,
+                [setup.types, setup.types.for_drafter(64)][role],
+                setup.context,
+                setup.step_rows,
+            );
+            let fingerprint = |file: &GgufFile| file.open().unwrap().fingerprint().unwrap();
+            let fingerprints = [file]
+                .into_iter()
+                .chain(attached)
+                .filter(|_| setup.disk.is_some())
+                .map(fingerprint)
+                .collect();
+            identities.push((Identity { name: "tiny".to_owned(), fingerprints }, model.info().clone()));
             record.lock().unwrap().meters.push(model.info().kv_meter.clone());
             Watched {
                 info: model.info().clone(),
@@ -208,16 +234,19 @@ impl Rig {
             Box::new(drafter) as Box<dyn Model>
         });
         let Setup { parallel, queue, keeps_prefixes, chat_snapshots, lookup, .. } = setup;
-        let kv_limit =
-            setup.pages * target.info.page_bytes() + setup.states * target.info.config.state_bytes();
+        let kv_limit = setup.pages * target.info.page_bytes() + setup.states * target.info.fixed_bytes();
         let (page_bytes, time) = (target.info.page_bytes(), record.clone());
-        let (scheduler, intake) = Scheduler::new(
+        let (mut scheduler, intake) = Scheduler::new(
             Box::new(target),
             Language::read(&setup.target.metadata, TinyModel::VOCABULARY).unwrap(),
             Drafters { lookup, model: drafter },
             Capacity { parallel, queue, kv_bytes: kv_limit, keeps_prefixes, chat_snapshots },
             Clock::new(move || Duration::from_secs_f64(time.lock().unwrap().seconds)),
         );
+        if let Some((path, limit)) = setup.disk {
+            scheduler
+                .use_disk(DiskCache::new(CacheFolder::create(&path).unwrap(), limit, &identities).unwrap());
+        }
         Self { scheduler, intake, record, kv_limit, page_bytes }
     }
 

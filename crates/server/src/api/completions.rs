@@ -81,7 +81,8 @@ impl Completions {
                 json!(sent.chars),
             ];
             lists.iter_mut().zip(entries).for_each(|(list, entry)| list.push(entry));
-            sent.chars += word.chars().count();
+            // A character counts with the token that it starts in.
+            sent.chars += served.language().bytes(id).iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
         }
         let [words, values, tops, offsets] = lists;
         let logprobs =

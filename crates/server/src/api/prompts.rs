@@ -6,7 +6,7 @@ use shohin_engine::{Request, Token};
 use shohin_text::{Rules, Specials, Start};
 
 use crate::conversation::check_length;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::generation::Job;
 use crate::options::{self, MAX_CHOICES};
@@ -23,7 +23,7 @@ pub fn token(served: &Served, field: &Field<'_>) -> Result<Token> {
 
 /// A text, in which control tokens are parsed; or a list of ids, perhaps with texts among them.
 fn tokens(served: &Served, prompt: &Field<'_>) -> Result<Vec<Token>> {
-    let (language, mut tokens) = (served.language(), Vec::new());
+    let (language, context, mut tokens) = (served.language(), served.engine().info().context, Vec::new());
     if let Some(text) = prompt.value.as_str() {
         check_length(served, text)?;
         return Ok(language.encode_prompt(text, Specials::Parse)?);
@@ -37,6 +37,9 @@ fn tokens(served: &Served, prompt: &Field<'_>) -> Result<Vec<Token>> {
                 check_length(served, text).and_then(|()| Ok(language.encode(text, Specials::Parse)?))?,
             ),
             None => tokens.push(token(served, &item)?),
+        }
+        if item.value.is_string() && tokens.len() > context {
+            return Err(ApiError::too_long(tokens.len(), false, context));
         }
     }
     Ok(tokens)

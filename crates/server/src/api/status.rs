@@ -19,7 +19,7 @@ pub async fn health(served: Served) -> Result<Json<Value>> {
 pub async fn model(served: Served) -> Json<Value> {
     let info = served.engine().info();
     let meta = json!({
-        "n_ctx": info.context,
+        "n_ctx": served.engine().window(),
         "n_ctx_train": info.config.trained_context,
         "n_vocab": info.config.vocabulary,
         "n_embd": info.config.width,
@@ -52,7 +52,7 @@ pub async fn props(served: Served) -> Json<Value> {
         })
     });
     Json(json!({
-        "default_generation_settings": {"n_ctx": engine.info().context, "params": report::settings(&engine.request(Vec::new()))},
+        "default_generation_settings": {"n_ctx": engine.window(), "params": report::settings(&engine.request(Vec::new()))},
         "total_slots": engine.capacity().parallel,
         "model_path": served.model.path,
         "model_alias": served.model.name,
@@ -72,7 +72,8 @@ pub async fn slots(served: Served) -> Result<Json<Value>> {
     let engine = served.engine();
     let speculative = engine.speculates() && engine.request(Vec::new()).drafts.max_tokens > 0;
     let describe = |(id, Slot { is_busy, settings, summary }): (usize, &Slot)| {
-        let mut slot = json!({"id": id, "n_ctx": engine.info().context, "is_processing": is_busy, "speculative": speculative});
+        let mut slot =
+            json!({"id": id, "n_ctx": engine.window(), "is_processing": is_busy, "speculative": speculative});
         if let Some(summary) = summary {
             (slot["params"], slot["timings"]) = (settings.clone(), report::timings(summary));
         }

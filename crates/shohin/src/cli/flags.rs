@@ -50,6 +50,11 @@ fn respell(
 ) -> Result<Vec<OsString>, clap::Error> {
     let mut respelled: Vec<_> = words.next().into_iter().collect();
     while let Some(mut word) = words.next() {
+        // llama.cpp takes `--top_k` too.
+        if let Some(flag) = word.to_str().filter(|flag| flag.starts_with("--")) {
+            let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+            word = (name.replace('_', "-") + value).into();
+        }
         let text = word.to_string_lossy().into_owned();
         if text == "--" {
             respelled.extend([word].into_iter().chain(words));
@@ -107,6 +112,10 @@ mod tests {
             "shohin run --hf a/b --fa --ngl 99 -t2 -n -1"
         );
         assert_eq!(respelled("shohin run -p -hf -sys -fa -no-cnv"), "shohin run -p -hf --sys -fa --no-cnv");
+        assert_eq!(
+            respelled("shohin run --top_k 1 --stop=a_b -p --a_b"),
+            "shohin run --top-k 1 --stop=a_b -p --a_b"
+        );
         assert_eq!(respelled("shohin inspect -- -odd.gguf"), "shohin inspect -- -odd.gguf");
     }
 

@@ -81,6 +81,14 @@ pub struct IgnoredArgs {
     /// [-dev] There is only the CPU
     #[arg(long, alias = "dev", value_name = "DEVICES")]
     device: Option<String>,
+    /// [-sm, -mg, -ts] With no GPU there is nothing to split. Nor do --numa, --prio, --keep and -lv do anything
+    #[arg(long, value_name = "VALUE", aliases = [
+        "sm", "main-gpu", "mg", "tensor-split", "ts", "numa", "prio", "keep", "lv", "log-verbosity",
+    ])]
+    split_mode: Option<String>,
+    /// [-nkvo] KV is in main memory anyway, and is whole (--swa-full)
+    #[arg(long, aliases = ["nkvo", "swa-full"])]
+    no_kv_offload: bool,
     /// [-fit] Memory is taken as used, so there is nothing to fit; nor has HTTP any use for --threads-http
     #[arg(long, alias = "threads-http", value_name = "VALUE", num_args = 0..=1)]
     fit: Option<String>,
@@ -111,6 +119,7 @@ impl IgnoredArgs {
                 self.kv_mean_center.is_some(),
                 "--kv-mean-center has no effect: quantised keys are rotated, and not centred",
             ),
+            (self.split_mode.is_some(), "-sm, -mg, -ts, --numa, --prio, --keep and -lv have no effect"),
             (self.no_jinja, "--no-jinja has no effect: chats use the model's Jinja template"),
             (self.context_shift, "--context-shift has no effect: an answer ends when the context is full"),
             (self.mmproj.is_some(), "--mmproj has no effect: only text is read"),

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 use shohin_engine::{DrafterKind, has_mtp_block};
 use shohin_formats::{BlockType, ModelFile};
@@ -83,10 +83,9 @@ impl SpeculationArgs {
 
     /// Fetches the drafter if need be, with the hub settings of `source`, whose model is at `model`.
     pub fn apply(&self, source: &SourceArgs, model: &Path, options: &mut Options) -> Result<()> {
-        ensure!(
-            !self.spec_type.contains(&SpecType::DraftEagle3),
-            "EAGLE-3 drafters are not supported; --spec-type can be none, lookup, draft-simple, draft-mtp or draft-dflash"
-        );
+        if self.spec_type.contains(&SpecType::DraftEagle3) {
+            log::warn!("EAGLE-3 drafters are not supported, so --spec-type draft-eagle3 has no effect");
+        }
         if self.is_off() {
             if self.model_draft.is_some() || self.hf_repo_draft.is_some() {
                 log::warn!("--spec-type is none, so the drafter is not loaded");

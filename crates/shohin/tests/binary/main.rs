@@ -6,6 +6,7 @@ mod commands;
 mod guards;
 mod hub;
 mod lifecycle;
+mod long_context;
 mod mock_hub;
 mod safetensors;
 mod scripted;

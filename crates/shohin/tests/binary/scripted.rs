@@ -210,7 +210,7 @@ fn chat_completions_give_reasoning_text_and_typed_calls() {
         stage.chat(format!("hm\n{CALL}\n</think>"), none.clone()),
         json!(["hm", "", [fetch], "tool_calls"])
     );
-    assert_eq!(stage.chat("hm</think>Yes", json!({"reasoning_format": "none"}))[1], "hm</think>Yes");
+    assert_eq!(stage.chat("hm</think>Yes", json!({"reasoning_format": "none"}))[1], "<think>\nhm</think>Yes");
     assert_eq!(stage.chat(b"</think>a\xffb\xf0\x9f\x8c\xb3\xf0\x9f", none)[1], "a\u{fffd}b🌳");
 }
 
@@ -226,6 +226,13 @@ fn choices_and_budgets_overrule_the_model() {
     assert_eq!(
         stage.chat(musing, json!({"thinking_budget_tokens": 12})),
         json!(["let me think", "about this at length", [], "stop"])
+    );
+    assert_eq!(
+        stage.chat(
+            CALL,
+            json!({"tool_choice": "any", "stop": ["\n\n", "markdown"], "reasoning_format": "none"})
+        ),
+        json!(["", "", [["fetch", ARGUMENTS]], "tool_calls"])
     );
     assert_eq!(stage.chat(musing, json!({"reasoning_effort": "none"}))[1], musing);
     let format =

@@ -213,6 +213,22 @@ fn a_clients_mistakes_get_400_and_are_named() {
 }
 
 #[test]
+fn other_apis_fields_are_ignored_and_samplers_that_are_left_out_are_off() {
+    let body = json!({"prompt": "x", "n_predict": 1, "text": "hi", "output_format": "text", "top_k": 1, "samplers": ["top_p"]});
+    let settings = &start().post("/completion", &body)["generation_settings"];
+    assert_eq!(json!([settings["top_k"], settings["temperature"]]), json!([0, 1.0]));
+}
+
+#[test]
+fn a_window_that_memory_narrows_is_reported_as_the_context() {
+    let server = Sandbox::new().serve("-m model.gguf -c 4096 --cache-ram 1");
+    assert!(server.log.contains("holds 1024 tokens, which is less than -c"), "{}", server.log);
+    assert_eq!(server.get("/props")["default_generation_settings"]["n_ctx"], 1024);
+    let (status, text) = server.call("/completion", Some(&json!({"prompt": vec![1; 1025]}).to_string()));
+    assert!(status == 400 && text.contains("exceed_context_size_error"), "{text}");
+}
+
+#[test]
 fn a_port_in_use_is_named() {
     let server = start();
     let port = server.url.rsplit(':').next().unwrap();

@@ -195,6 +195,11 @@ fn the_published_command_line_works_with_a_drafter_from_the_hub() {
     let run = "run -m model.gguf -p hi -n 1";
     assert!(sandbox.succeed(&format!("{run} --spec-type ngram-mod")).stderr.contains("speculation: lookup"));
     sandbox.assert_refused(&format!("{run} --spec-type draft-simple"), &["needs a drafter", "-md"]);
-    sandbox.assert_refused(&format!("{run} --spec-type draft-eagle3"), &["EAGLE", "not supported"]);
+    assert!(
+        sandbox
+            .succeed(&format!("{run} --spec-type draft-eagle3"))
+            .stderr
+            .contains("draft-eagle3 has no effect")
+    );
     sandbox.assert_refused(&format!("{run} --spec-draft-p-min 2"), &["p_min is 2"]);
 }

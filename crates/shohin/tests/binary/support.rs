@@ -20,6 +20,8 @@ pub fn with(base: &Value, more: Value) -> Value {
 pub struct Sandbox {
     folder: TempDir,
     pub variables: Vec<(&'static str, String)>,
+    /// A command that the binary is started through.
+    pub launcher: Vec<String>,
 }
 
 pub struct Outcome {
@@ -37,7 +39,7 @@ impl Sandbox {
         let folder = tempfile::tempdir().unwrap();
         model.write_in(folder.path());
         // No test may reach the real hub.
-        Self { folder, variables: vec![("HF_HUB_OFFLINE", "1".into())] }
+        Self { folder, variables: vec![("HF_HUB_OFFLINE", "1".into())], launcher: Vec::new() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -51,8 +53,14 @@ impl Sandbox {
     }
 
     pub fn spawn(&self, line: &str) -> Child {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_shohin"));
-        command.args(shlex::split(line).unwrap()).current_dir(&self.folder);
+        let words = [
+            self.launcher.clone(),
+            vec![env!("CARGO_BIN_EXE_shohin").to_owned()],
+            shlex::split(line).unwrap(),
+        ]
+        .concat();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).current_dir(&self.folder);
         command.env_clear().env("HF_HOME", self.path("hf")).envs(self.variables.clone());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }

@@ -38,6 +38,8 @@ pub struct Prompt {
     pub masked: String,
     /// Where it leaves the answer.
     pub start: Start,
+    /// Whether the answer's content has been begun.
+    pub has_content: bool,
 }
 
 /// A template, and what it can do.
@@ -123,7 +125,7 @@ impl ChatFormat {
             text if text.ends_with(THINK_CLOSE) => Start::InAnswer,
             _ => Start::Undecided,
         };
-        let mut prompt = Prompt { masked, start };
+        let mut prompt = Prompt { masked, start, has_content: false };
         begun.iter().for_each(|message| prompt.go_on_from(message));
         Ok(prompt)
     }
@@ -133,7 +135,7 @@ impl ChatFormat {
     fn place_system_messages(&self, messages: &mut Vec<Json>) {
         let is_system = |message: &Json| message["role"] == "system";
         for message in messages.iter_mut().filter(|message| is_system(message)) {
-            if let Some(rest) = after_billing_line(content(message)) {
+            if let Some(rest) = without_billing_line(content(message)) {
                 message["content"] = rest.into();
             }
         }
@@ -146,10 +148,18 @@ impl ChatFormat {
                 Vec::from_iter(messages[..opening].iter().map(content)).join("\n\n").into();
             messages.drain(1..opening);
         }
-        messages[1..]
-            .iter_mut()
-            .filter(|message| is_system(message))
-            .for_each(|message| message["role"] = "user".into());
+        for mut message in messages.split_off(1) {
+            match messages.last_mut().filter(|_| is_system(&message)) {
+                // A user's turn would end the loop of calls, and the template would drop its reasoning.
+                Some(last) if last["role"] == "tool" => {
+                    last["content"] = format!("{}\n\n{}", content(last), content(&message)).into();
+                    continue;
+                }
+                Some(_) => message["role"] = "user".into(),
+                None => {}
+            }
+            messages.push(message);
+        }
     }
 
     fn set_effort(&self, effort: Option<Effort>, variables: &mut Map<String, Json>) {
@@ -177,20 +187,23 @@ impl Prompt {
         }
         if !content.is_empty() {
             self.masked += content;
-            self.start = Start::InAnswer;
+            (self.start, self.has_content) = (Start::InAnswer, true);
         }
     }
 }
 
 /// The line is a list of `key=value;`, which a client may have joined straight on to the text after it.
-fn after_billing_line(text: &str) -> Option<&str> {
-    let mut rest = text.trim_start().strip_prefix(BILLING_LINE)?;
+fn without_billing_line(text: &str) -> Option<String> {
+    let (before, mut rest) = text
+        .split_once(BILLING_LINE)
+        .filter(|(before, _)| before.trim().is_empty() || before.ends_with('\n'))?;
     loop {
         let next = rest.trim_start_matches([' ', ';']);
-        match next.split([' ', ';', '\r', '\n']).next() {
-            Some(item) if item.contains('=') => rest = &next[item.len()..],
-            _ => return Some(next.trim_start()),
+        let (item, after) = next.split_at(next.find([' ', ';', '\r', '\n']).unwrap_or(next.len()));
+        if !item.contains('=') || after.starts_with(' ') {
+            return Some([before.trim_start(), next.trim_start()].concat());
         }
+        rest = after;
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{CallSyntax, Result, Tool};
 /// llguidance tracks which arguments have been given in the bits of one word.
 const TRACKED_ARGUMENTS: usize = 64;
 /// Keywords that bare strings and the list of arguments cannot be held to.
-const BEYOND_XML_STRINGS: [&str; 5] = ["format", "not", "allOf", "if", "$ref"];
+const BEYOND_XML_STRINGS: [&str; 4] = ["not", "allOf", "if", "$ref"];
 const BEYOND_XML_OBJECTS: [&str; 11] = [
     "anyOf",
     "oneOf",
@@ -28,6 +28,18 @@ const BEYOND_XML_OBJECTS: [&str; 11] = [
     "dependentRequired",
     "dependentSchemas",
 ];
+
+/// The formats that a bare string can be held to. A day is not checked against its month.
+const FORMATS: [(&str, &str); 6] = [
+    ("date", "DATE"),
+    ("time", "TIME"),
+    ("date-time", "DATETTIME"),
+    ("uuid", "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"),
+    ("email", r"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*\.[a-zA-Z]{2,}"),
+    ("uri", r"[a-zA-Z][a-zA-Z0-9+.-]*:([!#$&-;=?-Z_a-z~]|%[0-9a-fA-F]{2})*"),
+];
+const DATE: &str = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])";
+const TIME: &str = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
 
 /// From just after the opening tag to the end of the name.
 pub fn head(syntax: CallSyntax, tool: &Tool) -> String {
@@ -89,7 +101,12 @@ fn xml_arguments(tool: &Tool, lenient: bool) -> Result<String> {
     };
     let needed = add(required(object).iter().filter_map(Json::as_str).collect());
     add(tool.properties().as_object().into_iter().flatten().map(|(name, _)| name.as_str()).collect());
-    refuse_any(&["properties"], |_| names.len() > TRACKED_ARGUMENTS, lenient)?;
+    let is_unwritable = |name: &&str| name.contains(['>', '\n']);
+    refuse_any(
+        &["properties"],
+        |_| names.len() > TRACKED_ARGUMENTS || names.iter().any(is_unwritable),
+        lenient,
+    )?;
 
     let end = quoted(&format!("{FUNCTION_CLOSE}\n{CALL_CLOSE}"));
     let condition = if needed == 0 {
@@ -129,10 +146,10 @@ fn xml_arguments(tool: &Tool, lenient: bool) -> Result<String> {
 /// Rules for `name`: a value and its closing tag.
 fn xml_value(name: &str, schema: &Json, root: &Json, lenient: bool) -> Result<String> {
     let close = quoted(&format!("\n{PARAMETER_CLOSE}"));
-    let (mut texts, mut strings, mut others) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut strings, mut others) = (Vec::new(), Vec::new());
     for alternative in alternatives(schema, root) {
         let kind = alternative.get("type").and_then(Json::as_str);
-        let bounds = string_bounds(&alternative);
+        let bounds = string_bounds(&alternative, lenient)?;
         let constants = match kind {
             Some("boolean") => Some(vec![&Json::Bool(true), &Json::Bool(false)]),
             Some("null") => Some(vec![&Json::Null]),
@@ -143,12 +160,11 @@ fn xml_value(name: &str, schema: &Json, root: &Json, lenient: bool) -> Result<St
                 .into_iter()
                 .filter(|(_, value)| values.contains(&value))
                 .map(|(word, _)| word.to_owned());
-            texts.extend(
-                values
-                    .iter()
-                    .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
-                    .chain(words),
-            );
+            let spell = |value: &&Json| match value.as_str() {
+                Some(text) => format!("({})", [&[quoted(text)], &bounds[..]].concat().join(" & ")),
+                None => quoted(&value.to_string()),
+            };
+            strings.extend(values.iter().map(spell).chain(words.map(|word| quoted(&word))));
         } else if kind == Some("string")
             || kind.is_none()
                 && !["properties", "items", "allOf"].iter().any(|&key| alternative.contains_key(key))
@@ -163,17 +179,18 @@ fn xml_value(name: &str, schema: &Json, root: &Json, lenient: bool) -> Result<St
         }
     }
     let (mut choices, mut rules) = (Vec::new(), String::new());
-    strings.extend(texts.iter().map(|text| quoted(text)));
     if !strings.is_empty() {
         choices.push(format!("{name}_text"));
         let _ = writeln!(rules, "{name}_text[lazy]: ({}) {close}", strings.join(" | "));
     }
     if !others.is_empty() {
         choices.push(format!("{name}_json {close}"));
+        // Taking a union apart loses how its keywords combine, so that is done only to part it from strings.
+        let parts = if strings.is_empty() { vec![schema.clone()] } else { others };
         let _ = writeln!(
             rules,
             "{name}_json: {}",
-            json_rule(&standing_alone(json!({"anyOf": others}), root), lenient)
+            json_rule(&standing_alone(json!({"anyOf": parts}), root), lenient)
         );
     }
     if choices.is_empty() {
@@ -183,7 +200,7 @@ fn xml_value(name: &str, schema: &Json, root: &Json, lenient: bool) -> Result<St
 }
 
 /// Lark terminals that a bare string must match.
-fn string_bounds(schema: &Map<String, Json>) -> Vec<String> {
+fn string_bounds(schema: &Map<String, Json>, lenient: bool) -> Result<Vec<String>> {
     let [least, most] = ["minLength", "maxLength"].map(|key| schema.get(key).and_then(Json::as_u64));
     let length = least.or(most).map(|_| {
         format!(
@@ -199,7 +216,12 @@ fn string_bounds(schema: &Map<String, Json>) -> Vec<String> {
             (padding(pattern.replace("[^", "").contains('^')), padding(pattern.contains('$')));
         format!("({before} /{}/ {after})", regex_to_lark(pattern, "dw"))
     });
-    length.into_iter().chain(pattern).collect()
+    let format = schema.get("format").filter(|_| schema.get("type").is_none_or(|kind| kind == "string"));
+    let known = FORMATS.iter().find(|(name, _)| format.is_some_and(|format| format == name));
+    refuse_any(&["format"], |_| format.is_some() && known.is_none(), lenient)?;
+    let format =
+        known.map(|(_, pattern)| format!("/{}/", pattern.replace("DATE", DATE).replace("TIME", TIME)));
+    Ok(length.into_iter().chain(pattern).chain(format).collect())
 }
 
 /// A part of `root`, with what it refers to.

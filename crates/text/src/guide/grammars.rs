@@ -1,6 +1,8 @@
 //! llguidance, on our tokenizer.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::hash::BuildHasher;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
@@ -13,6 +15,7 @@ use crate::{Error, Result, Specials, Token, Tokenizer};
 
 /// Compiling recurses as deep as a grammar's rules refer to one another.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
+const MOST_REMEMBERED: usize = 1 << 14;
 const LONGEST_COMPLAINT: usize = 400;
 
 /// What is worked out once for a vocabulary, so that grammars over it are quick to compile and follow.
@@ -22,6 +25,8 @@ pub struct Grammars {
     pub(super) think_close: Tag,
     pub(super) call_open: Tag,
     factory: ParserFactory,
+    /// The hashes of grammars that have been seen to compile. An agent sends the same tools with every request.
+    sound: Mutex<HashSet<u64>>,
 }
 
 impl Grammars {
@@ -46,7 +51,29 @@ impl Grammars {
             (5_000_000, 2_000_000, 20_000);
         limits.verbose_errors = false;
         let [think_close, call_open] = [THINK_CLOSE, CALL_OPEN].map(|text| Tag::new(text, &words));
-        Ok(Self { tokenizer, end_tokens: end_tokens.to_vec(), think_close, call_open, factory })
+        Ok(Self {
+            tokenizer,
+            end_tokens: end_tokens.to_vec(),
+            think_close,
+            call_open,
+            factory,
+            sound: Mutex::default(),
+        })
+    }
+
+    /// Whether it would [compile](Self::compile).
+    pub(super) fn check(&self, lark: String) -> Result<()> {
+        let sound = || self.sound.lock().unwrap_or_else(PoisonError::into_inner);
+        let hash = sound().hasher().hash_one(&lark);
+        if !sound().contains(&hash) {
+            self.compile(lark)?;
+            let mut sound = sound();
+            if sound.len() == MOST_REMEMBERED {
+                sound.clear();
+            }
+            sound.insert(hash);
+        }
+        Ok(())
     }
 
     /// From llguidance's dialect of Lark. Some faults show only with the first mask, so that is tried too.
@@ -73,8 +100,15 @@ pub fn fault(error: impl ToString) -> Error {
     let line =
         line.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(line, |(_, cause)| cause);
     // A regular expression's fault comes last, under a copy of it.
-    let cause = text.lines().find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
-    Error::Grammar(line.chars().chain(cause.chars()).take(LONGEST_COMPLAINT).collect())
+    let line = match text.lines().find_map(|line| line.strip_prefix("error:")) {
+        Some(cause) => format!("a \"pattern\" cannot be enforced:{cause}"),
+        None if line.contains("coerce_one_of") => {
+            "a \"oneOf\" whose branches may overlap cannot be enforced; use anyOf".to_owned()
+        }
+        None if line.contains("NoExtensionBias") => "nothing can fit it".to_owned(),
+        None => line.to_owned(),
+    };
+    Error::Grammar(line.chars().take(LONGEST_COMPLAINT).collect())
 }
 
 /// A Lark string.

@@ -22,7 +22,7 @@ use self::plan::Plan;
 pub use self::plan::{Calls, Format, Rules};
 use crate::answer::{THINK_CLOSE, THINK_OPEN};
 use crate::tools::CALL_OPEN;
-use crate::{Result, Specials, Start, Token};
+use crate::{Error, Result, Specials, Start, Token};
 
 /// More than any tag.
 const TAIL_BYTES: usize = 16;
@@ -120,7 +120,7 @@ impl Guide {
         let banned: Vec<_> = match &mut self.phase {
             Phase::Spelling(tokens) => return Ok(Some(Allowed(Set::Only(tokens[0])))),
             Phase::Matching(_, matcher) => {
-                return Ok(Some(Allowed(Set::Among(matcher.compute_mask().map_err(fault)?))));
+                return Ok(Some(Allowed(Set::Among(matcher.compute_mask().map_err(lost)?))));
             }
             Phase::Over => return Ok(Some(Allowed(Set::Only(grammars.end_tokens[0])))),
             Phase::Reasoning(_) if answer.is_some() => {
@@ -136,6 +136,17 @@ impl Guide {
             Phase::Opening | Phase::Reasoning(_) | Phase::Free => return Ok(None),
         };
         Ok((!banned.is_empty()).then_some(Allowed(Set::AllBut(banned))))
+    }
+
+    /// Whether a stop string may end the answer at the next token. It must not cut a call in half, nor end an answer
+    /// before the part that was demanded of it.
+    pub fn admits_stops(&self) -> bool {
+        match self.phase {
+            Phase::Opening | Phase::Free | Phase::Over => true,
+            Phase::Reasoning(_) => self.plan.answer.is_none(),
+            Phase::Matching(Stage::Start, _) => self.plan.tools().is_empty(),
+            Phase::Spelling(_) | Phase::Matching(..) => false,
+        }
     }
 
     /// The next token, if there is no choice.
@@ -178,7 +189,7 @@ impl Guide {
                 _ => return Ok(()),
             },
             Phase::Matching(stage, matcher) => {
-                matcher.consume_token(token).map_err(fault)?;
+                matcher.consume_token(token).map_err(lost)?;
                 let stage = *stage;
                 if !matcher.is_stopped() {
                     return Ok(());
@@ -251,4 +262,8 @@ impl Guide {
             _ => Ok(Phase::Over),
         }
     }
+}
+
+fn lost(error: impl ToString) -> Error {
+    Error::Grammar(format!("the grammar or schema could not be followed further: {}", fault(error)))
 }

@@ -8,6 +8,7 @@ use serde_json::{Value as Json, json};
 use super::grammars::{Grammars, fault, json_rule, quoted};
 use super::{calls, gbnf};
 use crate::tools::CALL_OPEN;
+use crate::tools::schema::{outline, without_patterns};
 use crate::{CallSyntax, Error, Result, Start, Tool};
 
 /// What an answer's content must be.
@@ -80,9 +81,8 @@ impl Plan {
         };
         let arguments = tools.iter().map(|_| OnceLock::new()).collect();
         let plan = Self { grammars, reasoning_budget, calls, answer, arguments };
-        for (index, tool) in plan.tools().iter().enumerate().filter(|(_, tool)| tool.strict) {
-            plan.arguments_of(index)
-                .map_err(|error| blame(&format!("tools: {} is strict", tool.name), error))?;
+        for tool in plan.tools().iter().filter(|tool| tool.strict) {
+            plan.check(tool).map_err(|error| blame(&format!("tools: {} is strict", tool.name), error))?;
         }
         Ok(plan)
     }
@@ -95,19 +95,34 @@ impl Plan {
         self.calls.as_ref().map_or(CallSyntax::Json, |calls| calls.syntax)
     }
 
+    /// Whether all of a tool's schema can be enforced. What cannot be in JSON cannot be in XML either.
+    fn check(&self, tool: &Tool) -> Result<()> {
+        [CallSyntax::Json, self.syntax()]
+            .into_iter()
+            .try_for_each(|syntax| self.grammars.check(calls::arguments(syntax, tool, false)?))
+    }
+
     /// A tool that is not strict is held to as much of its schema as can be enforced.
     pub fn arguments_of(&self, index: usize) -> Result<&Matcher> {
         let tool = &self.tools()[index];
-        let compile =
-            |tool: &Tool, lenient| self.grammars.compile(calls::arguments(self.syntax(), tool, lenient)?);
+        let compile = |parameters: Json, lenient| {
+            self.grammars.compile(calls::arguments(
+                self.syntax(),
+                &Tool { parameters, ..tool.clone() },
+                lenient,
+            )?)
+        };
         let best = || {
-            compile(tool, false).or_else(|error| {
-                if tool.strict {
-                    return Err(error);
-                }
+            compile(tool.parameters.clone(), false).or_else(|error| {
                 log::warn!("the schema of the tool {:?} is enforced only in part: {error}", tool.name);
-                compile(tool, true)
-                    .or_else(|_| compile(&Tool { parameters: json!({}), ..tool.clone() }, true))
+                let mut looser = [
+                    tool.parameters.clone(),
+                    without_patterns(&tool.parameters),
+                    outline(tool.object()),
+                    json!({}),
+                ]
+                .into_iter();
+                looser.find_map(|parameters| compile(parameters, true).ok()).ok_or(error)
             })
         };
         self.arguments[index].get_or_init(best).as_ref().map_err(Clone::clone)

@@ -73,6 +73,30 @@ fn type_name(value: &Json) -> &'static str {
     }
 }
 
+/// Regular expressions are what most often cannot be enforced.
+pub fn without_patterns(schema: &Json) -> Json {
+    match schema {
+        Json::Array(items) => items.iter().map(without_patterns).collect(),
+        Json::Object(fields) => {
+            let kept = fields.iter().filter(|(key, value)| *key != "pattern" || !value.is_string());
+            kept.map(|(key, value)| (key, without_patterns(value))).collect()
+        }
+        other => other.clone(),
+    }
+}
+
+/// Of an object's schema: which properties it has and needs, and their types or values.
+pub fn outline(object: &Json) -> Json {
+    let only = |schema: &Json, keys: &[&str]| -> Json {
+        keys.iter().filter_map(|&key| Some((key, schema.get(key)?.clone()))).collect()
+    };
+    let (mut outline, properties) =
+        (only(object, &["required"]), object["properties"].as_object().into_iter().flatten());
+    outline["properties"] =
+        properties.map(|(name, schema)| (name, only(schema, &["type", "enum"]))).collect();
+    outline
+}
+
 /// How one template writes these in a chat's history, and so how its models may.
 pub const PYTHON_WORDS: [(&str, Json); 3] =
     [("True", Json::Bool(true)), ("False", Json::Bool(false)), ("None", Json::Null)];

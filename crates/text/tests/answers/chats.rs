@@ -47,6 +47,16 @@ fn system_messages_go_where_the_template_takes_them_and_lose_their_billing_line(
     let messages = [("system", billed), ("system", "B"), ("user", "?"), ("system", "C")];
     assert_eq!(render(FUSSY, &messages, |_| {}).masked, "[system:A = 1\n\nB][user:?][user:C]<think>");
     assert_eq!(render(ChatTemplate::CHATML, &messages, |_| {}).masked.matches("system").count(), 3);
+    let in_a_loop = [
+        ("system", "A\nx-anthropic-billing-header: cch=1;LANG=fr here"),
+        ("user", "?"),
+        ("tool", "1"),
+        ("system", "C"),
+    ];
+    assert_eq!(
+        render(FUSSY, &in_a_loop, |_| {}).masked,
+        "[system:A\nLANG=fr here][user:?][tool:1\n\nC]<think>"
+    );
 }
 
 #[test]

@@ -296,3 +296,48 @@ fn the_fixed_parts_of_a_schema_are_forced() {
     let forced = std::iter::from_fn(|| guide.forced().inspect(|&token| guide.advance(token).unwrap()));
     assert_eq!(forced.collect::<Vec<_>>(), bench.tokenizer.encode("{\"colour\":", Specials::Literal));
 }
+
+/// The arguments of a blind model's calls.
+fn blind_arguments(syntax: CallSyntax, tool: Tool) -> Result<Vec<Value>> {
+    let tools = [tool];
+    let bench = bench(true, calls(syntax, &tools, true))?;
+    let parts = (0..12).flat_map(|seed| parse(Start::InAnswer, &tools, [bench.ramble(seed).as_str()], false));
+    Ok(parts
+        .map(|part| if let Part::Call(call) = part { json!(call.arguments) } else { panic!("{part:?}") })
+        .collect())
+}
+
+#[test]
+fn a_loose_tool_loses_only_what_cannot_be_enforced() {
+    let properties = json!({"unit": {"enum": ["c", "f"]}, "code": {"type": "string", "pattern": "^(?!x)", "maxLength": 2}});
+    let tool =
+        Tool { strict: false, ..tool("f", json!({"properties": properties, "required": ["unit", "code"]})) };
+    for arguments in [Json, Xml].into_iter().flat_map(|syntax| blind_arguments(syntax, tool.clone()).unwrap())
+    {
+        assert!(arguments["unit"] == "c" || arguments["unit"] == "f", "{arguments}");
+        assert!(arguments["code"].as_str().unwrap().chars().count() <= 2, "{arguments}");
+    }
+}
+
+#[test]
+fn keywords_beside_a_list_or_a_union_are_enforced_in_xml_or_refused() {
+    let values = |name: &str, schema: Value| {
+        let all = blind_arguments(Xml, tool("f", json!({"properties": {name: schema}, "required": [name]})))?;
+        Result::Ok(Vec::from_iter(all.into_iter().map(|mut arguments| arguments[name].take())))
+    };
+    let long = values("a", json!({"type": "string", "enum": ["a", "bbbb"], "minLength": 3})).unwrap();
+    assert!(long.iter().all(|value| value == "bbbb"));
+    let high = values("a", json!({"type": "integer", "minimum": 7, "anyOf": [{"minimum": 0, "maximum": 9}]}))
+        .unwrap();
+    assert!(high.iter().all(|value| (7..=9).contains(&value.as_i64().unwrap())), "{high:?}");
+    let dates = values("a", json!({"type": "string", "format": "date"})).unwrap();
+    assert!(dates.iter().all(|date| date.as_str().unwrap().split('-').map(str::len).eq([4, 2, 2])));
+    for (name, schema, word) in [
+        ("a", json!({"type": "boolean", "not": {"const": true}}), "not"),
+        ("a", json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
+        ("a", json!({"type": "string", "format": "ipv6"}), "format"),
+        ("a>b", json!({"type": "boolean"}), "properties"),
+    ] {
+        assert!(values(name, schema).unwrap_err().to_string().contains(word), "{word}");
+    }
+}

@@ -40,9 +40,11 @@ pub fn conversation(served: &Served, body: &Field<'_>) -> Result<Conversation> {
     };
 
     // In this API, thinking is off unless it is asked for.
-    let thinking = body.get("thinking").object()?;
+    let (thinking, defaults) = (body.get("thinking").object()?, &served.settings.chat);
     chat.thinking = Some(match thinking.get("type").optional()? {
-        None => served.settings.chat.thinking == Some(true),
+        None => {
+            defaults.thinking.or_else(|| defaults.variables.get("enable_thinking")?.as_bool()) == Some(true)
+        }
         Some("disabled") => false,
         Some("enabled" | "adaptive") => true,
         Some(_) => return Err(thinking.get("type").fault("expected enabled, adaptive or disabled")),
@@ -65,13 +67,21 @@ fn add_message(messages: &mut Vec<Value>, message: &Field<'_>) -> Result<()> {
     let (before, mut texts, mut thoughts, mut calls) =
         (messages.len(), Vec::<&str>::new(), Vec::<&str>::new(), Vec::new());
     for block in content.items()? {
-        match block.get("type").required()? {
+        match block.get("type").required::<&str>()? {
             "text" => texts.push(block.get("text").required()?),
             "document" if block.value["source"]["type"] == "text" => {
                 texts.push(block.get("source").get("data").required()?)
             }
             "thinking" => thoughts.push(block.get("thinking").required()?),
-            "redacted_thinking" => {}
+            // The work of Anthropic's own tools, in a chat that began there.
+            kind if kind == "redacted_thinking"
+                || kind.ends_with("_tool_use")
+                || kind.ends_with("_tool_result") => {}
+            "search_result" => {
+                for part in block.get("content").items()? {
+                    texts.push(part.get("text").required()?);
+                }
+            }
             "tool_use" => calls.push(conversation::call(
                 block.get("id").value,
                 block.get("name").required()?,

@@ -1,0 +1,216 @@
+//! The cache on disk. Each rig is a process: it starts with nothing in memory, and has saved all once it is dropped.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use shohin_backend::{KvType, KvTypes};
+use shohin_engine::{CacheFolder, Request, Token};
+use shohin_testkit::{Family, TinyModel};
+
+use crate::rig::{Drafter, Rig, Setup, request, roofline, text};
+
+fn on(folder: &Path, tiny: TinyModel, kind: KvType) -> Setup {
+    Setup {
+        target: tiny.gguf(),
+        types: KvTypes::both(kind),
+        disk: Some((folder.to_owned(), u64::MAX)),
+        ..Setup::default()
+    }
+}
+
+fn dense(folder: &Path) -> Setup {
+    on(folder, TinyModel::narrow(), KvType::F16)
+}
+
+/// The tokens reused, and the answer with its logits.
+fn answer(setup: Setup, request: Request) -> (usize, Vec<(Token, Vec<u32>)>) {
+    let reply = Rig::new(setup).run(request);
+    (reply.summary().reused_tokens, std::mem::take(&mut reply.output.lock().unwrap().tokens))
+}
+
+fn reused(setup: Setup, prompt: &[Token]) -> usize {
+    answer(setup, request(prompt, 1)).0
+}
+
+fn files(folder: &Path) -> BTreeMap<String, Vec<u8>> {
+    let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
+    entries.map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap())).collect()
+}
+
+#[test]
+fn a_prompt_comes_back_as_far_as_it_would_from_memory() {
+    let (prompt, narrow) = (text(0, 420), TinyModel::narrow());
+    let branch = [&prompt[..300], &[256]].concat();
+    for (tiny, kind, expected) in [
+        (narrow.clone(), KvType::F16, [419, 300]),
+        (narrow.clone(), KvType::Q4_0, [419, 300]),
+        (narrow.clone(), KvType::Kvarn3, [419, 256]),
+        (narrow.clone().hybrid(), KvType::Kvarn3, [419, 0]),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let setup = || on(folder.path(), tiny.clone(), kind);
+        let [cold, warm] = [(); 2].map(|()| answer(setup(), request(&prompt, 20)));
+        assert!(cold.0 == 0 && cold.1 == warm.1, "{kind}");
+        assert_eq!([warm.0, reused(setup(), &branch)], expected, "{kind}");
+    }
+}
+
+/// Wrong KV in a drafter would only lower its acceptance, so its guesses are compared too.
+#[test]
+fn every_kind_of_drafter_comes_back_and_guesses_as_it_did() {
+    for tiny in [TinyModel::narrow(), TinyModel::narrow().hybrid()] {
+        let mtp = TinyModel { mtp: true, ..tiny.clone() }.mtp_block();
+        for (file, is_attached) in [(tiny.gguf(), false), (mtp, true), (tiny.dflash(Family::Dflash2), true)] {
+            let folder = tempfile::tempdir().unwrap();
+            let run = || {
+                let drafter = Some(Drafter { file: file.clone(), cost: roofline(0.01, 8), size: 0.01 });
+                let (attached, drafter) = if is_attached { (drafter, None) } else { (None, drafter) };
+                let mut rig =
+                    Rig::new(Setup { attached, drafter, ..on(folder.path(), tiny.clone(), KvType::Kvarn4) });
+                let mut request = request(&text(0, 300), 40);
+                (request.drafts.min_tokens, request.drafts.max_tokens) = (2, 2);
+                let summary = rig.run(request).summary();
+                let [rows, drafter_rows] = rig.take_steps().map(|steps| steps.iter().sum::<usize>());
+                (
+                    summary.reused_tokens,
+                    rows,
+                    drafter_rows,
+                    std::mem::take(&mut rig.record.lock().unwrap().guesses),
+                )
+            };
+            let [cold, warm] = [run(), run()];
+            assert!(warm.0 >= 298 && cold.1 - warm.1 == warm.0, "{}", warm.0);
+            // A small hybrid has a state only where its last request ended.
+            assert!(is_attached || tiny.is_hybrid() || cold.2 - warm.2 >= 298);
+            assert!(cold.3 == warm.3 && cold.3.is_empty() != is_attached);
+        }
+    }
+}
+
+#[test]
+fn another_model_or_type_misses_and_takes_nothing_away() {
+    let (folder, prompt) = (tempfile::tempdir().unwrap(), text(0, 200));
+    reused(dense(folder.path()), &prompt);
+    assert_eq!(
+        reused(on(folder.path(), TinyModel { seed: 1, ..TinyModel::narrow() }, KvType::F16), &prompt),
+        0
+    );
+    assert_eq!(reused(on(folder.path(), TinyModel::narrow(), KvType::Q8_0), &prompt), 0);
+    assert_eq!(reused(dense(folder.path()), &prompt), 199);
+}
+
+#[test]
+fn any_damage_to_any_file_is_a_miss_and_is_then_mended() {
+    type Damage = fn(&mut Vec<u8>, &[u8]);
+    let damages: [Damage; 8] = [
+        |bytes, _| bytes.clear(),
+        |bytes, _| bytes.truncate(30),
+        |bytes, _| bytes.truncate(bytes.len() - 1),
+        |bytes, _| bytes[8] = 2,
+        |bytes, _| bytes[12..16].fill(0xff),
+        |bytes, _| bytes[4000] ^= 1,
+        |bytes, _| *bytes = b"<html>".repeat(9999),
+        |bytes, other| *bytes = other.to_vec(),
+    ];
+    for tiny in [TinyModel::narrow(), TinyModel::narrow().hybrid()] {
+        let (folder, ask) = (tempfile::tempdir().unwrap(), request(&text(0, 300), 0));
+        let run = |tokens| {
+            answer(
+                on(folder.path(), tiny.clone(), KvType::Kvarn4),
+                Request { max_tokens: Some(tokens), ..ask.clone() },
+            )
+        };
+        let (cold, sound) = (run(1).1, files(folder.path()));
+        let mut misses = 0;
+        for ((name, bytes), other) in sound.iter().zip(sound.values().cycle().skip(1)) {
+            for damage in damages {
+                let mut bytes = bytes.clone();
+                damage(&mut bytes, other);
+                CacheFolder::at(folder.path()).clear().unwrap();
+                sound.iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
+                fs::write(folder.path().join(name), bytes).unwrap();
+                let (hit, tokens) = run(1);
+                assert!(tokens == cold, "{name}");
+                assert_eq!(run(1).0, 299, "{name}");
+                misses += usize::from(hit < 299);
+            }
+        }
+        // A hybrid's last file is its state after the whole prompt, which this request cannot use.
+        assert!(misses >= (sound.len() - usize::from(tiny.is_hybrid())) * damages.len(), "{misses}");
+    }
+}
+
+#[test]
+fn the_limit_holds_and_the_ends_of_the_oldest_prompts_go_first() {
+    let folder = tempfile::tempdir().unwrap();
+    let page = Rig::new(Setup::default()).page_bytes as u64 + 1000;
+    let limited =
+        |pages: u64| Setup { disk: Some((folder.path().to_owned(), pages * page)), ..Setup::default() };
+    let prompts = [0, 1, 2].map(|seed| [vec![seed as Token], text(seed, 383)].concat());
+    fs::write(folder.path().join("notes.txt"), "mine").unwrap();
+    let hits = [0, 1, 0, 2, 0, 1].map(|index| reused(limited(7), &prompts[index]));
+    assert_eq!(hits, [0, 0, 383, 0, 383, 128]);
+    assert_eq!(files(folder.path()).len(), 7 + 1);
+
+    assert_eq!([(); 2].map(|()| reused(limited(2), &prompts[1])), [256, 256]);
+    CacheFolder::at(folder.path()).clear().unwrap();
+    assert_eq!(files(folder.path()), [("notes.txt".to_owned(), b"mine".to_vec())].into());
+}
+
+#[test]
+fn a_growing_chat_leaves_one_file_for_each_page() {
+    let (folder, chat) = (tempfile::tempdir().unwrap(), text(0, 300));
+    assert_eq!(
+        [40, 90, 200, 300, 150].map(|len| reused(dense(folder.path()), &chat[..len])),
+        [0, 40, 90, 200, 149]
+    );
+    assert_eq!(files(folder.path()).len(), 3);
+}
+
+#[test]
+fn what_memory_has_had_to_drop_comes_back_within_its_budget() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut rig = Rig::new(Setup { pages: 3, ..dense(folder.path()) });
+    let prompts = [0, 1, 0, 1].map(|seed| [vec![seed as Token], text(seed, 379)].concat());
+    assert_eq!(prompts.map(|prompt| rig.run(request(&prompt, 2)).summary().reused_tokens), [0, 0, 379, 379]);
+    assert!(rig.record.lock().unwrap().peak_kv_bytes <= rig.kv_limit);
+}
+
+#[test]
+fn rejected_drafts_leave_the_very_bytes_of_a_plain_run() {
+    let [plain, drafted] = [0, 5].map(|depth| {
+        let (folder, file) =
+            (tempfile::tempdir().unwrap(), TinyModel { seed: 9, ..TinyModel::narrow() }.gguf());
+        let drafter = Some(Drafter { file, cost: roofline(0.01, 8), size: 0.01 }).filter(|_| depth > 0);
+        let mut request = request(&text(0, 120), 265);
+        (request.drafts.min_tokens, request.drafts.max_tokens) = (depth, depth);
+        let summary = Rig::new(Setup { drafter, ..on(folder.path(), TinyModel::narrow(), KvType::Kvarn4) })
+            .run(request)
+            .summary();
+        assert!(summary.drafted_tokens - summary.accepted_tokens >= 200 * depth);
+        files(folder.path())
+    });
+    assert!(plain.len() == 3 && plain.iter().all(|(name, bytes)| drafted.get(name) == Some(bytes)));
+}
+
+/// Users keep these files. If this hash changes, those that they have must still be read.
+#[test]
+fn the_files_are_those_of_format_1() {
+    let folder = tempfile::tempdir().unwrap();
+    for (tiny, kind) in [
+        (TinyModel::narrow(), KvType::F16),
+        (TinyModel::narrow(), KvType::Q4_0),
+        (TinyModel::narrow().hybrid(), KvType::Kvarn3),
+    ] {
+        let file = TinyModel { mtp: true, ..tiny.clone() }.mtp_block();
+        let attached = Some(Drafter { file, cost: roofline(0.01, 8), size: 0.01 });
+        reused(Setup { attached, ..on(folder.path(), tiny, kind) }, &text(0, 300));
+    }
+    let bytes =
+        files(folder.path()).into_iter().flat_map(|(name, bytes)| [name.into_bytes(), bytes].concat());
+    let hash = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
+    });
+    assert_eq!(hash, 0x2222, "{hash:#x}");
+}
