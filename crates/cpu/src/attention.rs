@@ -4,10 +4,10 @@
 //! head, reads it once for all the queries of that head, and leaves a [part](part_len) for each. A query's parts are
 //! then merged in order. Stretches are taken in waves, so that the parts never need more than a fixed room.
 
-use std::array::from_fn;
+use std::iter::repeat_n;
 use std::ops::Range;
 
-use shohin_backend::{Attention, AttentionShape, OpenPage, PAGE_TOKENS, Segment, Sight};
+use shohin_backend::{Attention, AttentionShape, OpenPage, PAGE_TOKENS, Segment, Side, Sight};
 
 use crate::Cpu;
 use crate::buffer::{Buffer, SharedRows};
@@ -156,28 +156,34 @@ impl<'a> Step<'a> {
         let end = segment.position + segment.rows.len();
         for start in (stretch * STRETCH_TOKENS..end.min((stretch + 1) * STRETCH_TOKENS)).step_by(PAGE_TOKENS)
         {
-            let slots = |query: usize| slots_seen(sight, segment.position + query / group, end, start);
-            let next = if start + PAGE_TOKENS < end {
-                forms(segment, start + PAGE_TOKENS)[1]
-            } else {
-                forms(segment, start)[1]
-            };
-            let next = next.head(layer, kv_head)[0].bytes.as_ptr();
+            let [_, next] =
+                forms(segment, if start + PAGE_TOKENS < end { start + PAGE_TOKENS } else { start });
+            let next = next.half(layer, kv_head, Side::Keys).bytes.as_ptr();
             // The rows that fall in the page read its first form, and the later ones its second.
-            let within = (start + PAGE_TOKENS).clamp(segment.position, end) - segment.position;
-            for (page, readers) in
-                forms(segment, start).into_iter().zip([0..within * group, within * group..count])
+            let edge = (start + PAGE_TOKENS).clamp(segment.position, end);
+            for (page, positions) in
+                forms(segment, start).into_iter().zip([segment.position..edge, edge..end])
             {
-                let head = page.head(layer, kv_head);
-                let mut readers = readers.filter(|&query| !slots(query).is_empty());
-                let Some(first) = readers.next() else { continue };
-                let end = readers.next_back().unwrap_or(first) + 1;
-                for first in (first..end).step_by(TILE_QUERIES) {
-                    let (count, seen): (_, [_; TILE_QUERIES]) =
-                        (TILE_QUERIES.min(end - first), from_fn(|n| slots(first + n)));
+                let seen = positions.map(|position| (position, slots_seen(sight, position, end, start)));
+                let mut seen = seen.filter(|(_, slots)| !slots.is_empty()).peekable();
+                let Some(&(position, _)) = seen.peek() else { continue };
+                let head = [page.half(layer, kv_head, Side::Keys), page.half(layer, kv_head, Side::Values)];
+                let (mut first, mut seen) = (
+                    (position - segment.position) * group,
+                    seen.flat_map(|(_, slots)| repeat_n(slots, group)),
+                );
+                loop {
+                    let (mut tile, mut count) = ([const { 0..0 }; TILE_QUERIES], 0);
+                    for slots in seen.by_ref().take(TILE_QUERIES) {
+                        (tile[count], count) = (slots, count + 1);
+                    }
+                    if count == 0 {
+                        break;
+                    }
                     let (queries, parts) =
                         (&queries[first * size..][..count * size], &mut parts[first * len..][..count * len]);
-                    self.tier.run(Attend { queries, parts, seen: &seen[..count], head, next });
+                    self.tier.run(Attend { queries, parts, seen: &tile[..count], head, next });
+                    first += count;
                 }
             }
         }

@@ -21,12 +21,20 @@ use crate::pool::Pool;
 pub struct Page {
     bytes: Block,
     shape: AttentionShape,
+    /// By [`Side`].
     panels: [Panels; 2],
+    sizes: [usize; 2],
 }
 
 impl Page {
     pub(crate) fn new(shape: AttentionShape) -> Result<Self> {
-        Ok(Self { bytes: Block::huge(shape.page_bytes())?, shape, panels: shape.panels() })
+        let panels = shape.panels();
+        Ok(Self {
+            bytes: Block::huge(shape.page_bytes())?,
+            shape,
+            panels,
+            sizes: panels.map(|panels| panels.bytes()),
+        })
     }
 
     pub(crate) fn copy(&self) -> Result<Self> {
@@ -35,12 +43,13 @@ impl Page {
         Ok(copy)
     }
 
-    /// The keys and the values of one head.
-    pub(crate) fn head(&self, layer: usize, kv_head: usize) -> [Half<'_>; 2] {
-        [Side::Keys, Side::Values].map(|side| Half {
-            panels: self.panels[side as usize],
+    /// One side of one head.
+    #[inline]
+    pub(crate) fn half(&self, layer: usize, kv_head: usize, side: Side) -> Half<'_> {
+        Half {
+            panels: &self.panels[side as usize],
             bytes: &self.bytes.as_slice()[self.range(layer, kv_head, side)],
-        })
+        }
     }
 
     /// # Safety
@@ -52,7 +61,7 @@ impl Page {
     }
 
     fn range(&self, layer: usize, kv_head: usize, side: Side) -> Range<usize> {
-        let [keys, values] = self.panels.map(|panels| panels.bytes());
+        let [keys, values] = self.sizes;
         let start = (layer * self.shape.kv_heads + kv_head) * (keys + values);
         match side {
             Side::Keys => start..start + keys,
@@ -115,7 +124,9 @@ pub fn store(
                         // SAFETY: as above.
                         match unsafe { sealed.half_mut(*layer, kv_head, side) } {
                             (same, out) if same == panels => out.copy_from_slice(bytes),
-                            (tiles, out) => tier.run(Seal { exact: Half { panels, bytes }, tiles, out }),
+                            (tiles, out) => {
+                                tier.run(Seal { exact: Half { panels: &panels, bytes }, tiles, out })
+                            }
                         }
                     }
                 }

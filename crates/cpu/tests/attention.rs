@@ -116,8 +116,7 @@ fn each_bit_of_a_code_halves_the_error_on_either_side() {
                 // f16 has 11 bits of precision.
                 let error =
                     Case::new(types, head_size, Sight::default()).error() * f64::from(1 << width.min(11));
-                println!("{types}, heads of {head_size}: {error:.3}");
-                assert!((0.005..1.0).contains(&error), "{types}, heads of {head_size}: {error}");
+                assert!((0.02..0.25).contains(&error), "{types}, heads of {head_size}: {error}");
             }
         }
     }

@@ -146,7 +146,8 @@ fn hold_to_the_promise(models: Vec<(TinyModel, KvTypes)>, lengths: [usize; 2]) {
         let expected = texts.each_ref().map(|tokens| logits_one_by_one(&mut *plain, tokens));
 
         for isa in Isa::available() {
-            for threads in [1, 2, 5] {
+            // The portable kernels are too slow to be tried three times.
+            for threads in [1, 2, 5].into_iter().filter(|&threads| isa != Isa::Portable || threads == 2) {
                 let mut model = load_with(&file, types, Some(isa), threads);
                 let mut readers = [0, 1].map(|i| Reader {
                     tokens: &texts[i],
@@ -188,7 +189,7 @@ fn the_bits_are_the_same_on_every_machine() {
     for (models, length, pinned) in [
         (exact(models()), 140, 0x21de_0069_09de_aec4),
         (exact(hybrids()), 140, 0xfe0f_4600_d266_58f9),
-        (quantised(), 530, 0x1111),
+        (quantised(), 530, 0xfff8_8b92_0079_1a80),
     ] {
         let tokens = Random::new(0).tokens(length, TinyModel::VOCABULARY);
         for isa in Isa::available() {

@@ -1,7 +1,6 @@
 //! Both products of attention, read straight from the [panels](crate::panel) of any type.
 
 use std::array::from_fn;
-use std::ops::Range;
 
 use shohin_backend::{Panels, Scaling};
 
@@ -11,12 +10,11 @@ use crate::panel::{MAX_PIECES, MAX_TERMS, Packing, parts, strip_bytes};
 use crate::simd::{Kernel, LANES, Simd};
 
 const F16: usize = Layout::F16 as usize;
-const CACHE_LINE: usize = 64;
 
 /// One side of one head of one page.
 #[derive(Clone, Copy)]
 pub struct Half<'a> {
-    pub panels: Panels,
+    pub panels: &'a Panels,
     pub bytes: &'a [u8],
 }
 
@@ -47,21 +45,21 @@ impl<const N: usize> Kernel for PanelDots<'_, N> {
             let factors = from_fn(|n| &self.factors[n][..self.terms[n]]);
             return in_blocks(s, &Floats { half: self.half, ahead, factors }, 0, self.lanes, &mut self.sums);
         }
+        let strip_share = panels.panel_bytes() * LANES / panels.lanes;
         let mut packed = Packed {
             panels,
-            packing: Packing::of(&panels),
+            packing: Packing::of(panels),
             codes: &[],
             lane_scales: &[],
             ahead,
+            strip_share,
+            pair_share: strip_share.div_ceil(panels.terms / 2),
             factors: [[0.0; MAX_PIECES]; N],
             offsets: [0.0; N],
         };
         for (index, panel) in bytes.chunks_exact(panels.panel_bytes()).enumerate() {
             let ((first_term, first_lane), (codes, [scales, zeros, lane_scales])) =
-                (panels.origin(index), parts(&panels, panel));
-            for line in (codes.len()..panel.len()).step_by(CACHE_LINE) {
-                s.prefetch(panel[line..].as_ptr().wrapping_offset(ahead));
-            }
+                (panels.origin(index), parts(panels, panel));
             (packed.codes, packed.lane_scales) = (codes, lane_scales.as_chunks().0);
             for n in 0..N {
                 let factors = &self.factors[n][first_term..][..panels.terms];
@@ -113,7 +111,7 @@ struct Floats<'a, const N: usize> {
 impl<const N: usize> Strips<N> for Floats<'_, N> {
     #[inline(always)]
     fn add_to<S: Simd, const R: usize>(&self, s: S, first: usize, sums: [&mut [[f32; LANES]]; N]) {
-        let (size, common) = (strip_bytes(&self.half.panels), self.factors[0].len());
+        let (size, common) = (strip_bytes(self.half.panels), self.factors[0].len());
         let strips = from_fn(|r| self.half.bytes[(first + r) * size..][..size].as_ptr());
         let factors = self.factors.map(<[f32]>::as_ptr);
         let mut totals = [[s.splat(0.0); R]; N];
@@ -140,11 +138,15 @@ impl<const N: usize> Strips<N> for Floats<'_, N> {
 }
 
 struct Packed<'a, const N: usize> {
-    panels: Panels,
+    panels: &'a Panels,
     packing: &'static Packing,
     codes: &'a [u8],
     lane_scales: &'a [[u16; LANES]],
     ahead: isize,
+    /// A panel's bytes over its strips. Prefetching goes at that pace, so as to cover the scales too.
+    strip_share: usize,
+    /// That, over its pairs of terms.
+    pair_share: usize,
     /// For each piece, with its unit and its term's scale folded in.
     factors: [[f32; MAX_PIECES]; N],
     /// What every lane gets besides its pieces.
@@ -182,32 +184,26 @@ impl<const N: usize> Packed<'_, N> {
     }
 
     /// # Safety
-    /// The pieces must be those of terms that the strips have.
+    /// The piece must be of a term that the strips have.
     #[inline(always)]
-    unsafe fn add_pieces<S: Simd, const R: usize>(
+    unsafe fn add_piece<S: Simd, const R: usize>(
         &self,
         s: S,
         totals: &mut [[S::Floats; R]; N],
         strips: [*const u8; R],
-        pieces: Range<usize>,
+        index: usize,
     ) {
-        assert!(pieces.end <= MAX_PIECES);
-        let (mut ahead, step) = (strips[0].wrapping_offset(self.ahead), R * LANES * self.panels.bits / 8);
-        for index in pieces {
-            s.prefetch(ahead);
-            ahead = ahead.wrapping_add(step);
-            let piece = self.packing.pieces[index];
-            let (mask, mut codes) = (s.splat_int(piece.mask as i32), [s.splat(0.0); R]);
+        let piece = self.packing.pieces[index];
+        let (mask, mut codes) = (s.splat_int(piece.mask as i32), [s.splat(0.0); R]);
+        for r in 0..R {
+            // SAFETY: the piece's word is in the strip.
+            let words = s.load_bytes(unsafe { &*strips[r].add(piece.offset as usize).cast() });
+            codes[r] = s.to_floats(s.and(words, mask));
+        }
+        for n in 0..N {
+            let factor = s.splat(self.factors[n][index]);
             for r in 0..R {
-                // SAFETY: the piece's word is in the strip.
-                let words = s.load_bytes(unsafe { &*strips[r].add(piece.offset as usize).cast() });
-                codes[r] = s.to_floats(s.and(words, mask));
-            }
-            for n in 0..N {
-                let factor = s.splat(self.factors[n][index]);
-                for r in 0..R {
-                    totals[n][r] = s.fma(codes[r], factor, totals[n][r]);
-                }
+                totals[n][r] = s.fma(codes[r], factor, totals[n][r]);
             }
         }
     }
@@ -216,21 +212,29 @@ impl<const N: usize> Packed<'_, N> {
 impl<const N: usize> Strips<N> for Packed<'_, N> {
     #[inline(always)]
     fn add_to<S: Simd, const R: usize>(&self, s: S, first: usize, sums: [&mut [[f32; LANES]]; N]) {
-        let (size, terms) = (strip_bytes(&self.panels), self.panels.terms);
+        let (size, terms) = (strip_bytes(self.panels), self.panels.terms);
         let strips = from_fn(|r| self.codes[(first + r) * size..][..size].as_ptr());
         let mut totals = [[s.splat(0.0); R]; N];
         for n in 0..N {
             totals[n] = [s.splat(self.offsets[n]); R];
         }
-        // SAFETY: these are the first and the second pieces of the panel's terms.
-        unsafe {
-            self.add_pieces(s, &mut totals, strips, 0..terms);
-            self.add_pieces(
-                s,
-                &mut totals,
-                strips,
-                MAX_TERMS..MAX_TERMS + self.packing.straddlers(terms).len(),
-            );
+        let mut ahead =
+            self.codes.as_ptr().wrapping_offset(self.ahead).wrapping_add(first * self.strip_share);
+        let step = self.pair_share;
+        for pair in 0..terms.min(MAX_TERMS) / 2 {
+            for r in (0..R).step_by(2) {
+                s.prefetch(ahead.wrapping_add(r * step));
+            }
+            ahead = ahead.wrapping_add(R * step);
+            // SAFETY: these are the first pieces of two of the panel's terms.
+            unsafe {
+                self.add_piece(s, &mut totals, strips, 2 * pair);
+                self.add_piece(s, &mut totals, strips, 2 * pair + 1);
+            }
+        }
+        for index in (MAX_TERMS..MAX_PIECES).take(self.packing.straddlers(terms).len()) {
+            // SAFETY: this is the second piece of one of them.
+            unsafe { self.add_piece(s, &mut totals, strips, index) };
         }
         for r in 0..R {
             let scales = match self.lane_scales.get(first + r) {

@@ -260,7 +260,7 @@ fn random_session(seed: u64, folder: Option<&Path>, texts: &mut Vec<Vec<Token>>,
 #[test]
 fn drafters_caches_neighbours_and_cancellations_change_no_bit() {
     let mut seen = Seen::new();
-    for seed in 0..640 {
+    for seed in 0..720 {
         let (folder, mut texts) = ((seed % 3 == 0).then(|| tempfile::tempdir().unwrap()), Vec::new());
         for _ in 0..1 + usize::from(folder.is_some()) {
             random_session(seed, folder.as_ref().map(|folder| folder.path()), &mut texts, &mut seen);

@@ -114,7 +114,9 @@ pub fn main(args: Args) -> Result<()> {
     let Args { host, port, alias, chat, mut engine, .. } = args;
     if let Some(path) = args.slot_save_path {
         let path = engine.cache_dir.get_or_insert(path).display();
-        log::warn!("slots are not saved one by one: the whole prefix cache is, as with --cache-dir {path}");
+        log::warn!(
+            "--slot-save-path has no effect on slots: the whole prefix cache is saved, as with --cache-dir {path}"
+        );
     }
     let settings = Settings {
         api_keys,

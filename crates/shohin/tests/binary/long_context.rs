@@ -34,7 +34,7 @@ fn types_are_named_mapped_with_a_notice_or_refused() {
     let (sandbox, run) = (Sandbox::new(), "run -m model.gguf -p x -n 1");
     let log = sandbox.succeed(&format!("{run} -ctk q5_1 -ctv Q4_0")).stderr;
     assert!(
-        log.contains("keys are stored as kvarn5") && log.contains("322 B of kvarn5/q4_0 KV a token"),
+        log.contains("keys are stored as kvarn5") && log.contains("320 B of kvarn5/q4_0 KV a token"),
         "{log}"
     );
     assert!(sandbox.run_with_input(&format!("{run} -ctk kvarn7"), b"").stderr.contains("kvarn6, kvarn8"));

@@ -55,7 +55,7 @@ fn system_messages_go_where_the_template_takes_them_and_lose_their_billing_line(
     ];
     assert_eq!(
         render(FUSSY, &in_a_loop, |_| {}).masked,
-        "[system:A\nLANG=fr here][user:?][tool:1\n\nC]<think>"
+        "[system:A\nLANG=fr here][user:?][user:<tool_response>\n1\n\nC\n</tool_response>]<think>"
     );
 }
 
