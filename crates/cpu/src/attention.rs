@@ -26,6 +26,7 @@ const STRETCH_TOKENS: usize = 4 * PAGE_TOKENS;
 const WAVE_BYTES: usize = 2 << 20;
 /// Fewer queries, or parts to merge, are quicker to do than to share.
 const LEAST_CLAIM: usize = 64;
+const LEAST_SHARE_ROWS: usize = 16;
 
 /// Queries are numbered by KV head, then by row, and then through the heads that share the KV head.
 #[derive(Default)]
@@ -71,12 +72,17 @@ impl Scratch {
         });
         for first in (0..all_stretches).step_by(wave_len) {
             let wave = first..all_stretches.min(first + wave_len);
-            pool.split(kv_heads * segments.len() * wave.len(), 1, |units| {
-                for unit in units {
+            // A short prompt has too few stretches for many threads, so they share its rows.
+            let readings = kv_heads * segments.len() * wave.len();
+            let shares = pool.threads().div_ceil(readings).min(rows.div_ceil(LEAST_SHARE_ROWS));
+            pool.split(readings * shares, 1, |units| {
+                for (unit, share) in units.map(|unit| (unit / shares, unit % shares)) {
                     let (run, offset) = (unit / wave.len(), unit % wave.len());
                     let (kv_head, segment) = (run / segments.len(), &segments[run % segments.len()]);
+                    let own_rows =
+                        segment.rows.len() * share / shares..segment.rows.len() * (share + 1) / shares;
                     // SAFETY: the pool gives each unit to one thread, and no two have a part in common.
-                    unsafe { step.read_stretch(kv_head, segment, first + offset, 1 + offset) };
+                    unsafe { step.read_stretch(kv_head, segment, own_rows, first + offset, 1 + offset) };
                 }
             });
             pool.split(count, LEAST_CLAIM.div_ceil(wave.len()), |queries| {
@@ -137,16 +143,25 @@ impl<'a> Step<'a> {
         Part::new(whole).clear();
     }
 
+    /// For some `rows` of a segment, counted from its first.
+    ///
     /// # Safety
-    /// Nothing else may use this head's and segment's parts on this `level` meanwhile, nor write any query.
-    unsafe fn read_stretch(&self, kv_head: usize, segment: &Segment<'_, Cpu>, stretch: usize, level: usize) {
+    /// Nothing else may use this head's and these rows' parts on this `level` meanwhile, nor write any query.
+    unsafe fn read_stretch(
+        &self,
+        kv_head: usize,
+        segment: &Segment<'_, Cpu>,
+        rows: Range<usize>,
+        stretch: usize,
+        level: usize,
+    ) {
         if stretch >= stretches(segment) {
             return;
         }
         let (&Attention { shape, layer, sight, .. }, group) = (self.attention, self.group);
         let (size, len) = (shape.head_size, part_len(shape.head_size));
-        let first = (kv_head * self.attention.queries.rows() + segment.rows.start) * group;
-        let count = segment.rows.len() * group;
+        let first = (kv_head * self.attention.queries.rows() + segment.rows.start + rows.start) * group;
+        let (count, own) = (rows.len() * group, segment.position + rows.start..segment.position + rows.end);
         // SAFETY: the caller vouches for both.
         let (queries, parts) = unsafe {
             (self.queries.read(first * size, count * size), self.parts(level, first..first + count))
@@ -160,18 +175,14 @@ impl<'a> Step<'a> {
                 forms(segment, if start + PAGE_TOKENS < end { start + PAGE_TOKENS } else { start });
             let next = next.half(layer, kv_head, Side::Keys).bytes.as_ptr();
             // The rows that fall in the page read its first form, and the later ones its second.
-            let edge = (start + PAGE_TOKENS).clamp(segment.position, end);
-            for (page, positions) in
-                forms(segment, start).into_iter().zip([segment.position..edge, edge..end])
-            {
+            let edge = (start + PAGE_TOKENS).clamp(own.start, own.end);
+            for (page, positions) in forms(segment, start).into_iter().zip([own.start..edge, edge..own.end]) {
                 let seen = positions.map(|position| (position, slots_seen(sight, position, end, start)));
                 let mut seen = seen.filter(|(_, slots)| !slots.is_empty()).peekable();
                 let Some(&(position, _)) = seen.peek() else { continue };
                 let head = [page.half(layer, kv_head, Side::Keys), page.half(layer, kv_head, Side::Values)];
-                let (mut first, mut seen) = (
-                    (position - segment.position) * group,
-                    seen.flat_map(|(_, slots)| repeat_n(slots, group)),
-                );
+                let (mut first, mut seen) =
+                    ((position - own.start) * group, seen.flat_map(|(_, slots)| repeat_n(slots, group)));
                 loop {
                     let (mut tile, mut count) = ([const { 0..0 }; TILE_QUERIES], 0);
                     for slots in seen.by_ref().take(TILE_QUERIES) {

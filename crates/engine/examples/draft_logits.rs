@@ -12,7 +12,7 @@ use std::error::Error;
 use serde_json::json;
 use shohin_cpu::Cpu;
 use shohin_engine::{Ask, Blueprint, Sequence, Token};
-use shohin_formats::{BlockType, ModelFile};
+use shohin_formats::ModelFile;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
@@ -21,7 +21,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let (context, draft): (Vec<Token>, Vec<Token>) =
         (serde_json::from_str(context)?, serde_json::from_str(draft)?);
-    let open = |path: &String| ModelFile::open(path.as_ref(), BlockType::F32);
+    let open = |path: &String| ModelFile::open(path.as_ref());
     let (model, drafter) = (open(model)?, drafter.first().map(open).transpose()?);
 
     let mut blueprint = Blueprint::new(&model)?;

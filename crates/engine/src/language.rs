@@ -4,19 +4,15 @@ use std::sync::{Arc, OnceLock};
 
 use shohin_formats::{Error as FileError, Metadata};
 use shohin_text::{
-    Chat, ChatFormat, ChatTemplate, Grammars, Guide, Prompt, Rules, Specials, TokenKind, Tokenizer,
-    Vocabulary,
+    Chat, ChatFormat, ChatTemplate, Grammars, Guide, Prompt, Rules, Scheme, Specials, Tokenizer,
 };
 
+use crate::vocabulary::read_vocabulary;
 use crate::{Error, Result, Token};
 
 /// Control tokens that end a turn, though a file can name only one as its end.
 const END_SPELLINGS: [&str; 5] =
     ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
-
-/// Some converters make control tokens of these, which would hide them from whatever parses an answer.
-const SHOWN_SPELLINGS: [&str; 6] =
-    ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
 
 /// A model's tokenizer, special tokens and chat template.
 pub struct Language {
@@ -50,17 +46,17 @@ impl Language {
             Ok(id.and_then(|id| Token::try_from(id).ok()).filter(|&id| (id as usize) < vocabulary_size))
         };
         let (bos, eos) = (special("bos")?, special("eos")?);
-        let is_llama3 = vocabulary.as_ref().is_some_and(|vocabulary| vocabulary.split == "llama-bpe");
-        let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(is_llama3);
+        let is_llama = vocabulary.as_ref().is_some_and(|vocabulary| match &vocabulary.scheme {
+            Scheme::ByteLevel { split, .. } => *split == "llama-bpe",
+            Scheme::SentencePiece(pieces) => !pieces.is_unigram,
+        });
+        let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(is_llama);
         let spelled_ends =
             tokens.iter().zip(0..).filter(|((spelling, _), _)| END_SPELLINGS.contains(spelling));
 
         let spelling =
             |token: Option<Token>| token.and_then(|id| tokens.get(id as usize)).map_or("", |token| token.0);
-        let template = metadata.get("tokenizer.chat_template")?.unwrap_or_else(|| {
-            log::info!("the model has no chat template, so chats will use ChatML");
-            ChatTemplate::CHATML
-        });
+        let template = metadata.get("tokenizer.chat_template")?.unwrap_or(ChatTemplate::CHATML);
         Ok(Self {
             tokenizer: vocabulary.as_ref().map(Tokenizer::new).transpose()?.map(Arc::new),
             vocabulary_size,
@@ -81,7 +77,7 @@ impl Language {
     /// Its tokenizer, if the file has one.
     pub fn tokenizer(&self) -> Result<&Arc<Tokenizer>> {
         let missing = || {
-            Error::InvalidRequest("the model file has no tokenizer; give the prompt as token ids".to_owned())
+            Error::InvalidRequest("the model file has no tokenizer; put a tokenizer.json beside it, name one with --tokenizer, or give token ids".to_owned())
         };
         self.tokenizer.as_ref().ok_or_else(missing)
     }
@@ -165,41 +161,4 @@ impl Language {
     pub fn end_tokens(&self) -> &[Token] {
         &self.ends
     }
-}
-
-pub(crate) fn read_vocabulary(metadata: &Metadata) -> Result<Option<Vocabulary<'_>>> {
-    match metadata.get("tokenizer.ggml.model")? {
-        Some("gpt2") => {}
-        None | Some("none" | "no_vocab") => return Ok(None),
-        Some(other) => {
-            let fault = format!(
-                "the tokenizer {other:.60?} is not supported; use a model with byte-level BPE (\"gpt2\")"
-            );
-            return Err(FileError::Unsupported(fault).into());
-        }
-    }
-    let spellings: Vec<&str> = metadata.require("tokenizer.ggml.tokens")?;
-    let types: Vec<i64> =
-        metadata.get("tokenizer.ggml.token_type")?.unwrap_or_else(|| vec![1; spellings.len()]);
-    if types.len() != spellings.len() {
-        return Err(
-            FileError::Malformed(format!("{} tokens have {} types", spellings.len(), types.len())).into()
-        );
-    }
-    let kind = |spelling, gguf_type| match gguf_type {
-        3 if SHOWN_SPELLINGS.contains(&spelling) => TokenKind::Added,
-        2 | 3 => TokenKind::Control,
-        4 => TokenKind::Added,
-        5 => TokenKind::Unused,
-        _ => TokenKind::Normal,
-    };
-    Ok(Some(Vocabulary {
-        tokens: spellings
-            .into_iter()
-            .zip(types)
-            .map(|(spelling, gguf_type)| (spelling, kind(spelling, gguf_type)))
-            .collect(),
-        merges: metadata.get("tokenizer.ggml.merges")?.unwrap_or_default(),
-        split: metadata.require("tokenizer.ggml.pre")?,
-    }))
 }

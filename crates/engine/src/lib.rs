@@ -15,6 +15,7 @@ mod request;
 mod sampler;
 mod scheduler;
 mod speculation;
+mod vocabulary;
 mod worker;
 
 pub use clock::Clock;
@@ -24,7 +25,7 @@ pub use error::{Error, Result};
 pub use language::Language;
 pub use model::{
     Ask, AttachedInfo, Blueprint, Config, DrafterKind, KvMeter, Model, ModelInfo, Scores, Sequence, Span,
-    has_mtp_block, is_attached_drafter,
+    check_lone_drafter, has_mtp_block, is_attached_drafter, upgrade_drafter,
 };
 pub use request::{Event, Finish, GeneratedToken, Request, Summary};
 pub use sampler::{LogProbabilities, Overrides, Sampler, Sampling, log_sum_exp};

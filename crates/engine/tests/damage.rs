@@ -30,10 +30,7 @@ fn damage(gguf: &GgufFile, rounds: usize, try_out: impl Fn(&ModelFile) -> Result
         let mut damaged = bytes.clone();
         damaged[place] = [0, 0xff, 0x7f, b'\n', bytes[place] ^ 1 << random.below(8)][random.below(5)];
         std::fs::write(&file, damaged).unwrap();
-        match ModelFile::open(file.path(), BlockType::Q8_0)
-            .map_err(Into::into)
-            .and_then(|file| try_out(&file))
-        {
+        match ModelFile::open(file.path()).map_err(Into::into).and_then(|file| try_out(&file)) {
             Ok(()) => ran += 1,
             Err(error) => {
                 assert!(!error.to_string().contains('\n'), "{error}");

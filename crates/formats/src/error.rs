@@ -9,6 +9,9 @@ pub enum Error {
     /// The operating system refused.
     #[error("cannot read {0}: {1}")]
     Io(String, std::io::Error),
+    /// It refused the output.
+    #[error("cannot write the output: {0}")]
+    Output(std::io::Error),
     /// The file ends before its contents do.
     #[error("the file is cut short: {0}; download it again")]
     Truncated(String),

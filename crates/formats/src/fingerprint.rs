@@ -2,25 +2,23 @@
 
 use twox_hash::XxHash3_128;
 
-use crate::tensor::read_at;
-use crate::{Error, ModelFile, Result, Tensor, Value};
-
-/// Small enough to be hashed while it is in the processor's cache.
-const PIECE_BYTES: usize = 256 << 10;
+use crate::{ModelFile, Result, Value};
 
 impl ModelFile {
     /// A hash of its metadata and of every byte of its tensors, whatever the file is called. It reads the whole file.
     pub fn fingerprint(&self) -> Result<u128> {
-        let mut hasher = XxHash3_128::new();
+        let (mut hasher, mut bytes) = (XxHash3_128::new(), Vec::new());
         for (key, value) in self.metadata.iter() {
             add_value(&mut hasher, &key.into());
             add_value(&mut hasher, value);
         }
         for tensor in self.tensors.values() {
-            let types = [tensor.block_type, tensor.storage.block_type].map(|kind| kind.to_string());
-            add_value(&mut hasher, &vec![tensor.name.as_str(), &types[0], &types[1]].into());
+            add_value(&mut hasher, &vec![tensor.name.clone(), tensor.block_type.to_string()].into());
             add_value(&mut hasher, &tensor.dims.clone().into());
-            add_stored_bytes(&mut hasher, tensor)?;
+            for rows in tensor.pieces() {
+                tensor.read_rows(rows, &mut bytes)?;
+                hasher.write(&bytes);
+            }
         }
         for tensor in self.integers.values() {
             add_value(&mut hasher, &tensor.name.as_str().into());
@@ -48,17 +46,4 @@ fn add_value(hasher: &mut XxHash3_128, value: &Value) {
         Value::Array(items) => items.iter().for_each(|item| add_value(hasher, item)),
         Value::Int(_) | Value::Float(_) | Value::Bool(_) => {}
     }
-}
-
-fn add_stored_bytes(hasher: &mut XxHash3_128, tensor: &Tensor) -> Result<()> {
-    let storage = &tensor.storage;
-    let len = tensor.rows() * storage.block_type.bytes(tensor.columns());
-    let mut piece = vec![0; PIECE_BYTES.min(len)];
-    for start in (0..len).step_by(PIECE_BYTES) {
-        let piece = &mut piece[..PIECE_BYTES.min(len - start)];
-        read_at(&storage.file, storage.offset + start as u64, piece)
-            .map_err(|error| Error::Io(format!("tensor {}", tensor.name), error))?;
-        hasher.write(piece);
-    }
-    Ok(())
 }

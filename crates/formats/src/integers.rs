@@ -1,10 +1,7 @@
 //! A tensor of whole numbers, such as a drafter's map of tokens.
 
-use std::fs::File;
-use std::sync::Arc;
-
-use crate::tensor::read_at;
-use crate::{Error, Result};
+use crate::Result;
+use crate::region::Region;
 
 /// A tensor of whole numbers in a file.
 #[derive(Clone, Debug)]
@@ -15,16 +12,17 @@ pub struct Integers {
     pub dims: Vec<usize>,
     /// The size of one number: 1, 2, 4 or 8.
     pub value_bytes: usize,
-    pub(crate) file: Arc<File>,
-    pub(crate) offset: u64,
+    pub(crate) region: Region,
 }
 
 impl Integers {
+    pub(crate) fn read_bytes(&self) -> Result<Vec<u8>> {
+        self.region.to_vec(0, self.dims.iter().product::<usize>() * self.value_bytes, &self.name)
+    }
+
     /// All the values.
     pub fn read_values(&self) -> Result<Vec<i64>> {
-        let mut bytes = vec![0; self.dims.iter().product::<usize>() * self.value_bytes];
-        read_at(&self.file, self.offset, &mut bytes)
-            .map_err(|error| Error::Io(format!("tensor {}", self.name), error))?;
+        let bytes = self.read_bytes()?;
         let widen = |value: &[u8]| {
             let mut wide = [0; 8];
             wide[8 - value.len()..].copy_from_slice(value);

@@ -35,6 +35,21 @@ impl Metadata {
         self.0.remove(key)
     }
 
+    /// Removes the keys that start with `prefix`, and returns them.
+    pub fn take(&mut self, prefix: &str) -> Vec<(String, Value)> {
+        self.0.extract_if(.., |key, _| key.starts_with(prefix)).collect()
+    }
+
+    /// Whether `key` is there.
+    pub fn has(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
+    /// Sets all of `other`'s keys.
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
     /// Every key with its value.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
         self.0.iter().map(|(key, value)| (key.as_str(), value))

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crate::{BlockType, Error, Integers, Metadata, Result, Tensor, gguf, safetensors};
+use crate::{Adapter, BlockType, Error, Integers, Metadata, Result, Tensor, checkpoint, gguf};
 
 /// What a model was read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Container {
-    /// One GGUF file.
+    /// A GGUF file, whole or in parts.
     Gguf,
-    /// A Hugging Face folder, whose matrices are converted as they are read.
-    Safetensors,
+    /// A Hugging Face folder: safetensors, an MLX pack or an ONNX export.
+    Checkpoint,
 }
 
 /// A model's metadata and tensors. Every tensor is known to lie inside its file.
@@ -28,17 +28,28 @@ pub struct ModelFile {
 }
 
 impl ModelFile {
-    /// Opens a GGUF file, or a folder of safetensors (or a file in one) whose matrices are to be
-    /// read as `import_as`, one of [`BlockType::ENCODABLE`].
-    pub fn open(path: &Path, import_as: BlockType) -> Result<Self> {
-        if path.is_dir() {
-            safetensors::open(path, import_as)
-        } else if path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors") {
-            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-            safetensors::open(folder.unwrap_or(Path::new(".")), import_as)
-        } else {
-            gguf::open(path)
+    /// Opens a GGUF file or any part of a split one; or a checkpoint's folder, or one of its weight files.
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::open_with(path, None)
+    }
+
+    /// As [`open`](Self::open), with a LoRA `adapter` merged in.
+    pub fn open_with(path: &Path, adapter: Option<&Adapter>) -> Result<Self> {
+        let is_weights =
+            path.extension().is_some_and(|extension| extension == "safetensors" || extension == "onnx");
+        match adapter {
+            _ if path.is_dir() || path.is_file() && is_weights => checkpoint::open(path, adapter),
+            None => gguf::open(path),
+            Some(_) => Err(Error::Unsupported(
+                "an adapter cannot be merged into a GGUF file; name the checkpoint that it was trained on"
+                    .to_owned(),
+            )),
         }
+    }
+
+    /// The rows of its embedding, if it has one.
+    pub fn vocabulary(&self) -> Option<usize> {
+        self.tensors.get("token_embd.weight").map(Tensor::rows)
     }
 
     pub(crate) fn new(container: Container, metadata: Metadata, list: Vec<Tensor>) -> Result<Self> {
@@ -69,6 +80,22 @@ impl ModelFile {
     /// The size of all tensors.
     pub fn tensor_bytes(&self) -> u64 {
         self.tensors.values().map(Tensor::bytes).sum()
+    }
+
+    /// The type of most of its weights, leaving out the embedding and head unless there is nothing else.
+    pub fn main_type(&self) -> Option<BlockType> {
+        let in_blocks = |tensors: &[&Tensor]| {
+            tensors
+                .iter()
+                .filter(|tensor| tensor.name.starts_with("blk."))
+                .map(|tensor| tensor.weights())
+                .sum::<u64>()
+        };
+        self.tensors_by_type()
+            .into_iter()
+            .rev()
+            .max_by_key(|(_, tensors)| in_blocks(tensors))
+            .map(|(kind, _)| kind)
     }
 
     /// The types in use, each with its tensors, the type with the most weights first.

@@ -1,9 +1,10 @@
 //! Opening a weights file, and recognising what failed downloads leave under its name.
 
 use std::fs::File;
+use std::io::Seek;
 use std::path::Path;
 
-use crate::tensor::read_at;
+use crate::region::read_at;
 use crate::{Error, Result};
 
 /// An open file with its length and its first bytes.
@@ -11,6 +12,13 @@ pub struct Opened {
     pub file: File,
     pub length: u64,
     pub start: Vec<u8>,
+}
+
+impl Opened {
+    /// The file, to be read from its start.
+    pub fn rewound(mut self) -> Result<File> {
+        self.file.rewind().map(|()| self.file).map_err(|error| Error::Io("the file".to_owned(), error))
+    }
 }
 
 pub fn open(path: &Path) -> Result<Opened> {

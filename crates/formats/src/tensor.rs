@@ -1,17 +1,17 @@
-//! A tensor in a file, read by rows.
-//!
-//! Rows are copied out rather than mapped. Every back end repacks them anyway, so a mapping would
-//! only count the model twice in the resident set, and would fault if the file were cut meanwhile.
+//! A tensor: a shape, a type, and a recipe for its rows.
 
-use std::fs::File;
-use std::io;
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::region::Region;
 use crate::{BlockType, Error, Result};
 
-/// A tensor in a file.
-#[derive(Clone, Debug)]
+/// Fills the slice with these rows.
+type Recipe = dyn Fn(Range<usize>, &mut [u8]) -> Result<()> + Send + Sync;
+
+/// A tensor in a file, or one that is made from such as it is read.
+#[derive(Clone)]
 pub struct Tensor {
     /// Its GGUF name.
     pub name: String,
@@ -19,42 +19,32 @@ pub struct Tensor {
     pub dims: Vec<usize>,
     /// The type of the bytes that [`read_rows`](Self::read_rows) gives.
     pub block_type: BlockType,
-    pub(crate) storage: Storage,
+    recipe: Arc<Recipe>,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Storage {
-    pub file: Arc<File>,
-    pub offset: u64,
-    /// Rows are converted as they are read if this is not the tensor's type.
-    pub block_type: BlockType,
-    /// The head size, if each head's two halves must be interleaved to make rotary pairs adjacent.
-    pub interleave_heads: Option<usize>,
-    /// Which of the stored rows are the tensor's, if not all.
-    pub picked: Option<Picked>,
-}
-
-/// Runs of rows that start `stride` apart.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Picked {
-    first: usize,
-    run: usize,
-    stride: usize,
-}
-
-impl Storage {
-    pub fn new(file: Arc<File>, offset: u64, block_type: BlockType) -> Self {
-        Self { file, offset, block_type, interleave_heads: None, picked: None }
-    }
-
-    fn stored_row(&self, row: usize) -> usize {
-        let row =
-            self.picked.map_or(row, |Picked { first, run, stride }| first + row / run * stride + row % run);
-        self.interleave_heads.map_or(row, |size| row - row % size + row % size / 2 + row % 2 * (size / 2))
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {:?}", self.name, self.block_type, self.dims)
     }
 }
 
 impl Tensor {
+    pub(crate) fn new(
+        name: &str,
+        dims: Vec<usize>,
+        block_type: BlockType,
+        recipe: impl Fn(Range<usize>, &mut [u8]) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name: name.to_owned(), dims, block_type, recipe: Arc::new(recipe) }
+    }
+
+    pub(crate) fn stored(name: &str, dims: Vec<usize>, block_type: BlockType, region: Region) -> Self {
+        let (row_bytes, own_name) = (block_type.bytes(dims[0]), name.to_owned());
+        Self::new(name, dims, block_type, move |rows, out| {
+            region.read(rows.start * row_bytes, out, &own_name)
+        })
+    }
+
     /// The weights in one row.
     pub fn columns(&self) -> usize {
         self.dims[0]
@@ -80,72 +70,109 @@ impl Tensor {
         self.row_bytes() as u64 * self.rows() as u64
     }
 
-    /// The matrix made of the rows `within` each `period` of rows. That takes apart matrices that were
-    /// stacked or interleaved.
-    pub fn pick_rows(&self, within: Range<usize>, period: usize) -> Self {
-        assert!(self.storage.picked.is_none() && within.end <= period && self.rows().is_multiple_of(period));
-        let mut part = self.clone();
-        part.dims = vec![self.columns(), self.rows() / period * within.len()];
-        part.storage.picked = Some(Picked { first: within.start, run: within.len(), stride: period });
-        part
-    }
-
     /// Replaces the contents of `out` with `rows`. Several threads may read at once.
     pub fn read_rows(&self, rows: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
-        let (storage, stored) = (&self.storage, self.storage.block_type);
         out.resize(rows.len() * self.row_bytes(), 0);
-        let first = storage.stored_row(rows.start);
-        let are_adjacent = rows.clone().zip(first..).all(|(row, next)| storage.stored_row(row) == next);
-        if stored == self.block_type && are_adjacent {
-            return self.read_stored(first, out);
-        }
-        let mut stored_row = vec![0; stored.bytes(self.columns())];
-        for (row, out) in rows.zip(out.chunks_exact_mut(self.row_bytes())) {
-            self.read_stored(storage.stored_row(row), &mut stored_row)?;
-            if stored == self.block_type {
-                out.copy_from_slice(&stored_row);
-            } else {
-                self.block_type.encode(&stored.decode(&stored_row), out);
-            }
-        }
-        Ok(())
+        (self.recipe)(rows, out)
     }
 
     /// All the values, checked to be finite. Meant for small tensors.
     pub fn read_values(&self) -> Result<Vec<f32>> {
-        let mut bytes = Vec::new();
-        self.read_rows(0..self.rows(), &mut bytes)?;
-        let values = self.block_type.decode(&bytes);
-        if values.iter().all(|value| value.is_finite()) { Ok(values) } else { Err(self.not_finite()) }
+        self.values_of(0..self.rows())
     }
 
     /// The error for a NaN or an infinity among this tensor's scales or weights.
     pub fn not_finite(&self) -> Error {
-        let what = if self.storage.block_type.is_float() { "value" } else { "scale" };
+        let what = if self.block_type.is_float() { "value" } else { "scale" };
         Error::Malformed(format!("tensor {} has a NaN or infinite {what}", self.name))
     }
 
-    fn read_stored(&self, first_row: usize, out: &mut [u8]) -> Result<()> {
-        let Storage { file, offset, block_type, .. } = &self.storage;
-        let offset = offset + first_row as u64 * block_type.bytes(self.columns()) as u64;
-        read_at(file, offset, out).map_err(|error| Error::Io(format!("tensor {}", self.name), error))
+    /// The matrix made of the rows `within` each `period` of rows. That takes apart matrices that were
+    /// stacked or interleaved.
+    pub fn pick_rows(&self, within: Range<usize>, period: usize) -> Self {
+        assert!(within.end <= period && self.rows().is_multiple_of(period));
+        let run = within.len();
+        self.with_rows(self.rows() / period * run, move |row| row / run * period + within.start + row % run)
     }
-}
 
-#[cfg(unix)]
-pub(crate) fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
-}
+    pub(crate) fn bytes_of(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.read_rows(rows, &mut bytes).map(|()| bytes)
+    }
 
-#[cfg(windows)]
-pub(crate) fn read_at(file: &File, mut offset: u64, mut out: &mut [u8]) -> io::Result<()> {
-    while !out.is_empty() {
-        let read = std::os::windows::fs::FileExt::seek_read(file, out, offset)?;
-        if read == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+    pub(crate) fn values_of(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        let values = self.block_type.decode(&self.bytes_of(rows)?);
+        if values.iter().fold(true, |all, value| all & value.is_finite()) {
+            Ok(values)
+        } else {
+            Err(self.not_finite())
         }
-        out = &mut out[read..];
-        offset += read as u64;
     }
-    Ok(())
+
+    /// Its rows in pieces that are small enough to hold.
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        const PIECE_WEIGHTS: usize = 1 << 18;
+        let (rows, step) = (self.rows(), PIECE_WEIGHTS.div_ceil(self.columns()));
+        (0..rows).step_by(step).map(move |start| start..rows.min(start + step))
+    }
+
+    /// The matrix of so many rows, each of which is row `source(row)` of this one, or zeros if that is past its end.
+    pub(crate) fn with_rows(
+        &self,
+        count: usize,
+        source: impl Fn(usize) -> usize + Send + Sync + 'static,
+    ) -> Self {
+        let inner = self.clone();
+        Self::new(&self.name, vec![self.columns(), count], self.block_type, move |mut rows, mut out| {
+            while !rows.is_empty() {
+                let first = source(rows.start);
+                let run = rows
+                    .clone()
+                    .zip(first..inner.rows())
+                    .take_while(|&(row, next)| source(row) == next)
+                    .count();
+                let part =
+                    out.split_off_mut(..run.max(1) * inner.row_bytes()).expect("there is room for each row");
+                match run {
+                    0 => part.fill(0),
+                    _ => (inner.recipe)(first..first + run, part)?,
+                }
+                rows.start += run.max(1);
+            }
+            Ok(())
+        })
+    }
+
+    /// The same, in which each `run` of columns is run number `source(number)` of this one's.
+    pub(crate) fn with_columns(
+        &self,
+        run: usize,
+        source: impl Fn(usize) -> usize + Send + Sync + 'static,
+    ) -> Self {
+        let has_whole_blocks = run.is_multiple_of(self.block_type.block_weights());
+        let inner = if has_whole_blocks { self.clone() } else { self.with_values(|_, _| Ok(())) };
+        let run_bytes = inner.block_type.bytes(run);
+        Self::new(&self.name, self.dims.clone(), inner.block_type, move |rows, out| {
+            for (row, out) in
+                inner.bytes_of(rows)?.chunks(inner.row_bytes()).zip(out.chunks_mut(inner.row_bytes()))
+            {
+                for (number, out) in out.chunks_mut(run_bytes).enumerate() {
+                    out.copy_from_slice(&row[source(number) * run_bytes..][..run_bytes]);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// The same as F32, with the values of any rows passed through `change`.
+    pub(crate) fn with_values(
+        &self,
+        change: impl Fn(Range<usize>, &mut [f32]) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let inner = self.clone();
+        Self::new(&self.name, self.dims.clone(), BlockType::F32, move |rows, out| {
+            let mut values = inner.values_of(rows.clone())?;
+            change(rows, &mut values).map(|()| BlockType::F32.encode(&values, out))
+        })
+    }
 }

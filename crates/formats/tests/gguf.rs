@@ -7,7 +7,7 @@ use shohin_testkit::{GgufFile, Random, TinyModel, pack_ternary};
 fn open_bytes(bytes: &[u8]) -> Result<ModelFile> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
-    ModelFile::open(file.path(), Q8_0)
+    ModelFile::open(file.path())
 }
 
 fn verdict(file: &GgufFile) -> BlockType {

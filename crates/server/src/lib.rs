@@ -120,7 +120,13 @@ pub fn serve<E: From<io::Error> + Send + 'static>(
     runtime.shutdown_background();
     let (lingers, (report_end, end)) = (app.settings.lingers, std::sync::mpsc::channel());
     std::thread::spawn(move || {
+        let model = app.model();
         drop(app);
+        // The engine stops with its last holder, and a thread that is preparing a request may be that.
+        while model.as_ref().is_some_and(|model| Arc::strong_count(model) > 1) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        drop(model);
         report_end.send(())
     });
     if lingers && end.recv_timeout(LINGER).is_err() {

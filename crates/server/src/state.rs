@@ -43,6 +43,10 @@ impl App {
         }
     }
 
+    pub fn model(&self) -> Option<Arc<Model>> {
+        self.served.get().map(|served| served.model.clone())
+    }
+
     pub fn open(&self, model: Model) {
         let served = self.served.get_or_init(|| Served {
             monitor: Arc::new(Monitor::new(model.engine.capacity().parallel)),

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::Path;
+use std::time::SystemTime;
 
 use indicatif::HumanBytes;
 use shohin_engine::{CacheFolder, DiskCache, Identity, ModelInfo};
@@ -14,6 +15,8 @@ pub struct Disk<'a> {
     path: &'a Path,
     folder: CacheFolder,
     limit: u64,
+    /// From before the weights were read.
+    opened_at: SystemTime,
 }
 
 /// A model that is loaded, and the files that make it: its own, and then any attached drafter's.
@@ -25,12 +28,12 @@ pub struct Tenant<'a> {
 impl<'a> Disk<'a> {
     pub fn open(options: &'a Options) -> Result<Option<Self>> {
         let Some(path) = options.cache_dir.as_deref() else { return Ok(None) };
-        if !options.prefix_cache {
-            log::warn!("--cache-dir has no effect, since the prefix cache is off");
+        if !options.prefix_cache || options.cache_dir_bytes == 0 {
+            log::warn!("--cache-dir has no effect, since the prefix cache is off or --cache-disk is 0");
             return Ok(None);
         }
         let folder = CacheFolder::create(path).map_err(|error| unusable(path, &error))?;
-        Ok(Some(Self { path, folder, limit: options.cache_dir_bytes }))
+        Ok(Some(Self { path, folder, limit: options.cache_dir_bytes, opened_at: SystemTime::now() }))
     }
 
     /// For the model, and then any small model that drafts for it.
@@ -39,13 +42,27 @@ impl<'a> Disk<'a> {
             .iter()
             .map(|tenant| Ok((tenant.identity()?, tenant.info.clone())))
             .collect::<Result<Vec<_>>>()?;
-        let limit = match self.limit {
-            u64::MAX => "with no limit".to_owned(),
-            bytes => {
-                format!("up to {} ({} tokens)", HumanBytes(bytes), tenants[0].info.tokens_in(bytes as usize))
-            }
+        let is_changed = |path: &Path| {
+            path.metadata()
+                .and_then(|found| found.modified())
+                .is_ok_and(|time| (self.opened_at..=SystemTime::now()).contains(&time))
         };
-        log::info!("the prefix cache is kept in {} too, {limit}", self.path.display());
+        // The hash would then be of other weights than those that were loaded.
+        if let Some((path, _)) = tenants
+            .iter()
+            .flat_map(|tenant| &tenant.files)
+            .find(|(path, _)| path.is_file() && is_changed(path))
+        {
+            return Err(Error::new(
+                ErrorKind::Model,
+                format!("{} changed while it was being loaded; start again", path.display()),
+            ));
+        }
+        let tokens =
+            tenants[0].info.tokens_in(self.limit.try_into().unwrap_or(usize::MAX)).min(DiskCache::MAX_TOKENS);
+        let bytes =
+            if self.limit < u64::MAX { format!("{} or ", HumanBytes(self.limit)) } else { String::new() };
+        log::info!("the prefix cache is kept in {} too, up to {bytes}{tokens} tokens", self.path.display());
         DiskCache::new(self.folder, self.limit, &models).map_err(|error| unusable(self.path, &error))
     }
 }

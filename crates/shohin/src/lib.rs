@@ -28,6 +28,7 @@ mod hub;
 mod loading;
 mod model;
 mod options;
+mod progress;
 mod reply;
 mod starting;
 

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use indicatif::HumanBytes;
 use shohin_cpu::{Cpu, Isa};
-use shohin_engine::{Blueprint, Language, Model, ModelInfo};
-use shohin_formats::{BlockType, Container, ModelFile};
+use shohin_engine::{Blueprint, Language, Model, ModelInfo, is_attached_drafter};
+use shohin_formats::{BlockType, Container, ModelFile, Packing, read_tokenizer};
 
 use crate::{Error, ErrorKind, Options, Result, WeightType};
 
@@ -24,28 +24,58 @@ pub struct Loaded {
     pub cpu: Cpu,
 }
 
-pub fn open(path: &Path, weight_type: Option<WeightType>) -> Result<ModelFile> {
-    let import_as = match weight_type {
-        None | Some(WeightType::Q8_0) => BlockType::Q8_0,
-        Some(WeightType::Q4_0) => BlockType::Q4_0,
-        Some(WeightType::F16) => BlockType::F16,
-        Some(WeightType::Bf16) => BlockType::BF16,
-        Some(WeightType::F32) => BlockType::F32,
-    };
-    let file = ModelFile::open(path, import_as).map_err(|error| Error::of_loading(path, error))?;
+/// The file as it is to be run.
+pub fn open(path: &Path, weight_type: Option<WeightType>, tokenizer: Option<&Path>) -> Result<ModelFile> {
+    let wanted = weight_type.map(|kind| match kind {
+        WeightType::Q8_0 => BlockType::Q8_0,
+        WeightType::Q4_0 => BlockType::Q4_0,
+        WeightType::F16 => BlockType::F16,
+        WeightType::Bf16 => BlockType::BF16,
+        WeightType::F32 => BlockType::F32,
+    });
+    let mut file = ModelFile::open(path).map_err(|error| Error::of_loading(path, error))?;
     match file.container {
-        Container::Safetensors => {
-            log::info!("reading safetensors as {import_as} (--weight-type chooses another type)")
+        Container::Checkpoint => {
+            let packing = Packing { wanted, otherwise: Some(BlockType::Q8_0), forces: false };
+            file.pack(packing).map_err(|error| Error::of_loading(path, error))?;
+            log::info!(
+                "reading the checkpoint as {} (--weight-type chooses another type)",
+                self::packing(&file)
+            )
         }
         Container::Gguf if weight_type.is_some() => log::warn!("--weight-type has no effect on a GGUF file"),
         Container::Gguf => {}
     }
+    find_tokenizer(&mut file, path, tokenizer)?;
     Ok(file)
+}
+
+/// Gives `file` the tokenizer that is `named`, or if it has none, any that lies beside its `path`.
+pub fn find_tokenizer(file: &mut ModelFile, path: &Path, named: Option<&Path>) -> Result<()> {
+    let beside =
+        || file.tokenizer_beside(path).filter(|_| !file.has_tokenizer() && !is_attached_drafter(file));
+    let Some(source) = named.map(Path::to_owned).or_else(beside) else { return Ok(()) };
+    let keys = read_tokenizer(&source, file.vocabulary().unwrap_or(0))
+        .map_err(|error| Error::of_loading(&source, error))?;
+    let tokens =
+        keys.get::<Vec<&str>>("tokenizer.ggml.tokens").ok().flatten().map_or(0, |tokens| tokens.len());
+    if let Some(rows) = file.vocabulary().filter(|&rows| tokens > rows) {
+        let fault = format!(
+            "{} has {tokens} tokens, and the model only {rows}; name the model's own with --tokenizer",
+            source.display()
+        );
+        return Err(Error::new(ErrorKind::Model, fault));
+    }
+    if named.is_none() && file.container == Container::Gguf {
+        log::info!("the file has no tokenizer, so {} is used", source.display());
+    }
+    file.set_tokenizer(&keys);
+    Ok(())
 }
 
 /// The model alone, with no drafter.
 pub fn load(path: &Path, options: &Options) -> Result<Loaded> {
-    let file = open(path, options.weight_type)?;
+    let file = open(path, options.weight_type, options.tokenizer.as_deref())?;
     let blueprint = Blueprint::new(&file).map_err(|error| Error::of_loading(path, error))?;
     load_checked(&file, blueprint, options, |error| Error::of_loading(path, error))
 }
@@ -97,8 +127,8 @@ pub fn describe(file: &ModelFile, info: &ModelInfo) -> String {
     )
 }
 
-fn packing(file: &ModelFile) -> String {
-    file.tensors_by_type().first().map_or_else(String::new, |(block_type, _)| block_type.to_string())
+pub fn packing(file: &ModelFile) -> String {
+    file.main_type().map_or_else(String::new, |block_type| block_type.to_string())
 }
 
 /// The weights come last, so that every other fault shows at once.
@@ -110,6 +140,9 @@ fn build(
 ) -> shohin_engine::Result<Loaded> {
     blueprint.set_kv_types(options.kv_types())?;
     let mut language = Language::read(&file.metadata, blueprint.config.vocabulary)?;
+    if options.chat_template.is_none() && !file.metadata.has("tokenizer.chat_template") {
+        log::info!("the model has no chat template, so chats will use ChatML");
+    }
     options.chat_template.iter().try_for_each(|source| language.set_template(source))?;
     let cpu = Cpu::new(options.isa, options.threads.unwrap_or_else(shohin_cpu::default_threads))?;
     if options.isa.is_none() && cpu.isa() == Isa::Portable {

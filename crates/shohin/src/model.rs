@@ -56,7 +56,7 @@ impl Message {
 }
 
 impl Model {
-    /// Loads a GGUF file or a folder of safetensors.
+    /// Loads a GGUF file, or a checkpoint's folder: safetensors, an MLX pack or an ONNX export.
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         starting::start(path.as_ref(), options).map(Self::new)
     }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use shohin_backend::{KvType, KvTypes};
 use shohin_cpu::Isa;
 
-/// How to load and run a model. Only `weight_type`, `key_type`, `value_type` and `chat_template` have any effect on its output.
+/// How to load and run a model. Only `weight_type`, `key_type`, `value_type`, `tokenizer` and `chat_template`
+/// have any effect on its output.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -18,12 +19,16 @@ pub struct Options {
     pub isa: Option<Isa>,
     /// The most prompt tokens to read in one step.
     pub step_tokens: Option<usize>,
-    /// What to turn safetensors matrices into; by default `Q8_0`. A GGUF file is used as it is.
+    /// What to turn a checkpoint's matrices into. By default binary and ternary ones are packed without loss, and others
+    /// become `Q8_0`. A GGUF file is used as it is.
     pub weight_type: Option<WeightType>,
     /// How the KV cache stores keys; by default as f16.
     pub key_type: KvType,
     /// How it stores values.
     pub value_type: KvType,
+    /// A `tokenizer.json`, a SentencePiece model or a folder with one, in place of the model's. A model that has none takes
+    /// the one beside it.
+    pub tokenizer: Option<PathBuf>,
     /// A Jinja chat template, in place of the file's.
     pub chat_template: Option<String>,
     /// What guesses ahead: an MTP head, a DFlash or DSpark drafter, or a smaller model with the same tokens.
@@ -65,6 +70,7 @@ impl Default for Options {
             weight_type: None,
             key_type: KvType::F16,
             value_type: KvType::F16,
+            tokenizer: None,
             chat_template: None,
             drafter: None,
             own_drafter: true,
@@ -79,7 +85,7 @@ impl Default for Options {
     }
 }
 
-/// A type that safetensors can be loaded as.
+/// A type that a checkpoint can be loaded as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WeightType {

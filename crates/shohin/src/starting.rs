@@ -40,10 +40,10 @@ pub fn start_if(
     };
     let in_drafter = |error| explain(EngineError::InDrafter(Box::new(error)));
 
-    let file = loading::open(path, options.weight_type)?;
+    let file = loading::open(path, options.weight_type, options.tokenizer.as_deref())?;
     let sampling =
         Sampling::recommended_by(&file.metadata).map_err(|error| Error::of_loading(path, error))?;
-    let drafter_file = options.drafter.as_deref().map(|path| loading::open(path, None)).transpose()?;
+    let drafter_file = options.drafter.as_deref().map(|path| loading::open(path, None, None)).transpose()?;
     let mut blueprint = Blueprint::new(&file).map_err(explain)?;
     let kind = match &drafter_file {
         Some(drafter) => {
@@ -71,7 +71,7 @@ pub fn start_if(
     let fitting = loaded.model.info().tokens_in(capacity.kv_bytes);
     if options.context > Some(fitting) {
         log::warn!(
-            "the KV cache holds {fitting} tokens, which is less than -c; raise --cache-ram, or use a smaller -ctk and -ctv"
+            "the KV cache holds {fitting} tokens, which is less than -c; raise --cache-ram, or use a smaller -ctk, -ctv or -ub"
         );
     }
 

@@ -85,7 +85,7 @@ impl GgufFile {
     /// Writes it to a temporary file and opens that.
     pub fn open(&self) -> shohin_formats::Result<ModelFile> {
         let folder = tempfile::tempdir().expect("cannot make a folder");
-        ModelFile::open(&self.write_in(folder.path()), BlockType::Q8_0)
+        ModelFile::open(&self.write_in(folder.path()))
     }
 }
 

@@ -12,7 +12,7 @@ pub use answer::{AnswerParser, Part, Start, THINK_OPEN};
 pub use chat::{Chat, ChatFormat, ChatTemplate, Effort, Prompt};
 pub use guide::{Allowed, Calls, Format, Grammars, Guide, Rules};
 pub use stream::TextStream;
-pub use tokenizer::{Specials, TokenKind, Tokenizer, Vocabulary, byte_char, unmask};
+pub use tokenizer::{Pieces, Scheme, Specials, TokenKind, Tokenizer, Vocabulary, byte_char, unmask};
 pub use tools::{Call, CallSyntax, Tool};
 
 /// An index into a vocabulary.
@@ -25,7 +25,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// The vocabulary names a way of cutting text into words that we lack.
-    #[error("the pre-tokenizer {0:?} is not supported; use a model with qwen2, qwen35, smollm or llama-bpe")]
+    #[error(
+        "the pre-tokenizer {0:?} is not supported; use a model with qwen2, qwen35, smollm, llama-bpe or gpt-2"
+    )]
     UnknownSplit(String),
     /// The vocabulary contradicts itself.
     #[error("the vocabulary is damaged: {0}; download or convert the model again")]

@@ -1,6 +1,6 @@
 //! The tokenizer, on a vocabulary small enough to work through by eye.
 
-use shohin_text::{Specials, TokenKind, Tokenizer, Vocabulary, byte_char};
+use shohin_text::{Scheme, Specials, TokenKind, Tokenizer, Vocabulary, byte_char};
 
 const MERGES: [&str; 5] = ["b c", "a b", "a a", "aa aa", "Ġ bc"];
 
@@ -10,7 +10,9 @@ fn pieces(split: &str, text: &str, specials: Specials) -> String {
     normal.extend(MERGES.map(|merge| merge.replace(' ', "")).into_iter().chain(["abc".into()]));
     let mut tokens: Vec<_> = normal.iter().map(|spelling| (spelling.as_str(), TokenKind::Normal)).collect();
     tokens.extend([("<|end|>", TokenKind::Control), ("<é>", TokenKind::Added), ("<é>>", TokenKind::Added)]);
-    let tokenizer = Tokenizer::new(&Vocabulary { tokens, merges: MERGES.to_vec(), split }).unwrap();
+    let tokenizer =
+        Tokenizer::new(&Vocabulary { tokens, scheme: Scheme::ByteLevel { merges: MERGES.to_vec(), split } })
+            .unwrap();
     let piece = |token| match tokenizer.bytes(token) {
         [] => format!("#{token}"),
         bytes => String::from_utf8_lossy(bytes).into_owned(),
@@ -42,7 +44,10 @@ fn a_word_of_a_million_letters_is_no_trouble() {
 #[test]
 fn an_unknown_split_or_a_stray_merge_is_refused() {
     let refusal = |split, merges| {
-        let vocabulary = Vocabulary { tokens: vec![("a", TokenKind::Normal)], merges, split };
+        let vocabulary = Vocabulary {
+            tokens: vec![("a", TokenKind::Normal)],
+            scheme: Scheme::ByteLevel { merges, split },
+        };
         Tokenizer::new(&vocabulary).err().unwrap().to_string()
     };
     assert!(refusal("falcon", vec![]).contains("\"falcon\" is not supported"));

@@ -51,15 +51,12 @@ impl CacheFolder {
 
     /// Makes it if need be, for this user alone, and checks that it can be written to.
     pub fn create(path: &Path) -> io::Result<Self> {
-        let mut builder = DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        builder.recursive(true).create(path)?;
-        #[cfg(unix)]
-        if std::os::unix::fs::MetadataExt::mode(&fs::metadata(path)?) & 0o002 != 0 {
-            log::warn!("anyone can write to {}, and so could put false entries in the cache", path.display());
-        }
         let folder = Self::at(path);
+        folder.make()?;
+        #[cfg(unix)]
+        if std::os::unix::fs::MetadataExt::mode(&fs::metadata(path)?) & 0o022 != 0 {
+            log::warn!("others can write to {}, and so could put false entries in the cache", path.display());
+        }
         folder.begin_file()?;
         folder.sweep()?;
         Ok(folder)
@@ -89,6 +86,14 @@ impl CacheFolder {
     pub fn clear(&self) -> io::Result<u64> {
         self.sweep()?;
         self.list()?.into_iter().map(|file| self.remove(file.name).map(|()| file.bytes)).sum()
+    }
+
+    /// It may have been removed while in use.
+    pub(super) fn make(&self) -> io::Result<()> {
+        let mut builder = DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+        builder.recursive(true).create(&self.path)
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -127,7 +132,7 @@ impl CacheFolder {
     pub(super) fn discard(&self, name: Name, error: &io::Error) {
         let path = self.path_of(name);
         let fault = match error.kind() {
-            ErrorKind::NotFound => return,
+            ErrorKind::NotFound | ErrorKind::OutOfMemory => return,
             ErrorKind::UnexpectedEof => "it is cut short".to_owned(),
             ErrorKind::InvalidData => error.to_string(),
             _ => return log::warn!("cannot read {} from the cache: {error}", path.display()),
@@ -161,11 +166,14 @@ impl CacheFolder {
             .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
     }
 
-    /// Removes what writers that were killed left behind. An empty file may just not have been locked yet.
+    /// Removes what writers that were killed left behind. A new, empty file may just not have been locked yet.
     pub(super) fn sweep(&self) -> io::Result<()> {
         for (_, entry) in self.files()?.filter(|(text, _)| text.starts_with(UNFINISHED_PREFIX)) {
             let is_left = |file: File| {
-                file.metadata().is_ok_and(|metadata| metadata.len() > 0) && file.try_lock().is_ok()
+                let is_old = |time: SystemTime| time.elapsed().is_ok_and(|age| age.as_secs() > 0);
+                file.metadata()
+                    .is_ok_and(|metadata| metadata.len() > 0 || metadata.modified().is_ok_and(is_old))
+                    && file.try_lock().is_ok()
             };
             if File::open(entry.path()).is_ok_and(is_left) {
                 // Another process may have been quicker.

@@ -35,6 +35,9 @@ pub struct DiskCache {
 }
 
 impl DiskCache {
+    /// The most tokens that a folder holds, however small they are.
+    pub const MAX_TOKENS: usize = saving::MAX_FILES * shohin_backend::PAGE_TOKENS;
+
     /// The folder is kept within `limit` bytes. `models` has the model, and then any small model.
     pub fn new(folder: CacheFolder, limit: u64, models: &[(Identity, ModelInfo)]) -> io::Result<Self> {
         saving::trim(&folder, limit)?;

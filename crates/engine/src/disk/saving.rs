@@ -15,11 +15,12 @@ use crate::model::Held;
 use crate::{Sequence, Token};
 
 /// Keeps a look at the folder short, however small the pages.
-const MAX_FILES: usize = 16_384;
+pub const MAX_FILES: usize = 16_384;
 
 /// Writes what the folder lacks of `sequence`, and marks the rest as used.
 pub fn save(shelf: &Shelf, limit: u64, tokens: &[Token], sequence: &Sequence) -> io::Result<()> {
     let (folder, now) = (&*shelf.folder, SystemTime::now());
+    folder.make()?;
     let (names, mut missing, mut place) = (folder.names()?, Vec::new(), shelf.root);
     let header = |tokens: &[Token], hidden: &[f32]| Header {
         label: shelf.label.clone(),
@@ -69,7 +70,17 @@ pub fn save(shelf: &Shelf, limit: u64, tokens: &[Token], sequence: &Sequence) ->
 
 /// Brings a folder within a limit that may be lower than it was.
 pub fn trim(folder: &CacheFolder, limit: u64) -> io::Result<()> {
-    Room::new(folder, limit, &BTreeSet::new())?.take(0)
+    let mut room = Room::new(folder, limit, &BTreeSet::new())?;
+    let before = room.bytes;
+    room.take(0)?;
+    if room.bytes < before {
+        log::warn!(
+            "{} held more than --cache-disk allows, so {} MiB are removed",
+            folder.path().display(),
+            (before - room.bytes).div_ceil(1 << 20)
+        );
+    }
+    Ok(())
 }
 
 fn over_limit() -> io::Error {
@@ -81,7 +92,8 @@ struct Room<'a> {
     limit: u64,
     bytes: u64,
     files: usize,
-    /// The next to go is last: the longest unused, and among those the furthest into its prompt. Saving gives all
+    /// The next to go is last. Prompts shorter than a page come first, since they take as much room as one and are
+    /// soon read again. Then the longest unused, and among those the furthest into its prompt. Saving gives all
     /// of a sequence one time, so no page goes before those that follow it.
     spare: Vec<Listed>,
 }
@@ -92,7 +104,12 @@ impl<'a> Room<'a> {
         let mut spare = folder.list()?;
         let (bytes, files) = (spare.iter().map(|file| file.bytes).sum(), spare.len());
         spare.retain(|file| !kept.contains(&file.name));
-        spare.sort_by_key(|file| (Reverse(file.used_at), file.name.index, file.name.kind));
+        let is_short = |name: Name| {
+            name.index == 0 && folder.tokens(name).is_none_or(|tokens| tokens.len() < PAGE_TOKENS)
+        };
+        spare.sort_by_cached_key(|file| {
+            (is_short(file.name), Reverse(file.used_at), file.name.index, file.name.kind)
+        });
         Ok(Self { folder, limit, bytes, files, spare })
     }
 

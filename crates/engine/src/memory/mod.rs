@@ -49,6 +49,13 @@ impl Memory {
         }
     }
 
+    /// Saves what `kv` holds of `tokens` on any disk, or marks it as used there, without caching it in memory.
+    pub fn save(&mut self, tokens: &[Token], kv: impl FnOnce() -> Kv) {
+        if let Some(disk) = &mut self.disk {
+            disk.save(tokens, kv());
+        }
+    }
+
     /// Lengthens `kv`, which is of some first `tokens`, with what the disk has of them.
     pub fn restore(
         &mut self,

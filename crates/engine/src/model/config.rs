@@ -85,7 +85,7 @@ impl Config {
         let trained_context = keys.positive("context_length", target.map(|target| target.trained_context))?;
         let pairs = if architecture == "llama" { RotaryPairs::Adjacent } else { RotaryPairs::Halves };
         // If there is no embedding, checking the tensors will say so.
-        let own_vocabulary = file.tensors.get("token_embd.weight").map_or(0, |table| table.rows());
+        let own_vocabulary = file.vocabulary().unwrap_or(0);
         Ok(Self {
             architecture: architecture.to_owned(),
             blocks,

@@ -86,14 +86,6 @@ pub fn model_architecture(file: &ModelFile) -> Result<&str> {
         Err(companion("a vision projector (mmproj)"))
     } else if is_attached_drafter(file) {
         Err(companion("a drafter for speculative decoding (-md)"))
-    } else if file.metadata.get::<usize>("split.count")?.is_some_and(|parts| parts > 1) {
-        Err(Error::Unsupported(
-            "this is one part of a split GGUF; join the parts with `llama-gguf-split --merge`".to_owned(),
-        ))
-    } else if file.metadata.get::<usize>("llm.block_count")?.is_some() {
-        Err(Error::Unsupported(
-            "the file has OxiBonsai's `llm.*` keys, which leave out its rope scaling; use PrismML's GGUF of the model".to_owned(),
-        ))
     } else if !ARCHITECTURES.contains(&architecture) {
         Err(unknown_architecture(architecture))
     } else {

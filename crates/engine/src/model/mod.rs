@@ -18,7 +18,7 @@ mod weights;
 
 use shohin_backend::{AttentionShape, Limits, PAGE_TOKENS};
 
-pub use self::attached::{Ask, AttachedInfo, Scores};
+pub use self::attached::{Ask, AttachedInfo, Scores, check_lone_drafter, upgrade_drafter};
 pub use self::blueprint::Blueprint;
 pub use self::config::Config;
 pub use self::held::{Held, KvMeter};
@@ -82,7 +82,8 @@ impl ModelInfo {
     /// The most that a sequence takes besides its pages, whatever its length: its state and, with tiles, the
     /// exact form of its first page and of those that a step writes.
     pub fn fixed_bytes(&self) -> usize {
-        let exact = (self.step_rows.div_ceil(PAGE_TOKENS) + 2) * self.open_page_bytes() - self.page_bytes();
+        let exact = (self.step_rows.min(self.context).div_ceil(PAGE_TOKENS) + 2) * self.open_page_bytes()
+            - self.page_bytes();
         self.config.state_bytes() + if self.config.attention.types.are_tiled() { exact } else { 0 }
     }
 

@@ -20,13 +20,15 @@ use self::intake::Job;
 pub use self::intake::{Intake, Ticket};
 use self::marks::Marks;
 use self::task::Task;
-use crate::memory::{Memory, PrefixCache, Reason, common_len};
+use crate::memory::{Kv, Memory, PrefixCache, Reason, common_len};
 use crate::speculation::{Means, Room, Speculator};
 use crate::{Clock, DiskCache, Drafters, Error, Finish, Language, Model, Result, Span};
 
 /// The prompt's rows in a step that streams are waiting for. A few dozen hide the reading of the
 /// weights, and more only hold the streams up.
 const SHARED_CHUNK_ROWS: usize = 32;
+/// A long request's pages go to disk so many tokens at a time, so that a crash loses little. A hybrid's go with its snapshots.
+const SAVING_TOKENS: usize = 1024;
 
 /// How much a [`Scheduler`] takes on.
 #[derive(Clone, Copy, Debug)]
@@ -265,6 +267,10 @@ impl Scheduler {
                 task.best_start(self.running.iter().map(Task::prefix).chain(self.memory.cache.prefixes()));
             // The last page may then be the request's alone, and need not be copied.
             self.memory.cache.note_hit(&task.tokens[..kv.target.len()]);
+            // Otherwise the snapshots that are used most would seem the longest unused.
+            if kv.target.is_recurrent() && kv.target.len() > task.kv.target.len() {
+                self.memory.save(&task.tokens, || kv.share());
+            }
             self.running[reader].skip_to(kv);
         }
     }
@@ -352,12 +358,19 @@ impl Scheduler {
                 continue;
             }
             let (logit_rows, known) = (task.logit_rows(), task.tokens.len() - task.drafting.len());
+            let (before, was_reading) = (task.kv.target.len(), !task.is_decoding());
             task.take_step(&mut *self.model, first_row, &self.language);
             self.speculator.learn(&mut task.drafting, &task.tokens, task.tokens.len() - known);
             first_row += logit_rows;
             if let Some(reason) = task.mark {
                 self.memory.store(&task.tokens, task.kv.share(), reason);
                 task.last_snapshot = task.kv.target.len();
+            }
+            let is_due = before / SAVING_TOKENS < task.kv.target.len() / SAVING_TOKENS
+                || was_reading && task.is_decoding();
+            if is_due && !task.kv.target.is_recurrent() {
+                self.memory
+                    .save(&task.tokens, || Kv { target: task.kv.target.foundation(), ..Kv::default() });
             }
         }
     }

@@ -3,7 +3,7 @@
 use shohin_formats::Metadata;
 use shohin_text::{TokenKind, Vocabulary};
 
-use crate::language::read_vocabulary;
+use crate::vocabulary::read_vocabulary;
 use crate::{Error, Result};
 
 /// Passes if no id is one real token in the model and another in the drafter. Either may have some that are

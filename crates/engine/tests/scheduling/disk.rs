@@ -159,6 +159,46 @@ fn the_limit_holds_and_the_ends_of_the_oldest_prompts_go_first() {
 }
 
 #[test]
+fn damage_to_many_files_is_mended_at_once_and_an_earlier_snapshot_is_fallen_back_on() {
+    let (folder, prompt) = (tempfile::tempdir().unwrap(), text(0, 1400));
+    let hit = || reused(on(folder.path(), TinyModel::narrow().hybrid(), KvType::F16), &prompt);
+    hit();
+    for (name, mut bytes) in files(folder.path())
+        .into_iter()
+        .filter(|(name, _)| name.starts_with(['8', '9']) || name.starts_with("10"))
+    {
+        bytes[4000] ^= 1;
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
+    assert_eq!([hit(), hit()], [1024, 1399]);
+}
+
+#[test]
+fn neither_short_requests_nor_hits_in_memory_cost_a_long_prompt_its_place() {
+    let (folder, shared) = (tempfile::tempdir().unwrap(), text(0, 400));
+    let setup = || Setup {
+        disk: Some((folder.path().to_owned(), 2 << 20)),
+        ..on(folder.path(), TinyModel::narrow().hybrid(), KvType::F16)
+    };
+    let chat = |seed| [&shared[..], &[256], &text(seed, 200)].concat();
+    let mut rig = Rig::new(setup());
+    (1..30).for_each(|seed| _ = rig.run(request(&chat(seed), 1)));
+    (1..60).for_each(|seed| _ = rig.run(request(&text(seed, 3), 1)));
+    drop(rig);
+    assert!(reused(setup(), &chat(99)) >= 400);
+}
+
+#[test]
+fn a_request_that_never_ends_has_still_left_its_prompt() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut rig = Rig::new(dense(folder.path()));
+    let _running = rig.submit(request(&text(0, 300), 1000)).unwrap();
+    (0..5).for_each(|_| _ = rig.scheduler.step());
+    drop(rig);
+    assert_eq!(reused(dense(folder.path()), &text(0, 300)), 256);
+}
+
+#[test]
 fn a_growing_chat_leaves_one_file_for_each_page() {
     let (folder, chat) = (tempfile::tempdir().unwrap(), text(0, 300));
     assert_eq!(

@@ -4,20 +4,22 @@ use super::{Unpacked, f16_at};
 
 pub fn q1_0(block: &[u8], out: &mut Unpacked) {
     out.scales.push(f16_at(block, 0));
-    for byte in &block[2..] {
-        out.codes.extend((0..8).map(|bit| (byte >> bit & 1) as i8 * 2 - 1));
-    }
+    out.codes.extend(
+        block[2..]
+            .iter()
+            .flat_map(|&byte| [1, 2, 4, 8, 16, 32, 64, 128].map(|bit| if byte & bit == 0 { -1 } else { 1 })),
+    );
 }
 
 /// Either group size: the block's length tells.
 pub fn q2_0(block: &[u8], out: &mut Unpacked) {
     out.scales.push(f16_at(block, 0));
-    neighbouring_pairs(&block[2..], [-1, 0, 1, 2], &mut out.codes);
+    neighbouring_pairs(&block[2..], &const { by_byte([-1, 0, 1, 2]) }, &mut out.codes);
 }
 
 pub fn tq2_0_g128(block: &[u8], out: &mut Unpacked) {
     out.scales.push(f16_at(block, 32));
-    neighbouring_pairs(&block[..32], [-1, 0, 1, 0], &mut out.codes);
+    neighbouring_pairs(&block[..32], &const { by_byte([-1, 0, 1, 0]) }, &mut out.codes);
 }
 
 pub fn tq2_0(block: &[u8], out: &mut Unpacked) {
@@ -37,10 +39,18 @@ pub fn tq1_0(block: &[u8], out: &mut Unpacked) {
     base3::<32, 16, 4>(block, out);
 }
 
-fn neighbouring_pairs(bytes: &[u8], weights: [i8; 4], codes: &mut Vec<i8>) {
-    for byte in bytes {
-        codes.extend([0, 2, 4, 6].map(|shift| weights[usize::from(byte >> shift & 3)]));
+/// The four weights of each byte, given those of the four codes.
+const fn by_byte(weights: [i8; 4]) -> [[i8; 4]; 256] {
+    let (mut table, mut byte) = ([[0; 4]; 256], 0);
+    while byte < 256 {
+        table[byte] = [weights[byte & 3], weights[byte >> 2 & 3], weights[byte >> 4 & 3], weights[byte >> 6]];
+        byte += 1;
     }
+    table
+}
+
+fn neighbouring_pairs(bytes: &[u8], weights: &[[i8; 4]; 256], codes: &mut Vec<i8>) {
+    codes.extend(bytes.iter().flat_map(|&byte| weights[usize::from(byte)]));
 }
 
 /// Three runs of bytes, the last with four digits a byte and the others with five, then the scale.

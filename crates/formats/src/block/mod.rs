@@ -3,8 +3,11 @@
 mod general;
 mod low_bit;
 mod quantize;
+mod trits;
 
 use half::{bf16, f16};
+
+pub(crate) use self::trits::Trits;
 
 /// How a tensor's weights are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -131,6 +134,11 @@ impl BlockType {
         self.block_weights() == 1
     }
 
+    /// Whether the weights are binary or ternary.
+    pub const fn is_low_bit(self) -> bool {
+        self.scale_span() >= 64
+    }
+
     /// Replaces the contents of `out` with the codes and scales of whole blocks.
     ///
     /// # Panics
@@ -169,11 +177,12 @@ impl BlockType {
                 let mut unpacked = Unpacked::default();
                 self.unpack(bytes, &mut unpacked);
                 let Unpacked { codes, scales, minimums } = unpacked;
-                let weight = |(column, &code): (usize, &i8)| {
-                    let span = column / self.scale_span();
-                    f32::from(code) * scales[span] + minimums.get(span).unwrap_or(&0.0)
-                };
-                codes.iter().enumerate().map(weight).collect()
+                let mut values = Vec::with_capacity(codes.len());
+                for (span, (codes, scale)) in codes.chunks(self.scale_span()).zip(scales).enumerate() {
+                    let minimum = minimums.get(span).unwrap_or(&0.0);
+                    values.extend(codes.iter().map(|&code| f32::from(code) * scale + minimum));
+                }
+                values
             }
         }
     }

@@ -1,12 +1,23 @@
-//! Encoders for the types that safetensors can be loaded as. They give llama.cpp's bytes.
+//! Rounding values to a type. These give llama.cpp's bytes.
 
 use half::{bf16, f16};
 
-use super::BlockType;
+use super::{BlockType, Trits};
 
 impl BlockType {
     /// The types that [`encode`](Self::encode) can write.
-    pub const ENCODABLE: [Self; 5] = [Self::Q8_0, Self::Q4_0, Self::F16, Self::BF16, Self::F32];
+    pub const ENCODABLE: [Self; 10] = [
+        Self::Q2_0,
+        Self::PQ2_0,
+        Self::PTQ1_0,
+        Self::Q1_0,
+        Self::Q8_0,
+        Self::Q4_0,
+        Self::Q4_1,
+        Self::F16,
+        Self::BF16,
+        Self::F32,
+    ];
 
     /// Fills `out` with the blocks nearest to `values`.
     ///
@@ -22,7 +33,8 @@ impl BlockType {
             }
             Self::Q8_0 => blocks.for_each(|(v, out)| q8_0(v, out)),
             Self::Q4_0 => blocks.for_each(|(v, out)| q4_0(v, out)),
-            _ => panic!("{self} has no encoder"),
+            Self::Q4_1 => blocks.for_each(|(v, out)| q4_1(v, out)),
+            _ => Trits::nearest(values, self).pack(self, out),
         }
     }
 }
@@ -38,8 +50,20 @@ fn q8_0(values: &[f32], block: &mut [u8]) {
 
 fn q4_0(values: &[f32], block: &mut [u8]) {
     let inverse = write_scale(extreme(values) / -8.0, block);
-    let code = |value: f32| ((value * inverse + 8.5) as u8).min(15);
-    for (i, byte) in block[2..].iter_mut().enumerate() {
+    write_nibbles(values, |value| value * inverse + 8.5, &mut block[2..]);
+}
+
+fn q4_1(values: &[f32], block: &mut [u8]) {
+    let (least, most) =
+        values.iter().fold((f32::MAX, f32::MIN), |(least, most), &value| (least.min(value), most.max(value)));
+    let inverse = write_scale((most - least) / 15.0, block);
+    block[2..4].copy_from_slice(&f16::from_f32(least).to_le_bytes());
+    write_nibbles(values, |value| (value - least) * inverse + 0.5, &mut block[4..]);
+}
+
+fn write_nibbles(values: &[f32], scale: impl Fn(f32) -> f32, bytes: &mut [u8]) {
+    let code = |value: f32| (scale(value) as u8).min(15);
+    for (i, byte) in bytes.iter_mut().enumerate() {
         *byte = code(values[i]) | code(values[i + 16]) << 4;
     }
 }

@@ -14,10 +14,10 @@ const MAX_ARRAY_ITEMS: u64 = 1 << 22;
 const MAX_DIMS: u32 = 4;
 const MAX_WEIGHTS: u64 = 1 << 40;
 
-const DEFAULT_ALIGNMENT: usize = 32;
-const ARRAY: u32 = 9;
+pub const DEFAULT_ALIGNMENT: usize = 32;
+pub const ARRAY: u32 = 9;
 /// The tensor types I8, I16, I32 and I64.
-const INTEGER_IDS: Range<u32> = 24..28;
+pub const INTEGER_IDS: Range<u32> = 24..28;
 
 pub struct Header {
     pub metadata: Metadata,

@@ -1,21 +1,31 @@
 //! The GGUF container.
 
 mod header;
+mod oxibonsai;
+mod split;
 mod type42;
+mod write;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use self::header::{Contents, Entry, Header};
-use crate::tensor::Storage;
+pub use self::split::Part;
+use crate::region::Region;
 use crate::{BlockType, Container, Error, Integers, ModelFile, Result, Tensor, sniff};
 
 pub fn open(path: &Path) -> Result<ModelFile> {
+    let mut file = split::join(path, open_one)?;
+    oxibonsai::standardise(&mut file)?;
+    Ok(file)
+}
+
+fn open_one(path: &Path) -> Result<ModelFile> {
     let sniff::Opened { file, length, start } = sniff::open(path)?;
     if !start.iter().zip(b"GGUF").all(|(found, magic)| found == magic) {
         let found = start[..start.len().min(8)].escape_ascii();
         return Err(Error::NotAModel(format!(
-            "the file is not a GGUF model (it starts with \"{found}\"); name a .gguf file or a folder of safetensors"
+            "the file is not a GGUF model (it starts with \"{found}\"); name a .gguf file or a checkpoint's folder"
         )));
     }
     let header = Header::read(&file, length)?;
@@ -29,20 +39,11 @@ pub fn open(path: &Path) -> Result<ModelFile> {
             return Err(Error::Malformed(format!("tensor {} overlaps the one before it", entry.name)));
         }
         end = entry.offset.saturating_add(entry.bytes(type42)?);
-        let (name, dims, file) = (entry.name.clone(), entry.dims.clone(), file.clone());
-        let offset = header.data_start.saturating_add(entry.offset);
+        let (name, dims) = (entry.name.clone(), entry.dims.clone());
+        let region = Region::File(file.clone(), header.data_start.saturating_add(entry.offset));
         match entry.contents(type42) {
-            Contents::Blocks(block_type) => {
-                tensors.push(Tensor {
-                    name,
-                    dims,
-                    block_type,
-                    storage: Storage::new(file, offset, block_type),
-                });
-            }
-            Contents::Integers(value_bytes) => {
-                integers.push(Integers { name, dims, value_bytes, file, offset })
-            }
+            Contents::Blocks(block_type) => tensors.push(Tensor::stored(&name, dims, block_type, region)),
+            Contents::Integers(value_bytes) => integers.push(Integers { name, dims, value_bytes, region }),
         }
     }
     let needed = header.data_start.saturating_add(end);

@@ -5,7 +5,7 @@ use std::fs::File;
 
 use super::header::{Entry, Header};
 use crate::BlockType::{self, Q2_0, Q2_0_G128, TQ2_0_G128};
-use crate::tensor::read_at;
+use crate::region::read_at;
 use crate::{Error, Result};
 
 /// What id 42 means in this file. For a cut file this is a guess, which the caller's length check

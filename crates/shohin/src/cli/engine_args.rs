@@ -33,9 +33,9 @@ pub struct EngineArgs {
     /// A folder in which the prefix cache is kept too, so that it survives a restart
     #[arg(long, value_name = "DIR")]
     pub cache_dir: Option<PathBuf>,
-    /// MiB that the folder may hold; -1 is no limit
-    #[arg(long, value_name = "MiB", default_value_t = Options::default().cache_dir_bytes as i64 >> 20)]
-    cache_disk: i64,
+    /// MiB that the folder may hold; -1 is no limit [default: 16384]
+    #[arg(long, value_name = "MiB")]
+    cache_disk: Option<i64>,
     /// Read every prompt from its start
     #[arg(long)]
     no_cache_prompt: bool,
@@ -132,7 +132,7 @@ impl EngineArgs {
     }
 
     fn options(&self, model: &Path) -> Result<Options> {
-        let mut options = self.model.options(self.threads, self.ctx_size);
+        let mut options = self.model.options(self.threads, self.ctx_size)?;
         self.speculation.apply(&self.model.source, model, &mut options)?;
         options.parallel = self.parallel.try_into().unwrap_or(options.parallel);
         options.chat_template = match self.chat_template.as_deref() {
@@ -151,7 +151,10 @@ impl EngineArgs {
         options.cache_bytes = self.cache_ram.filter(|&mebibytes| mebibytes != 0).map(bytes);
         options.cache_dir = self.cache_dir.clone();
         options.cache_dir_bytes =
-            u64::try_from(self.cache_disk).map_or(u64::MAX, |count| count.saturating_mul(1 << 20));
+            self.cache_disk.map_or(options.cache_dir_bytes, |mebibytes| bytes(mebibytes) as u64);
+        if self.cache_disk.is_some() && self.cache_dir.is_none() {
+            log::warn!("--cache-disk has no effect without --cache-dir");
+        }
         Ok(options)
     }
 }

@@ -28,7 +28,7 @@ pub struct Args {
 pub fn main(Args { path, tensors, mut model }: Args) -> Result<()> {
     model.source.model = path.or(model.source.model);
     let path = model.source.resolve()?.path;
-    let file = loading::open(&path, model.weight_type)?;
+    let file = loading::open(&path, model.weight_type, model.source.tokenizer()?.as_deref())?;
 
     let mut out = io::stdout().lock();
     writeln!(out, "Metadata")?;

@@ -2,6 +2,7 @@
 
 mod bench;
 mod cache;
+mod convert;
 mod engine_args;
 mod flags;
 mod ignored_args;
@@ -9,12 +10,14 @@ mod inspect;
 mod kv_args;
 mod logger;
 mod model_args;
+mod output_file;
 mod perplexity;
 mod run;
 mod serve;
 mod speculation_args;
 mod statistics;
 mod text_input;
+mod tokenizer;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -57,6 +60,13 @@ enum Command {
     Inspect(inspect::Args),
     /// Fetch a model into the hub cache, and print its path
     Pull(PullArgs),
+    /// Write a checkpoint, or an old GGUF file, as a standard one
+    Convert(convert::ConvertArgs),
+    /// Repack or quantise a GGUF file
+    Quantize(convert::QuantizeArgs),
+    /// Turn text into token ids and back, describe a tokenizer, or fetch one
+    #[command(subcommand)]
+    Tokenizer(tokenizer::Command),
     /// List or clear a prefix cache on disk
     Cache(cache::Args),
 }
@@ -85,6 +95,9 @@ pub fn main() -> ExitCode {
         Command::Perplexity(args) => perplexity::main(&args),
         Command::Inspect(args) => inspect::main(args),
         Command::Pull(args) => pull(args),
+        Command::Convert(args) => convert::convert(&args),
+        Command::Quantize(args) => convert::quantize(args),
+        Command::Tokenizer(command) => tokenizer::main(command),
         Command::Cache(args) => cache::main(&args),
     });
     match outcome {

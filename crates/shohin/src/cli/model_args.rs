@@ -16,7 +16,7 @@ use crate::{Isa, Options, WeightType};
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub struct SourceArgs {
-    /// A GGUF file or a folder of safetensors. With no model named, Ternary-Bonsai-1.7B is fetched
+    /// A GGUF file, or a folder of safetensors, MLX or ONNX. With no model named, Ternary-Bonsai-1.7B is fetched
     #[arg(short, long, value_name = "PATH", conflicts_with_all = ["hf_repo", "hf_file"])]
     pub model: Option<PathBuf>,
     /// [-hf] A hub repository; the tag picks one of its GGUF files
@@ -25,12 +25,39 @@ pub struct SourceArgs {
     /// [-hff] An exact file in that repository
     #[arg(long, alias = "hff", value_name = "FILE")]
     hf_file: Option<String>,
+    /// A tokenizer.json, a SentencePiece model, or a folder or hub repository with one, in place of the model's
+    #[arg(long, value_name = "PATH|REPO")]
+    tokenizer: Option<PathBuf>,
+    #[command(flatten)]
+    pub hub: HubArgs,
+}
+
+#[derive(Args, Clone)]
+pub struct HubArgs {
     /// [-hft] A hub token, in place of HF_TOKEN
     #[arg(long, alias = "hft", value_name = "TOKEN")]
     hf_token: Option<String>,
     /// Use only what is in the hub cache
     #[arg(long)]
     offline: bool,
+}
+
+impl HubArgs {
+    /// A path as it is if it exists, or cannot be a repository's name; and otherwise what the hub has.
+    pub fn locate(&self, name: &Path, role: Role) -> Result<PathBuf> {
+        let is_file_name = name.extension().is_some_and(|end| {
+            ["gguf", "json", "model", "onnx", "safetensors"].iter().any(|known| end == *known)
+        });
+        let is_local = name.exists() || is_file_name || name.parent().is_some_and(Path::is_dir);
+        match name.to_str().and_then(|name| Wanted::parse(name).ok()).filter(|_| !is_local) {
+            Some(wanted) => Ok(self.open().fetch(&Wanted { role, ..wanted })?),
+            None => Ok(name.to_owned()),
+        }
+    }
+
+    pub fn open(&self) -> Hub {
+        Hub::new(self.hf_token.clone(), self.offline)
+    }
 }
 
 /// A model on disk, and what to call it.
@@ -50,7 +77,7 @@ impl SourceArgs {
         if let Some(path) = &self.model {
             return Ok(Source { name: file_name(path), path: path.clone() });
         }
-        let hub = self.hub();
+        let hub = self.hub.open();
         let (path, wanted) = match &self.hf_repo {
             Some(name) => {
                 let wanted = Wanted { file: self.hf_file.clone(), role, ..Wanted::parse(name)? };
@@ -66,7 +93,7 @@ impl SourceArgs {
 
     /// Another file, from the same hub.
     pub fn fetch_beside(&self, name: &str, role: Role) -> Result<PathBuf> {
-        Ok(self.hub().fetch(&Wanted { role, ..Wanted::parse(name)? })?)
+        Ok(self.hub.open().fetch(&Wanted { role, ..Wanted::parse(name)? })?)
     }
 
     /// A drafter from the model's repository, if it came from one. The model's tag says nothing of it.
@@ -75,8 +102,8 @@ impl SourceArgs {
         repo.map(|repo| self.fetch_beside(repo, Role::Companion(kind))).transpose()
     }
 
-    fn hub(&self) -> Hub {
-        Hub::new(self.hf_token.clone(), self.offline)
+    pub fn tokenizer(&self) -> Result<Option<PathBuf>> {
+        self.tokenizer.as_deref().map(|name| self.hub.locate(name, Role::Tokenizer)).transpose()
     }
 }
 
@@ -84,7 +111,7 @@ impl SourceArgs {
 pub struct ModelArgs {
     #[command(flatten)]
     pub source: SourceArgs,
-    /// What to load safetensors as [default: q8_0]
+    /// What to load a checkpoint as [default: binary or ternary if it is, else q8_0]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = weight_type_parser())]
     pub weight_type: Option<WeightType>,
     #[command(flatten)]
@@ -101,10 +128,11 @@ pub struct ModelArgs {
 
 impl ModelArgs {
     /// `threads` and `context` are as llama.cpp takes them: anything below 1 means the default.
-    pub fn options(&self, threads: i64, context: usize) -> Options {
+    pub fn options(&self, threads: i64, context: usize) -> Result<Options> {
         self.ignored.give_notice();
         let types = self.kv.types();
-        Options {
+        Ok(Options {
+            tokenizer: self.source.tokenizer()?,
             context: (context > 0).then_some(context),
             threads: Some(thread_count(threads)),
             isa: self.isa,
@@ -113,26 +141,29 @@ impl ModelArgs {
             key_type: types.keys,
             value_type: types.values,
             ..Options::default()
-        }
+        })
     }
 
     pub fn load(&self, source: &Source, threads: i64, context: usize) -> Result<Loaded> {
-        Ok(loading::load(&source.path, &self.options(threads, context))?)
+        Ok(loading::load(&source.path, &self.options(threads, context)?)?)
     }
 
     /// These flags, with those of `base` for whatever they leave open.
     pub fn over(self, base: &Self) -> Self {
-        let SourceArgs { model, hf_repo, hf_token, offline, .. } = &self.source;
-        let same_model = model.is_none() && hf_repo.is_none();
-        let (hf_token, offline) =
-            (hf_token.clone().or(base.source.hf_token.clone()), *offline || base.source.offline);
-        let hf_file = self.source.hf_file.clone().or(base.source.hf_file.clone().filter(|_| same_model));
+        let (own, other) = (&self.source, &base.source);
+        let same_model = own.model.is_none() && own.hf_repo.is_none();
+        let hub = HubArgs {
+            hf_token: own.hub.hf_token.clone().or(other.hub.hf_token.clone()),
+            offline: own.hub.offline || other.hub.offline,
+        };
+        let hf_file = own.hf_file.clone().or(other.hf_file.clone().filter(|_| same_model));
+        let tokenizer = own.tokenizer.clone().or(other.tokenizer.clone());
         Self {
             source: SourceArgs {
                 hf_file,
-                hf_token,
-                offline,
-                ..if same_model { base.source.clone() } else { self.source }
+                tokenizer,
+                hub,
+                ..if same_model { other.clone() } else { self.source }
             },
             weight_type: self.weight_type.or(base.weight_type.filter(|_| same_model)),
             kv: self.kv.over(&base.kv),

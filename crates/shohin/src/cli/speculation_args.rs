@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use shohin_engine::{DrafterKind, has_mtp_block};
-use shohin_formats::{BlockType, ModelFile};
+use shohin_formats::ModelFile;
 
 use super::model_args::SourceArgs;
 use crate::hub::Role;
@@ -135,5 +135,5 @@ impl SpeculationArgs {
 
 /// If the file is bad, loading it will say so.
 fn has_own_head(model: &Path) -> bool {
-    ModelFile::open(model, BlockType::Q8_0).is_ok_and(|file| has_mtp_block(&file))
+    ModelFile::open(model).is_ok_and(|file| has_mtp_block(&file))
 }

@@ -7,6 +7,7 @@
 use std::path::{Path, PathBuf};
 
 use shohin_engine::DrafterKind;
+use shohin_formats::{ONNX_GRAPHS, Part, TOKENIZER_FILES};
 
 use super::{Error, Result, Role, Wanted};
 
@@ -14,63 +15,88 @@ use super::{Error, Result, Role, Wanted};
 const PREFERRED_TAGS: [&str; 11] =
     ["pq2_0", "q2_0_g64", "q2_g64", "q2_0", "ptq1_0", "q1_0", "tq2_0", "tq1_0", "q4_k_m", "q8_0", "q4_0"];
 const UNQUANTISED_TAGS: [&str; 3] = ["f16", "bf16", "f32"];
-const SAFETENSORS_COMPANIONS: [&str; 6] = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "hadamard_packing.json",
-    "model.safetensors.index.json",
-];
+pub const TOKENIZER_SETTINGS: [&str; 2] = ["tokenizer_config.json", "chat_template.jinja"];
+const CHECKPOINT_SETTINGS: [&str; 3] =
+    ["generation_config.json", "hadamard_packing.json", "model.safetensors.index.json"];
+const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_config.json"];
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Choice<'a> {
-    Gguf(&'a str),
-    /// `config.json` comes last, so a folder that has it is complete.
-    Safetensors(Vec<&'a str>),
+    /// All its parts, in order.
+    Gguf(Vec<&'a str>),
+    /// The file that such a folder is known by comes last.
+    Folder(Vec<&'a str>),
 }
 
 impl<'a> Choice<'a> {
     pub fn files(&self) -> &[&'a str] {
-        match self {
-            Self::Gguf(file) => std::slice::from_ref(file),
-            Self::Safetensors(files) => files,
-        }
+        let (Self::Gguf(files) | Self::Folder(files)) = self;
+        files
     }
 
     /// What to load, once the files are in `snapshot`.
     pub fn path_in(&self, snapshot: &Path) -> PathBuf {
         match self {
-            Self::Gguf(file) => snapshot.join(file),
-            Self::Safetensors(_) => snapshot.to_owned(),
+            Self::Gguf(parts) => snapshot.join(parts[0]),
+            Self::Folder(_) => snapshot.to_owned(),
         }
     }
 }
 
 pub fn choose<'a>(paths: &[&'a str], wanted: &Wanted) -> Result<Choice<'a>> {
+    let lacks = |what: &str| Error::NoSuchFile(format!("{} holds no {what}; check the name", wanted.repo));
+    match wanted.role {
+        Role::Tokenizer if present(paths, &TOKENIZER_FILES).is_empty() => {
+            Err(lacks("tokenizer.json or tokenizer.model"))
+        }
+        Role::Tokenizer => {
+            Ok(Choice::Folder(present(paths, &[&TOKENIZER_SETTINGS[..], &TOKENIZER_FILES].concat())))
+        }
+        Role::Adapter if present(paths, &ADAPTER_FILES) == ADAPTER_FILES => {
+            Ok(Choice::Folder(present(paths, &ADAPTER_FILES)))
+        }
+        Role::Adapter => Err(lacks("PEFT adapter in safetensors")),
+        _ => choose_model(paths, wanted),
+    }
+}
+
+fn choose_model<'a>(paths: &[&'a str], wanted: &Wanted) -> Result<Choice<'a>> {
     let models = candidates(paths, wanted)?;
     // Of equals, the shortest name has the fewest extras, such as an MTP block.
     let best = |rank: &dyn Fn(&str) -> Option<usize>| {
         let ranked = models.iter().filter_map(|&path| Some((rank(path)?, path.len(), path)));
-        ranked.min().map(|(.., path)| Choice::Gguf(path))
+        ranked.min().map(|(.., path)| with_other_parts(paths, path))
     };
     let choice = match (&wanted.file, &wanted.tag) {
-        (Some(file), _) => paths.iter().find(|&path| path == file).map(|path| Choice::Gguf(path)),
+        (Some(file), _) => paths.iter().find(|&path| path == file).map(|path| with_other_parts(paths, path)),
         (None, Some(tag)) => best(&|path| tag_match(path, &tag.to_lowercase())),
-        (None, None) => best(&|path| Some(preference(path))).or_else(|| safetensors(paths)),
+        (None, None) => best(&|path| Some(preference(path))).or_else(|| checkpoint(paths).map(Ok)),
     };
-    choice.ok_or_else(|| {
-        Error::NoSuchFile(if !models.is_empty() {
+    choice.unwrap_or_else(|| {
+        Err(Error::NoSuchFile(if !models.is_empty() {
             format!("the hub has no model file for {wanted}; choose one of {}", models.join(", "))
-        } else if safetensors(paths).is_some() {
-            format!(
-                "{} holds safetensors, not GGUF files; name it alone, and choose a type with --weight-type",
-                wanted.repo
-            )
+        } else if checkpoint(paths).is_some() {
+            format!("{} holds safetensors or ONNX, not GGUF files; name it alone, and choose a type with --weight-type", wanted.repo)
         } else {
-            format!("{} holds no GGUF or safetensors model; check the name", wanted.repo)
-        })
+            format!("{} holds no GGUF, safetensors or low-bit ONNX model; check the name", wanted.repo)
+        }))
     })
+}
+
+fn with_other_parts<'a>(paths: &[&'a str], path: &'a str) -> Result<Choice<'a>> {
+    let Some(part) = Part::of(path) else { return Ok(Choice::Gguf(vec![path])) };
+    let find = |name: String| {
+        paths
+            .iter()
+            .copied()
+            .find(|&path| path == name)
+            .ok_or_else(|| Error::NoSuchFile(format!("the part {name} is missing")))
+    };
+    part.names().map(find).collect::<Result<_>>().map(Choice::Gguf)
+}
+
+fn present<'a>(paths: &[&'a str], names: &[&str]) -> Vec<&'a str> {
+    names.iter().filter_map(|name| paths.iter().copied().find(|path| path == name)).collect()
 }
 
 /// The GGUF files that could play the role.
@@ -82,7 +108,7 @@ fn candidates<'a>(paths: &[&'a str], wanted: &Wanted) -> Result<Vec<&'a str>> {
         |kinds: &[DrafterKind]| kinds.iter().map(|&kind| of_kind(kind)).find(|found| !found.is_empty());
     let like = |kind| if kind == Dflash { first_of(&[Dflash2, Dflash, Dspark]) } else { first_of(&[kind]) };
     Ok(match wanted.role {
-        Role::Model => of_kind(Simple),
+        Role::Model | Role::Tokenizer | Role::Adapter => of_kind(Simple),
         Role::ModelWithHead => {
             let has = |path: &str, tag: &str| tag_match(path, &tag.to_lowercase()).is_some();
             let mut with_head = of_kind(Simple);
@@ -126,7 +152,7 @@ pub fn ends_in(path: &str, tag: &str) -> bool {
 
 /// 0 if the name ends in `tag`, 1 if it has it as a part elsewhere.
 fn tag_match(path: &str, tag: &str) -> Option<usize> {
-    let path = path.to_lowercase();
+    let path = Part::of(path).map_or(path.to_owned(), |part| format!("{}.gguf", part.stem)).to_lowercase();
     let parts =
         path.match_indices(tag).filter(|&(start, _)| start == 0 || path[..start].ends_with(['-', '.', '/']));
     let rests =
@@ -140,13 +166,23 @@ fn preference(path: &str) -> usize {
         .unwrap_or_else(|| PREFERRED_TAGS.len() + position(&UNQUANTISED_TAGS).map_or(0, |at| at + 1))
 }
 
-fn safetensors<'a>(paths: &[&'a str]) -> Option<Choice<'a>> {
-    let is_weights =
+fn checkpoint<'a>(paths: &[&'a str]) -> Option<Choice<'a>> {
+    let is_shard =
         |path: &&str| path.starts_with("model") && path.ends_with(".safetensors") && !path.contains('/');
-    let weights = paths.iter().copied().filter(is_weights);
-    let companions = SAFETENSORS_COMPANIONS.into_iter().filter(|name| paths.contains(name));
-    (paths.contains(&"config.json") && paths.iter().any(is_weights))
-        .then(|| Choice::Safetensors(companions.chain(weights).chain(["config.json"]).collect()))
+    let mut weights: Vec<_> = paths.iter().copied().filter(is_shard).collect();
+    if weights.is_empty() {
+        // External data is named after its graph.
+        let graph = ONNX_GRAPHS
+            .iter()
+            .flat_map(|name| [format!("onnx/{name}"), (*name).to_owned()])
+            .find(|graph| paths.contains(&graph.as_str()))?;
+        weights.extend(paths.iter().filter(|path| path.starts_with(&graph)));
+    }
+    let companions =
+        present(paths, &[&CHECKPOINT_SETTINGS[..], &TOKENIZER_SETTINGS, &TOKENIZER_FILES].concat());
+    paths
+        .contains(&"config.json")
+        .then(|| Choice::Folder([companions, weights, vec!["config.json"]].concat()))
 }
 
 #[cfg(test)]

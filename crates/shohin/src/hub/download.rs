@@ -3,20 +3,46 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar};
 use sha2::Digest;
 
 use super::cache::{RepoCache, create_parent};
 use super::client::{Client, Listing, RemoteFile, is_hash};
 use super::{Error, Result};
+use crate::progress;
 
 /// Tries in a row that may get no further.
 const MAX_FRUITLESS_TRIES: u32 = 3;
+const PARALLEL_FILES: usize = 4;
 const CHUNK_BYTES: usize = 1 << 18;
 
-pub fn fetch_file(client: &Client, cache: &RepoCache, listing: &Listing, file: &RemoteFile) -> Result<()> {
+/// Several at once. If the `last_waits` for the others, a folder that has it is complete.
+pub fn fetch_files(
+    client: &Client,
+    cache: &RepoCache,
+    listing: &Listing,
+    files: &[&RemoteFile],
+    last_waits: bool,
+) -> Result<()> {
+    let (together, after) = files.split_at(files.len().saturating_sub(last_waits.into()));
+    let next = AtomicUsize::new(0);
+    let work = || {
+        std::iter::from_fn(|| together.get(next.fetch_add(1, Ordering::Relaxed)))
+            .try_for_each(|file| fetch_file(client, cache, listing, file))
+    };
+    std::thread::scope(|scope| {
+        let others: Vec<_> = (1..together.len().min(PARALLEL_FILES)).map(|_| scope.spawn(work)).collect();
+        others.into_iter().fold(work(), |outcome, other| {
+            outcome.and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })
+    })?;
+    after.iter().try_for_each(|file| fetch_file(client, cache, listing, file))
+}
+
+fn fetch_file(client: &Client, cache: &RepoCache, listing: &Listing, file: &RemoteFile) -> Result<()> {
     let is_whole = |path: &Path| fs::metadata(path).is_ok_and(|found| found.len() == file.size);
     let entry = cache.snapshot(&listing.commit).join(&file.path);
     if is_whole(&entry) {
@@ -94,11 +120,10 @@ impl Download<'_> {
         let RemoteFile { path, size, .. } = self.file;
         let resuming =
             if have > 0 { format!(", resuming after {}", HumanBytes(have)) } else { String::new() };
-        log::info!("fetching {}/{path} ({}{resuming})", self.listing.repo, HumanBytes(*size));
-        let style =
-            ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
-        let bar = ProgressBar::new(*size).with_style(style.expect("the template is valid"));
-        bar.with_position(have).with_finish(ProgressFinish::AndClear)
+        progress::paused(|| {
+            log::info!("fetching {}/{path} ({}{resuming})", self.listing.repo, HumanBytes(*size))
+        });
+        progress::of_bytes(*size).with_position(have)
     }
 
     /// One request, for everything that is missing.

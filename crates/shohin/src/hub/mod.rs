@@ -10,6 +10,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use self::cache::RepoCache;
+use self::choice::Choice;
+pub use self::choice::TOKENIZER_SETTINGS;
 use self::client::Client;
 pub use self::name::{Role, Wanted};
 
@@ -94,7 +96,7 @@ impl Hub {
         }
     }
 
-    /// The path of a GGUF file, or of a folder of safetensors.
+    /// The path of a GGUF file, or of a folder.
     pub fn fetch(&self, wanted: &Wanted) -> Result<PathBuf> {
         let cache = RepoCache::new(&wanted.repo);
         let path = match &self.client {
@@ -128,10 +130,12 @@ fn fetch_latest(client: &Client, cache: &RepoCache, wanted: &Wanted) -> Result<P
     let listing = client.list(&wanted.repo)?;
     let paths: Vec<_> = listing.files.iter().map(|file| file.path.as_str()).collect();
     let choice = choice::choose(&paths, wanted)?;
-    for file in choice.files().iter().filter_map(|&path| listing.files.iter().find(|file| file.path == path))
-    {
-        download::fetch_file(client, cache, &listing, file)?;
-    }
+    let files: Vec<_> = choice
+        .files()
+        .iter()
+        .filter_map(|&path| listing.files.iter().find(|file| file.path == path))
+        .collect();
+    download::fetch_files(client, cache, &listing, &files, matches!(choice, Choice::Folder(_)))?;
     cache.set_main(&listing.commit)?;
     Ok(choice.path_in(&cache.snapshot(&listing.commit)))
 }

@@ -26,6 +26,9 @@ pub enum Role {
     Drafter(Option<DrafterKind>),
     /// A drafter of this kind, or nothing.
     Companion(DrafterKind),
+    Tokenizer,
+    /// A LoRA adapter.
+    Adapter,
 }
 
 impl Wanted {

@@ -214,7 +214,11 @@ impl Guide {
     }
 
     fn spelling(&self, text: &str) -> Phase {
-        Phase::Spelling(self.plan.grammars.tokenizer.encode(text, Specials::Literal).into())
+        // A tokenizer that collapses whitespace may have no tokens for it.
+        match self.plan.grammars.tokenizer.encode(text, Specials::Literal) {
+            tokens if tokens.is_empty() => self.answer(),
+            tokens => Phase::Spelling(tokens.into()),
+        }
     }
 
     fn answer(&self) -> Phase {

@@ -1,28 +1,37 @@
-//! Byte-level BPE, giving the ids that Hugging Face's `tokenizers` gives.
+//! Tokenizers: byte-level BPE and SentencePiece.
 
 mod alphabet;
+mod byte_level;
 mod masking;
 mod merges;
+mod normaliser;
+mod sentencepiece;
 mod split;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 
 pub use self::alphabet::byte_char;
+use self::byte_level::ByteLevel;
 pub(crate) use self::masking::is_mark;
 pub use self::masking::unmask;
-use self::merges::Merges;
-use self::split::Splitter;
+use self::normaliser::SPACE;
+pub use self::sentencepiece::Pieces;
+use self::sentencepiece::{SentencePiece, byte_of};
 use crate::{Error, Result, Token};
 
 /// What part a token plays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TokenKind {
-    /// Made by merging bytes, and spelled in the byte alphabet.
+    /// A piece of text, spelled in its scheme's way.
     Normal,
     /// Marks structure, like `<|im_end|>`, and is not shown.
     Control,
     /// Matched whole and shown, like `<think>`.
     Added,
+    /// One byte of a character that SentencePiece has no piece for.
+    Byte,
+    /// Such a character, where there are no bytes. It is not shown.
+    Unknown,
     /// Padding.
     Unused,
 }
@@ -40,16 +49,31 @@ pub enum Specials {
 pub struct Vocabulary<'a> {
     /// Each token's spelling and kind, by id.
     pub tokens: Vec<(&'a str, TokenKind)>,
-    /// Two spellings with a space between, the first to apply first.
-    pub merges: Vec<&'a str>,
-    /// GGUF's name for the way text is cut into words.
-    pub split: &'a str,
+    /// How text is cut into them.
+    pub scheme: Scheme<'a>,
+}
+
+/// A family of tokenizers, with what it needs besides the tokens.
+pub enum Scheme<'a> {
+    /// GPT-2's, as in Qwen and Llama 3.
+    ByteLevel {
+        /// Two spellings with a space between, the first to apply first.
+        merges: Vec<&'a str>,
+        /// GGUF's name for the way text is cut into words.
+        split: &'a str,
+    },
+    /// Google's, as in Llama 2 and T5.
+    SentencePiece(Pieces),
+}
+
+enum Encoder {
+    ByteLevel(Box<ByteLevel>),
+    SentencePiece(Box<SentencePiece>),
 }
 
 /// Turns text into tokens, and tokens into bytes.
 pub struct Tokenizer {
-    splitter: Splitter,
-    merges: Merges,
+    encoder: Encoder,
     all_whole: WholeTokens,
     added_whole: WholeTokens,
     controls: WholeTokens,
@@ -61,22 +85,37 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Builds the tables.
     pub fn new(vocabulary: &Vocabulary<'_>) -> Result<Self> {
-        let splitter = Splitter::named(vocabulary.split)?;
+        let (tokens, is_byte_level) =
+            (&vocabulary.tokens, matches!(vocabulary.scheme, Scheme::ByteLevel { .. }));
+        let encoder = match &vocabulary.scheme {
+            Scheme::ByteLevel { merges, split } => {
+                Encoder::ByteLevel(ByteLevel::new(tokens, merges, split)?.into())
+            }
+            Scheme::SentencePiece(pieces) => {
+                Encoder::SentencePiece(SentencePiece::new(tokens, pieces)?.into())
+            }
+        };
         let (mut bytes, mut starts) = (Vec::new(), vec![0]);
-        for &(spelling, kind) in &vocabulary.tokens {
+        for &(spelling, kind) in tokens {
             match kind {
-                TokenKind::Normal => alphabet::decode(spelling, &mut bytes),
-                TokenKind::Added => bytes.extend(spelling.bytes()),
-                TokenKind::Control | TokenKind::Unused => {}
+                TokenKind::Normal if is_byte_level => alphabet::decode(spelling, &mut bytes),
+                TokenKind::Added if is_byte_level => bytes.extend(spelling.bytes()),
+                TokenKind::Normal | TokenKind::Added => bytes.extend(spelling.replace(SPACE, " ").bytes()),
+                TokenKind::Byte => bytes.extend(byte_of(spelling)),
+                TokenKind::Control | TokenKind::Unknown | TokenKind::Unused => {}
             }
             starts.push(bytes.len());
         }
+        // SentencePiece finds its added pieces itself, within a text that it normalises whole.
+        let (controls, added) = (
+            &[TokenKind::Control, TokenKind::Unknown][..],
+            if is_byte_level { &[TokenKind::Added][..] } else { &[] },
+        );
         Ok(Self {
-            merges: Merges::new(vocabulary, splitter.whole_words_first)?,
-            splitter,
-            all_whole: WholeTokens::new(vocabulary, &[TokenKind::Control, TokenKind::Added])?,
-            added_whole: WholeTokens::new(vocabulary, &[TokenKind::Added])?,
-            controls: WholeTokens::new(vocabulary, &[TokenKind::Control])?,
+            encoder,
+            all_whole: WholeTokens::new(vocabulary, &[controls, added].concat())?,
+            added_whole: WholeTokens::new(vocabulary, added)?,
+            controls: WholeTokens::new(vocabulary, controls)?,
             bytes,
             starts,
         })
@@ -103,6 +142,15 @@ impl Tokenizer {
         control.map_or_else(|_| self.bytes(token), |index| self.controls.spellings[index].as_bytes())
     }
 
+    /// The text that `tokens` were made from, as far as they tell: control tokens are spelled out, and a space that
+    /// the tokenizer put before it is left out.
+    pub fn decode(&self, tokens: &[Token]) -> Vec<u8> {
+        let bytes: Vec<_> = tokens.iter().flat_map(|&token| self.spelling(token)).copied().collect();
+        let added_space =
+            matches!(&self.encoder, Encoder::SentencePiece(encoder) if encoder.normaliser.adds_space());
+        bytes.strip_prefix(b" ").filter(|_| added_space).unwrap_or(&bytes).to_vec()
+    }
+
     /// The most bytes of a text that one token can stand for.
     pub fn longest_token(&self) -> usize {
         let lengths = self.starts.windows(2).map(|pair| pair[1] - pair[0]);
@@ -110,7 +158,10 @@ impl Tokenizer {
     }
 
     fn encode_plain(&self, text: &str, tokens: &mut Vec<Token>) {
-        self.splitter.for_each_word(text, |word| self.merges.encode(word.as_bytes(), tokens));
+        match &self.encoder {
+            Encoder::ByteLevel(encoder) => encoder.encode(text, tokens),
+            Encoder::SentencePiece(encoder) => encoder.encode(text, tokens),
+        }
     }
 }
 

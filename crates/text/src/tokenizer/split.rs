@@ -30,12 +30,14 @@ impl Splitter {
             "qwen2" => modern(r"\p{L}", ""),
             "qwen35" => modern(r"\p{L}\p{M}", ""),
             "llama-bpe" => modern(r"\p{L}", "{1,3}"),
-            "smollm" => r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+".to_owned(),
+            "smollm" | "gpt-2" => {
+                r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+".to_owned()
+            }
             _ => return Err(Error::UnknownSplit(name.to_owned())),
         };
         Ok(Self {
             words: Regex::new(&pattern).expect("the patterns are valid"),
-            breaks_end_words: name != "smollm",
+            breaks_end_words: !["smollm", "gpt-2"].contains(&name),
             isolates_digits: name == "smollm",
             composes: name.starts_with("qwen"),
             whole_words_first: name == "llama-bpe",

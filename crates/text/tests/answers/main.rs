@@ -7,7 +7,9 @@ mod parsing;
 use std::sync::Arc;
 
 use serde_json::Value;
-use shohin_text::{AnswerParser, Part, Start, Token, TokenKind, Tokenizer, Tool, Vocabulary, byte_char};
+use shohin_text::{
+    AnswerParser, Part, Scheme, Start, Token, TokenKind, Tokenizer, Tool, Vocabulary, byte_char,
+};
 
 const END: Token = 256;
 
@@ -24,7 +26,13 @@ fn tokenizer(with_tags: bool) -> (Arc<Tokenizer>, usize) {
             .filter(|_| with_tags),
     );
     let (size, merges) = (tokens.len(), vec!["< |", "> Ċ", "\" :"]);
-    (Arc::new(Tokenizer::new(&Vocabulary { tokens, merges, split: "qwen2" }).unwrap()), size)
+    (
+        Arc::new(
+            Tokenizer::new(&Vocabulary { tokens, scheme: Scheme::ByteLevel { merges, split: "qwen2" } })
+                .unwrap(),
+        ),
+        size,
+    )
 }
 
 fn tool(name: &str, parameters: Value) -> Tool {

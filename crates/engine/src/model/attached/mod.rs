@@ -12,8 +12,9 @@ mod token_map;
 use shohin_backend::{AttentionShape, Backend};
 
 use self::dflash::Dflash;
+pub use self::dflash::upgrade_drafter;
 use self::mtp::Mtp;
-pub use self::plan::Plan;
+pub use self::plan::{Plan, check_lone_drafter};
 use super::weights::Weights;
 use super::{DrafterKind, Sequence, Span, has_overflowed};
 use crate::Token;

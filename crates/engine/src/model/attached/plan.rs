@@ -13,6 +13,10 @@ use crate::model::weights::{Weights, take_angles};
 use crate::model::{Config, DrafterKind};
 use crate::{Error, Result};
 
+/// Those of a drafter's tensors that have a row for each of the model's tokens.
+const TABLES: [&str; 4] =
+    ["token_embd.weight", "markov_w1.weight", "dspark.markov_head_a.weight", "selector_successor.weight"];
+
 /// A drafter that has been checked against its model.
 pub struct Plan<'a> {
     file: &'a ModelFile,
@@ -23,6 +27,22 @@ pub struct Plan<'a> {
     is_beside: bool,
     /// For the DFlash family.
     settings: Option<dflash::Settings>,
+}
+
+/// Holds an attached drafter's tensors against its own metadata, as if its model were whichever it asks for.
+pub fn check_lone_drafter(file: &ModelFile) -> Result<()> {
+    const ENOUGH: usize = 1 << 24;
+    let kind = DrafterKind::of(file, file)?;
+    // An MTP block's keys are its model's, and may leave out what that would supply.
+    if kind == DrafterKind::Mtp {
+        return Ok(());
+    }
+    let mut target = Config::of_blocks(file, None)?;
+    let declared = Keys::new(&file.metadata, &target.architecture).get("vocab_size")?;
+    let rows = TABLES.into_iter().find_map(|name| Some(file.tensors.get(name)?.rows()));
+    target.vocabulary = rows.or(declared).unwrap_or(ENOUGH);
+    target.blocks = ENOUGH;
+    Plan::beside_model(file, kind, &target).map(drop)
 }
 
 impl<'a> Plan<'a> {
@@ -144,9 +164,7 @@ fn check_made_for(target: &Config, file: &ModelFile, kind: DrafterKind, drafter:
         )))
     };
     compare("width", &drafter.width, &target.width)?;
-    let tables =
-        ["token_embd.weight", "markov_w1.weight", "dspark.markov_head_a.weight", "selector_successor.weight"];
-    for table in tables.into_iter().filter_map(|name| file.tensors.get(name)) {
+    for table in TABLES.into_iter().filter_map(|name| file.tensors.get(name)) {
         compare("vocabulary", &table.rows(), &target.vocabulary)?;
     }
     if let Some(vocabulary) = Keys::new(&file.metadata, &drafter.architecture).get::<usize>("vocab_size")? {

@@ -5,6 +5,7 @@
 //! another, and the model's next step writes over their keys.
 
 mod link;
+mod schema;
 mod settings;
 mod weights;
 
@@ -13,6 +14,7 @@ use std::ops::Range;
 use shohin_backend::{AttentionShape, Backend, Convolution, Input, Norm, Segment};
 
 use self::link::Linker;
+pub use self::schema::upgrade_drafter;
 pub use self::settings::Settings;
 pub use self::weights::DflashWeights;
 use self::weights::{Block, Convolutions, Stack};

@@ -1,8 +1,9 @@
-//! The metadata of the DFlash family, in its three schemas.
+//! The metadata of the DFlash family.
 
 use shohin_backend::Sight;
 use shohin_formats::{Error as FileError, FromValue, ModelFile};
 
+use super::schema::Schema;
 use crate::model::keys::Keys;
 use crate::model::{Config, DrafterKind};
 use crate::{Error, Result, Token};
@@ -16,62 +17,6 @@ const UNIMPLEMENTED_SETTINGS: [(&str, f32); 6] = [
     ("attention.scale", 0.0),
     ("attention.value_scale", 1.0),
 ];
-
-/// What one generation of files calls things.
-pub struct Schema {
-    /// The prefixes of the family's own keys.
-    prefixes: [&'static str; 2],
-    taps: &'static str,
-    /// 1 if a tap names the block whose output it is, and 0 if the one whose input.
-    tap_shift: usize,
-    pub fuse: &'static str,
-    pub fused_norm: &'static str,
-    pub markov: [&'static str; 2],
-    pub confidence: &'static str,
-    pub log_snr: [&'static str; 2],
-    /// Whether its `token_embd` and `output` are only copies of the model's.
-    pub copies_ends: bool,
-    /// Unless the file says otherwise.
-    confidence_reads_markov: bool,
-    /// The converter of one schema wrote `attention.causal` as false whatever the truth.
-    knows_causality: bool,
-}
-
-const UPSTREAM: Schema = Schema {
-    prefixes: ["dflash", "dflash"],
-    taps: "target_layers",
-    tap_shift: 0,
-    fuse: "fc",
-    fused_norm: "enc.output_norm",
-    markov: ["markov_w1", "markov_w2"],
-    confidence: "conf_proj",
-    log_snr: ["log_snr_fc1", "log_snr_fc2"],
-    copies_ends: false,
-    confidence_reads_markov: true,
-    knows_causality: true,
-};
-const OLD_DFLASH: Schema = Schema {
-    prefixes: ["dflash-draft.dflash", "dflash-draft"],
-    taps: "target_layer_ids",
-    tap_shift: 1,
-    fuse: "dflash_fc",
-    fused_norm: "dflash_hidden_norm",
-    knows_causality: false,
-    ..UPSTREAM
-};
-const OLD_DSPARK: Schema = Schema {
-    prefixes: ["dspark.dspark", "dspark"],
-    taps: "target_layers",
-    tap_shift: 1,
-    fuse: "dspark.fc",
-    fused_norm: "dspark.hidden_norm",
-    markov: ["dspark.markov_head_a", "dspark.markov_head_b"],
-    confidence: "dspark.confidence_head",
-    log_snr: ["dspark.log_snr_fc1", "dspark.log_snr_fc2"],
-    copies_ends: true,
-    confidence_reads_markov: false,
-    knows_causality: true,
-};
 
 pub struct Settings {
     pub kind: DrafterKind,
@@ -101,11 +46,7 @@ pub struct Dflash2Settings {
 
 impl Settings {
     pub fn read(file: &ModelFile, kind: DrafterKind, config: &Config, target: &Config) -> Result<Self> {
-        let schema = match config.architecture.as_str() {
-            "dflash-draft" => &OLD_DFLASH,
-            "dspark" => &OLD_DSPARK,
-            _ => &UPSTREAM,
-        };
+        let schema = Schema::of(&config.architecture);
         let (keys, own) = (
             Keys::new(&file.metadata, &config.architecture),
             schema.prefixes.map(|prefix| Keys::new(&file.metadata, prefix)),

@@ -1,0 +1,137 @@
+//! Binary and ternary weights on their way from one packing to another.
+
+use half::f16;
+
+use super::{BlockType, Unpacked};
+
+/// The shortest run that any low-bit type gives a scale.
+const SPAN: usize = 64;
+
+/// Equal weights make equal `Trits`, however they were stored: where all of a span is zero, so are its codes and scale.
+#[derive(PartialEq)]
+pub struct Trits {
+    codes: Vec<i8>,
+    /// One for each [`SPAN`].
+    scales: Vec<f32>,
+}
+
+impl Trits {
+    pub fn of_blocks(block_type: BlockType, bytes: &[u8]) -> Self {
+        let mut unpacked = Unpacked::default();
+        block_type.unpack(bytes, &mut unpacked);
+        let scales = unpacked
+            .scales
+            .iter()
+            .flat_map(|&scale| std::iter::repeat_n(scale, block_type.scale_span() / SPAN));
+        let mut trits = Self { codes: unpacked.codes, scales: scales.collect() };
+        for (codes, scale) in trits.codes.as_chunks_mut::<SPAN>().0.iter_mut().zip(&mut trits.scales) {
+            if *scale == 0.0 || *codes == [0; SPAN] {
+                (*codes, *scale) = ([0; SPAN], 0.0);
+            }
+        }
+        trits
+    }
+
+    /// `None` unless in each span every value is zero or of one magnitude.
+    pub fn of_values(values: &[f32]) -> Option<Self> {
+        let scales: Vec<_> = values.chunks(SPAN).map(largest).collect();
+        let is_exact = |(values, &scale): (&[f32], &f32)| {
+            values.iter().fold(true, |all, value| all & (*value == 0.0 || value.abs() == scale))
+        };
+        let codes = values.iter().map(|&value| i8::from(value > 0.0) - i8::from(value < 0.0)).collect();
+        values.chunks(SPAN).zip(&scales).all(is_exact).then_some(Self { codes, scales })
+    }
+
+    /// Any values, rounded as llama.cpp rounds them to that type.
+    pub fn nearest(values: &[f32], block_type: BlockType) -> Self {
+        let mut trits = Self { codes: Vec::with_capacity(values.len()), scales: Vec::new() };
+        for block in values.chunks(block_type.block_weights()) {
+            let is_binary = block_type == BlockType::Q1_0;
+            let scale = if is_binary {
+                block.iter().map(|value| value.abs()).sum::<f32>() / block.len() as f32
+            } else {
+                largest(block)
+            };
+            let code = |value: f32| {
+                if !is_binary && (2.0 * value.abs() < scale || scale == 0.0) {
+                    0
+                } else if value >= 0.0 {
+                    1
+                } else {
+                    -1
+                }
+            };
+            trits.codes.extend(block.iter().copied().map(code));
+            trits.scales.extend(std::iter::repeat_n(scale, block.len() / SPAN));
+        }
+        trits
+    }
+
+    pub fn are_finite(&self) -> bool {
+        self.scales.iter().all(|scale| scale.is_finite())
+    }
+
+    /// Packs them, and says whether decoding that gives them back.
+    pub fn pack_exactly(&self, block_type: BlockType, out: &mut [u8]) -> bool {
+        self.pack(block_type, out);
+        Self::of_blocks(block_type, out) == *self
+    }
+
+    /// What does not fit the type is lost.
+    pub fn pack(&self, block_type: BlockType, out: &mut [u8]) {
+        let spans = block_type.block_weights() / SPAN;
+        let blocks =
+            self.codes.chunks(block_type.block_weights()).zip(out.chunks_exact_mut(block_type.block_bytes()));
+        for (index, (codes, block)) in blocks.enumerate() {
+            // A span of zeros takes the scale of the other in its 128, as in the published files.
+            let own =
+                [index * spans, (index * spans) ^ 1].into_iter().filter_map(|span| self.scales.get(span));
+            let scale = f16::from_f32(own.copied().find(|&scale| scale != 0.0).unwrap_or(0.0)).to_le_bytes();
+            let (scale_bytes, bytes) = match block_type {
+                BlockType::PTQ1_0 => block.split_last_chunk_mut().map(|(bytes, scale)| (scale, bytes)),
+                _ => block.split_first_chunk_mut(),
+            }
+            .expect("a block has a scale");
+            *scale_bytes = scale;
+            match block_type {
+                BlockType::Q1_0 => signs(codes, bytes),
+                BlockType::Q2_0 | BlockType::PQ2_0 => neighbouring_pairs(codes, bytes),
+                BlockType::PTQ1_0 => {
+                    base3::<16>(&codes[..80], &mut bytes[..16]);
+                    base3::<8>(&codes[80..120], &mut bytes[16..24]);
+                    base3::<2>(&codes[120..], &mut bytes[24..]);
+                }
+                _ => panic!("{block_type} has no encoder"),
+            }
+        }
+    }
+}
+
+/// Finite magnitudes are in the order of their bits, which can be compared many at a time.
+fn largest(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
+}
+
+fn signs(codes: &[i8], bytes: &mut [u8]) {
+    for (byte, codes) in bytes.iter_mut().zip(codes.as_chunks::<8>().0) {
+        // The product gathers the top bit of each byte.
+        let are_positive = !u64::from_le_bytes(codes.map(i8::cast_unsigned)) & 0x8080_8080_8080_8080;
+        *byte = (are_positive.wrapping_mul(0x0002_0408_1020_4081) >> 56) as u8;
+    }
+}
+
+fn neighbouring_pairs(codes: &[i8], bytes: &mut [u8]) {
+    for (byte, codes) in bytes.iter_mut().zip(codes.as_chunks::<4>().0) {
+        let four = u32::from_le_bytes(codes.map(|code| (code + 1) as u8));
+        *byte = (four | four >> 6 | four >> 12 | four >> 18) as u8;
+    }
+}
+
+/// The first `N` codes are the bytes' first digits, and so on.
+fn base3<const N: usize>(codes: &[i8], bytes: &mut [u8]) {
+    let mut numbers = [0u16; N];
+    for (codes, power) in codes.as_chunks::<N>().0.iter().zip([81, 27, 9, 3, 1]) {
+        numbers.iter_mut().zip(codes).for_each(|(number, &code)| *number += power * (code.min(1) + 1) as u16);
+    }
+    bytes.iter_mut().zip(numbers).for_each(|(byte, number)| *byte = (256 * number).div_ceil(243) as u8);
+}

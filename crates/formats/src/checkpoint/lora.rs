@@ -1,0 +1,165 @@
+//! A PEFT LoRA adapter, merged as the rows are read: `weight + scale * B·A`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::names::{self, EMBEDDING, HEAD};
+use super::{Weights, safetensors};
+use crate::packing::converted;
+use crate::{BlockType, Error, Result, Tensor, folder};
+
+const CONFIG: &str = "adapter_config.json";
+
+/// A LoRA adapter, as PEFT saves it.
+pub struct Adapter {
+    settings: Settings,
+    /// By the names that the checkpoint has.
+    tensors: BTreeMap<String, Tensor>,
+}
+
+#[derive(Deserialize)]
+struct Settings {
+    peft_type: String,
+    lora_alpha: Option<f32>,
+    use_rslora: Option<bool>,
+    use_dora: Option<bool>,
+    fan_in_fan_out: Option<bool>,
+    alpha_pattern: Option<BTreeMap<String, f32>>,
+    init_lora_weights: Option<serde_json::Value>,
+}
+
+impl Adapter {
+    /// Opens its folder, or its safetensors file.
+    pub fn open(path: &Path) -> Result<Self> {
+        let (folder, file) = if path.is_dir() {
+            (path, path.join("adapter_model.safetensors"))
+        } else {
+            (folder::of(path), path.to_owned())
+        };
+        let (raws, settings): (_, Settings) =
+            (safetensors::read(&file)?, folder::require_json(folder, CONFIG)?);
+        let start = settings.init_lora_weights.as_ref().and_then(|start| start.as_str()).unwrap_or_default();
+        let is_plain =
+            |pattern: &String| pattern.chars().all(|char| char.is_alphanumeric() || "._".contains(char));
+        let faults = [
+            (settings.peft_type != "LORA", "a peft_type other than LORA"),
+            (settings.use_dora == Some(true), "use_dora"),
+            (settings.fan_in_fan_out == Some(true), "fan_in_fan_out"),
+            (
+                ["pissa", "olora", "corda", "loftq"].iter().any(|kind| start.starts_with(kind)),
+                "an init_lora_weights that changes the base model",
+            ),
+            (
+                !settings.alpha_pattern.iter().flatten().all(|(pattern, _)| is_plain(pattern)),
+                "a regular expression in alpha_pattern",
+            ),
+        ];
+        if let Some((_, fault)) = faults.into_iter().find(|fault| fault.0) {
+            return Err(Error::Unsupported(format!(
+                "{CONFIG} has {fault}, which is not supported; merge the adapter with PEFT"
+            )));
+        }
+        let mut tensors = BTreeMap::new();
+        for raw in raws {
+            let name =
+                raw.name.strip_prefix("base_model.model.").unwrap_or(&raw.name).replace(".base_layer.", ".");
+            tensors.extend(names::plain(&name).zip(Some(raw.into_floats()?)));
+        }
+        Ok(Self { settings, tensors })
+    }
+
+    pub(super) fn merge_into(&self, weights: &mut Weights) -> Result<()> {
+        if weights.rotation.is_some() {
+            return Err(Error::Unsupported(
+                "an adapter cannot be merged into rotated weights; use the unrotated model".to_owned(),
+            ));
+        }
+        // An adapter changes a tied embedding and head each on its own.
+        let touches_tables =
+            self.tensors.keys().any(|name| name.starts_with("lm_head.") || name.contains("embed_tokens."));
+        if let Some(table) = weights.tensors.get(EMBEDDING).cloned().filter(|_| touches_tables) {
+            weights.tensors.entry(HEAD.to_owned()).or_insert(table);
+        }
+        let (halves, whole): (Vec<_>, Vec<_>) =
+            self.tensors.iter().partition(|(name, _)| name.contains(".lora_"));
+        for (name, tensor) in whole {
+            *base(weights, name)? = tensor.clone();
+        }
+        for (name, tensor) in halves {
+            let (module, kind) = name.split_once(".lora_").unwrap_or_default();
+            let twin = |kind: &str| {
+                self.tensors
+                    .get(&format!("{module}.lora_{kind}"))
+                    .ok_or_else(|| mismatch(format!("it has no {module}.lora_{kind}")))
+            };
+            let (down, up) = match kind {
+                "A.weight" => (tensor.clone(), twin("B.weight")?.clone()),
+                "embedding_A" => (transposed(twin("embedding_B")?)?, transposed(tensor)?),
+                "B.weight" | "embedding_B" => {
+                    twin(&kind.replace('B', "A"))?;
+                    continue;
+                }
+                _ => {
+                    return Err(Error::Unsupported(format!(
+                        "the adapter's tensor {name} is not supported; merge it with PEFT"
+                    )));
+                }
+            };
+            let (scale, weight) =
+                (self.scale(module, down.rows()), base(weights, &format!("{module}.weight"))?);
+            *weight = merged(weight, down, up, scale)?;
+        }
+        Ok(())
+    }
+
+    fn scale(&self, module: &str, rank: usize) -> f32 {
+        let patterns = self.settings.alpha_pattern.iter().flatten();
+        let own =
+            patterns.into_iter().find(|(pattern, _)| format!(".{module}").ends_with(&format!(".{pattern}")));
+        let alpha = own.map(|(_, &alpha)| alpha).or(self.settings.lora_alpha).unwrap_or(8.0);
+        alpha / if self.settings.use_rslora == Some(true) { (rank as f32).sqrt() } else { rank as f32 }
+    }
+}
+
+fn mismatch(fault: String) -> Error {
+    Error::NotAModel(format!("the adapter does not fit: {fault}; use the model that it was trained on"))
+}
+
+fn base<'a>(weights: &'a mut Weights, name: &str) -> Result<&'a mut Tensor> {
+    weights.tensors.get_mut(name).ok_or_else(|| mismatch(format!("the model has no {name}")))
+}
+
+/// It keeps the base's type if that is a float, as PEFT's own merge does.
+fn merged(base: &Tensor, down: Tensor, up: Tensor, scale: f32) -> Result<Tensor> {
+    let (columns, rank) = (base.columns(), down.rows());
+    if down.dims != [columns, rank] || up.dims != [rank, base.rows()] {
+        return Err(mismatch(format!(
+            "{} has the shape {:?}, and its factors {:?} and {:?}",
+            base.name, base.dims, down.dims, up.dims
+        )));
+    }
+    let sum = base.with_values(move |rows, values| {
+        let (down, mut change) = (down.read_values()?, vec![0.0; columns]);
+        for (row, factors) in values.chunks_mut(columns).zip(up.values_of(rows)?.chunks(rank)) {
+            change.fill(0.0);
+            for (factor, down) in factors.iter().zip(down.chunks(columns)) {
+                change.iter_mut().zip(down).for_each(|(change, down)| *change += factor * down);
+            }
+            row.iter_mut().zip(&change).for_each(|(weight, change)| *weight += scale * change);
+        }
+        Ok(())
+    });
+    Ok(converted(&sum, if base.block_type.is_float() { base.block_type } else { BlockType::F16 }, false))
+}
+
+fn transposed(tensor: &Tensor) -> Result<Tensor> {
+    let (values, columns, rows) = (tensor.read_values()?, tensor.columns(), tensor.rows());
+    Ok(Tensor::new(&tensor.name, vec![rows, columns], BlockType::F32, move |wanted, out| {
+        let turned: Vec<_> =
+            wanted.flat_map(|column| values[column..].iter().step_by(columns).copied()).collect();
+        BlockType::F32.encode(&turned, out);
+        Ok(())
+    }))
+}

@@ -1,0 +1,117 @@
+//! Presents a Hugging Face folder as the GGUF file that converting it gives.
+//!
+//! Each container is first read into tensors under transformers' names. All else is common to them.
+
+mod config;
+mod dflash;
+mod hybrid;
+mod lora;
+mod mlx;
+mod names;
+mod onnx;
+mod rotation;
+mod safetensors;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use self::config::{Architecture, Config};
+pub use self::lora::Adapter;
+use self::names::{EMBEDDING, HEAD};
+pub use self::onnx::ONNX_GRAPHS;
+use self::rotation::Rotation;
+use crate::{Container, Error, Integers, ModelFile, Result, Tensor, folder, tokenizer};
+
+/// What a container holds.
+#[derive(Default)]
+struct Weights {
+    /// By their [plain names](names::plain).
+    tensors: BTreeMap<String, Tensor>,
+    integers: Vec<Integers>,
+    rotation: Option<Rotation>,
+}
+
+impl Weights {
+    fn add(&mut self, tensor: Tensor) -> Result<()> {
+        match self.tensors.insert(tensor.name.clone(), tensor) {
+            Some(twin) => Err(Error::Malformed(format!("two tensors are named {}", twin.name))),
+            None => Ok(()),
+        }
+    }
+}
+
+pub fn open(path: &Path, adapter: Option<&Adapter>) -> Result<ModelFile> {
+    let folder = find_folder(path)?;
+    let config = Config::read(folder)?;
+    let mut weights = match onnx::find_graph(path) {
+        Some(graph) => onnx::read(&graph)?,
+        None => mlx::assemble(safetensors::read_folder(folder, path)?, &config)?,
+    };
+    weights.rotation = weights.rotation.take().or(Rotation::read(folder)?);
+    match config.is_tied {
+        Some(true) => _ = weights.tensors.remove(HEAD),
+        Some(false) if !weights.tensors.contains_key(HEAD) && config.architecture != Architecture::Dflash => {
+            return Err(Error::Malformed(format!(
+                "config.json says that the output head is not tied, and there is no {HEAD}"
+            )));
+        }
+        _ => {}
+    }
+    if let Some((size, table)) =
+        config.vocabulary.zip(weights.tensors.get(EMBEDDING)).filter(|(size, table)| *size != table.rows())
+    {
+        return Err(Error::Malformed(format!(
+            "config.json has a vocab_size of {size}, and the embedding has {} rows",
+            table.rows()
+        )));
+    }
+    adapter.map_or(Ok(()), |adapter| adapter.merge_into(&mut weights))?;
+
+    let mut file = to_gguf(weights, &config)?;
+    tokenizer::describe_sampling(folder, &mut file.metadata)?;
+    Ok(file)
+}
+
+/// The one with `config.json`. An ONNX graph usually lies a level below it.
+pub fn find_folder(path: &Path) -> Result<&Path> {
+    let own = if path.is_dir() { path } else { folder::of(path) };
+    let above = Some(folder::of(own)).filter(|_| onnx::find_graph(path).is_some());
+    [own].into_iter().chain(above).find(|folder| folder.join("config.json").exists()).ok_or_else(|| {
+        Error::NotAModel(
+            "the folder has no config.json; name a .gguf file, or a folder with config.json and the weights"
+                .to_owned(),
+        )
+    })
+}
+
+fn to_gguf(Weights { tensors, integers, rotation }: Weights, config: &Config) -> Result<ModelFile> {
+    let has_mtp_block = tensors.keys().any(|name| name.starts_with("mtp."));
+    let mut metadata = config.metadata(has_mtp_block)?;
+    let hybrid = config.hybrid.as_ref().map(|hybrid| hybrid.converter(&tensors));
+    let mut list = Vec::new();
+    for (name, mut tensor) in tensors {
+        // Unknown names are kept, for the model loader to refuse.
+        tensor.name = names::gguf(&name, config).unwrap_or(name.clone());
+        let is_rotated = rotation.as_ref().is_some_and(|rotation| rotation.covers(&name));
+        list.push(match &hybrid {
+            Some(converter) => converter.convert(tensor, is_rotated)?,
+            None if config.architecture == Architecture::Llama => {
+                pair_rotary_rows(tensor, config.head_size())
+            }
+            None => tensor,
+        });
+    }
+    if let Some(rotation) = rotation {
+        rotation.describe(&list, config, &mut metadata)?;
+    }
+    ModelFile::new(Container::Checkpoint, metadata, list)?.with_integers(integers)
+}
+
+/// transformers turns the two halves of a head together, and a `llama` GGUF turns neighbours.
+fn pair_rotary_rows(tensor: Tensor, size: usize) -> Tensor {
+    let turns = tensor.name.ends_with("attn_q.weight") || tensor.name.ends_with("attn_k.weight");
+    if !turns || tensor.dims.len() != 2 || size == 0 {
+        return tensor;
+    }
+    tensor.with_rows(tensor.rows(), move |row| row - row % size + row % size / 2 + row % 2 * (size / 2))
+}

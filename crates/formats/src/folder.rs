@@ -1,0 +1,60 @@
+//! The small files beside a model.
+
+use std::path::{Component, Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Result};
+
+/// The folder that `file` is in.
+pub fn of(file: &Path) -> &Path {
+    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// The path of a file that another, the `referrer`, names.
+pub fn inside(folder: &Path, name: &str, referrer: &str) -> Result<PathBuf> {
+    let stays_inside =
+        Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    let path = folder.join(name);
+    if !stays_inside {
+        Err(Error::Malformed(format!("{referrer} names {name:?}, which is outside the folder")))
+    } else if !path.is_file() {
+        Err(Error::NotAModel(format!(
+            "{referrer} names {name:?}, which is missing; download it into the same folder"
+        )))
+    } else {
+        Ok(path)
+    }
+}
+
+/// A text file as editors save it: UTF-8 or UTF-16, with any byte-order mark and line breaks. `None` if there is none.
+pub fn read_text(folder: &Path, name: &str) -> Result<Option<String>> {
+    let bytes = match std::fs::read(folder.join(name)) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+        other => other.map_err(|error| Error::Io(name.to_owned(), error))?,
+    };
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit))).ok()
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text = text
+        .ok_or_else(|| Error::NotAModel(format!("{name} is not UTF-8 or UTF-16 text; save it as UTF-8")))?;
+    Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")))
+}
+
+pub fn read_json<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<Option<T>> {
+    let parse = |text: String| {
+        serde_json::from_str(&text).map_err(|error| Error::Malformed(format!("{name}: {error}")))
+    };
+    read_text(folder, name)?.map(parse).transpose()
+}
+
+pub fn require_json<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<T> {
+    read_json(folder, name)?.ok_or_else(|| {
+        Error::NotAModel(format!("the folder has no {name}; download it from the model's repository"))
+    })
+}

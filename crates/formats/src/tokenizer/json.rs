@@ -1,0 +1,205 @@
+//! Hugging Face's `tokenizer.json`: byte-level BPE, or SentencePiece in its clothes.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use base64::Engine;
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use super::sentencepiece::charsmap_value;
+use super::{BYTE, CONTROL, NORMAL, Table, UNKNOWN, USER_DEFINED};
+use crate::folder::require_json;
+use crate::{Error, Result};
+
+#[derive(Deserialize)]
+struct TokenizerFile {
+    model: Model,
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+    #[serde(default)]
+    normalizer: Json,
+    #[serde(default)]
+    pre_tokenizer: Json,
+    #[serde(default)]
+    post_processor: Json,
+}
+
+#[derive(Deserialize)]
+struct Model {
+    vocab: Vocabulary,
+    merges: Option<Vec<Merge>>,
+    unk_token: Option<String>,
+    unk_id: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Vocabulary {
+    Numbered(HashMap<String, usize>),
+    /// A unigram model's.
+    Scored(Vec<(String, f64)>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Merge {
+    Joined(String),
+    Pair(String, String),
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: usize,
+    content: String,
+    #[serde(default)]
+    special: bool,
+}
+
+pub fn read(folder: &Path, name: &str) -> Result<Table> {
+    let TokenizerFile { model, added_tokens, normalizer, pre_tokenizer, post_processor } =
+        require_json(folder, name)?;
+    let mut table = Table::default();
+    let pieces: Vec<_> = match model.vocab {
+        Vocabulary::Numbered(ids) => ids.into_iter().collect(),
+        Vocabulary::Scored(pieces) => {
+            table.scores = pieces.iter().map(|piece| piece.1).collect();
+            pieces.into_iter().map(|piece| piece.0).zip(0..).collect()
+        }
+    };
+    let most_ids = 2 * (pieces.len() + added_tokens.len());
+    let added = added_tokens
+        .into_iter()
+        .map(|token| (token.content, token.id, if token.special { CONTROL } else { USER_DEFINED }));
+    for (text, id, kind) in pieces.into_iter().map(|(text, id)| (text, id, NORMAL)).chain(added) {
+        if id >= most_ids {
+            return Err(Error::Malformed(format!("{name} gives a token the id {id}")));
+        }
+        table.put(id, text, kind);
+    }
+    let join = |merge| match merge {
+        Merge::Joined(both) => both,
+        Merge::Pair(left, right) => format!("{left} {right}"),
+    };
+    let merges = model.merges.map(|merges| Vec::from_iter(merges.into_iter().map(join)));
+    let steps: Vec<_> =
+        flatten(&normalizer, "normalizers").iter().chain(flatten(&pre_tokenizer, "pretokenizers")).collect();
+    let marks_spaces = steps.iter().any(|step| step["type"] == "Metaspace" || step["content"] == "▁");
+    table.set("add_bos_token", opens_with_special_token(&post_processor));
+    match merges {
+        Some(merges) if !marks_spaces => {
+            table.set("model", "gpt2");
+            table.set("pre", split_name(flatten(&pre_tokenizer, "pretokenizers"), name)?);
+            table.set("merges", merges);
+        }
+        _ if marks_spaces => {
+            let unknown = model
+                .unk_id
+                .or_else(|| table.tokens.iter().position(|token| Some(token) == model.unk_token.as_ref()));
+            describe_pieces(&mut table, merges, unknown, &steps, name)?;
+        }
+        _ => {
+            return Err(Error::Unsupported(format!(
+                "{name} is neither byte-level BPE nor SentencePiece, so it is not supported"
+            )));
+        }
+    }
+    Ok(table)
+}
+
+/// The steps of a sequence, or the one step.
+fn flatten<'a>(step: &'a Json, key: &str) -> &'a [Json] {
+    step[key].as_array().map_or(std::slice::from_ref(step), Vec::as_slice)
+}
+
+fn describe_pieces(
+    table: &mut Table,
+    merges: Option<Vec<String>>,
+    unknown: Option<usize>,
+    steps: &[&Json],
+    name: &str,
+) -> Result<()> {
+    table.set("model", if merges.is_some() { "llama" } else { "t5" });
+    if let Some(merges) = merges {
+        // The earlier a piece is merged, the higher SentencePiece scores it.
+        let ranks: HashMap<_, _> =
+            merges.iter().enumerate().rev().map(|(rank, merge)| (merge.replacen(' ', "", 1), rank)).collect();
+        table.scores =
+            table.tokens.iter().map(|token| -(*ranks.get(token).unwrap_or(&merges.len()) as f64)).collect();
+    }
+    for (id, (token, kind)) in table.tokens.iter().zip(&mut table.types).enumerate() {
+        let is_byte = token.len() == 6 && token.starts_with("<0x") && token.ends_with('>');
+        *kind = if Some(id) == unknown {
+            UNKNOWN
+        } else if is_byte {
+            BYTE
+        } else {
+            *kind
+        };
+    }
+    let (mut prefixes, mut collapses) = (false, false);
+    for step in steps {
+        match step["type"].as_str() {
+            Some("Metaspace") => {
+                prefixes = step["prepend_scheme"] != "never" && step["add_prefix_space"] != false
+            }
+            Some("Prepend") => prefixes = true,
+            Some("WhitespaceSplit" | "Strip") => collapses = true,
+            Some("Replace") => collapses |= step["pattern"]["Regex"].is_string(),
+            Some("Precompiled") => {
+                let map = base64::engine::general_purpose::STANDARD
+                    .decode(step["precompiled_charsmap"].as_str().unwrap_or_default());
+                table.set(
+                    "precompiled_charsmap",
+                    charsmap_value(&map.map_err(|error| Error::Malformed(format!("{name}: {error}")))?),
+                );
+            }
+            None => {}
+            Some(other) => {
+                return Err(Error::Unsupported(format!(
+                    "{name} has a step {other:.40?}, which is not supported; use its tokenizer.model"
+                )));
+            }
+        }
+    }
+    table.set("add_space_prefix", prefixes);
+    table.set("remove_extra_whitespaces", collapses);
+    Ok(())
+}
+
+/// GGUF's name for the way text is cut into words, recognised by what sets each pattern apart.
+fn split_name(steps: &[Json], file: &str) -> Result<&'static str> {
+    let name = match steps {
+        [only]
+            if only["type"] == "ByteLevel"
+                && only["use_regex"] != false
+                && only["add_prefix_space"] != true =>
+        {
+            Some("gpt-2")
+        }
+        [first, last] if last["type"] == "ByteLevel" => {
+            let pattern = first["pattern"]["Regex"].as_str().unwrap_or_default();
+            if first["type"] == "Digits" && first["individual_digits"] == true {
+                Some("smollm")
+            } else {
+                let marks = [
+                    (r"?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|", "qwen2"),
+                    (r"?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|", "qwen35"),
+                    (r"?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|", "llama-bpe"),
+                ];
+                marks.into_iter().find(|(mark, _)| pattern.contains(mark)).map(|(_, name)| name)
+            }
+        }
+        _ => None,
+    };
+    name.ok_or_else(|| {
+        Error::Unsupported(format!("{file} splits text in a way that is not supported; use a model with a Qwen, SmolLM, Llama or GPT-2 tokenizer"))
+    })
+}
+
+fn opens_with_special_token(processor: &Json) -> bool {
+    match processor["processors"].as_array() {
+        Some(processors) => processors.iter().any(opens_with_special_token),
+        None => processor["single"][0].get("SpecialToken").is_some(),
+    }
+}

@@ -1,0 +1,177 @@
+//! `shohin convert` and `shohin quantize`, which is the same with less to say.
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use indicatif::HumanBytes;
+use shohin_engine::{
+    Blueprint, Language, check_drafter_vocabulary, check_lone_drafter, is_attached_drafter, upgrade_drafter,
+};
+use shohin_formats::{Adapter, BlockType, Error as FileError, ModelFile, Packing};
+
+use super::model_args::{HubArgs, thread_count};
+use super::output_file::OutputFile;
+use crate::hub::Role;
+use crate::{Error, loading, progress};
+
+#[derive(clap::Args)]
+pub struct ConvertArgs {
+    /// A folder, a file or a hub repository: safetensors, an MLX pack, an ONNX export, a DFlash checkpoint or an old GGUF
+    source: PathBuf,
+    /// The GGUF file to write
+    #[arg(short, long, alias = "outfile", value_name = "PATH")]
+    output: PathBuf,
+    /// q2_0, pq2_0, ptq1_0, q1_0, q8_0, q4_0, q4_1, f16, bf16 or f32 [default: q1_0 or q2_0 if that loses nothing, else as stored]
+    #[arg(long = "type", alias = "outtype", value_name = "TYPE", value_parser = parse_type)]
+    kind: Option<BlockType>,
+    /// A PEFT LoRA adapter to merge in
+    #[arg(long, value_name = "PATH|REPO")]
+    lora: Option<PathBuf>,
+    /// The model that this is to draft for. It gets that one's tokenizer and number of tokens
+    #[arg(long, value_name = "PATH|REPO", conflicts_with = "tokenizer")]
+    match_vocab: Option<PathBuf>,
+    /// A tokenizer.json, a SentencePiece model, or a folder or hub repository with one, in place of the model's
+    #[arg(long, value_name = "PATH|REPO")]
+    tokenizer: Option<PathBuf>,
+    #[command(flatten)]
+    common: CommonArgs,
+}
+
+#[derive(clap::Args)]
+pub struct QuantizeArgs {
+    /// A GGUF file, or anything else that convert takes
+    input: PathBuf,
+    /// The GGUF file to write
+    output: PathBuf,
+    /// q2_0, pq2_0, ptq1_0 or q1_0, without loss; or q8_0, q4_0, q4_1, f16, bf16 or f32
+    #[arg(value_name = "TYPE", value_parser = parse_type)]
+    kind: BlockType,
+    #[command(flatten)]
+    common: CommonArgs,
+}
+
+#[derive(clap::Args)]
+struct CommonArgs {
+    /// Round to a low-bit type even weights that are not binary or ternary. That ruins a model
+    #[arg(long)]
+    force: bool,
+    /// Replace the output if it exists
+    #[arg(long)]
+    overwrite: bool,
+    /// Threads; -1 is one for each physical performance core
+    #[arg(short, long, value_name = "N", default_value_t = -1, value_parser = ..=1024)]
+    threads: i64,
+    #[command(flatten)]
+    hub: HubArgs,
+}
+
+fn parse_type(text: &str) -> Result<BlockType, String> {
+    let name = if text.eq_ignore_ascii_case("q2_0_g64") { "q2_0" } else { text };
+    let found = BlockType::ENCODABLE.into_iter().find(|kind| kind.to_string().eq_ignore_ascii_case(name));
+    found.ok_or_else(|| {
+        format!(
+            "expected one of {}",
+            BlockType::ENCODABLE.map(|kind| kind.to_string().to_lowercase()).join(", ")
+        )
+    })
+}
+
+pub fn quantize(QuantizeArgs { input, output, kind, common }: QuantizeArgs) -> Result<()> {
+    convert(&ConvertArgs {
+        source: input,
+        output,
+        kind: Some(kind),
+        lora: None,
+        match_vocab: None,
+        tokenizer: None,
+        common,
+    })
+}
+
+pub fn convert(args: &ConvertArgs) -> Result<()> {
+    let ConvertArgs { output, common: CommonArgs { force, overwrite, threads, hub }, .. } = args;
+    let out = OutputFile::begin(output, *overwrite)?;
+    let source = hub.locate(&args.source, Role::Model)?;
+    let (mut file, start) = (args.prepare(&source)?, Instant::now());
+    let read_bytes = file.tensor_bytes();
+    file.pack(Packing { wanted: args.kind, otherwise: None, forces: *force }).map_err(blame(&source))?;
+    if *force && args.kind.is_some_and(BlockType::is_low_bit) {
+        log::warn!("with --force, any weights that do not fit the type are rounded to it");
+    }
+
+    let bar = progress::of_bytes(file.tensor_bytes());
+    file.write(out.file(), thread_count(*threads), |bytes| bar.inc(bytes)).map_err(|error| match error {
+        FileError::Output(cause) => anyhow!("cannot write {}: {cause}", output.display()),
+        other => blame(&source)(other).into(),
+    })?;
+    drop(bar);
+    out.finish()?;
+    let seconds = start.elapsed().as_secs_f64();
+    let is_verified = !force && file.main_type().is_some_and(BlockType::is_low_bit);
+    log::info!(
+        "wrote {}: {} of {}{}, in {seconds:.1} s ({:.0} MB read a second)",
+        output.display(),
+        HumanBytes(file.tensor_bytes()),
+        loading::packing(&file),
+        if is_verified { ", verified to be without loss" } else { "" },
+        read_bytes as f64 / seconds / 1e6
+    );
+    Ok(())
+}
+
+fn blame<E: Into<shohin_engine::Error>>(path: &Path) -> impl Fn(E) -> Error {
+    move |error| Error::of_loading(path, error)
+}
+
+impl ConvertArgs {
+    /// The model as it is to be written, but for its types. It has been checked as loading would check it.
+    fn prepare(&self, source: &Path) -> Result<ModelFile> {
+        let locate = |name: &Option<PathBuf>, role| {
+            name.as_deref().map(|name| self.common.hub.locate(name, role)).transpose()
+        };
+        let adapter = locate(&self.lora, Role::Adapter)?
+            .map(|path| Adapter::open(&path).map_err(blame(&path)))
+            .transpose()?;
+        let mut file = ModelFile::open_with(source, adapter.as_ref()).map_err(blame(source))?;
+        if upgrade_drafter(&mut file).map_err(blame(source))? {
+            log::info!("the drafter is of an older schema, and is rewritten as dflash");
+        }
+        loading::find_tokenizer(&mut file, source, locate(&self.tokenizer, Role::Tokenizer)?.as_deref())?;
+
+        match locate(&self.match_vocab, Role::Model)? {
+            Some(path) => {
+                let target = loading::open(&path, None, None)?;
+                let mut blueprint = Blueprint::new(&target).map_err(blame(&path))?;
+                check_drafter_vocabulary(&target.metadata, &file.metadata).map_err(blame(source))?;
+                let before = file.vocabulary();
+                file.match_vocabulary(&target).map_err(blame(source))?;
+                if let Some((before, after)) =
+                    before.zip(file.vocabulary()).filter(|(before, after)| before != after)
+                {
+                    log::info!("the vocabulary goes from {before} tokens to the target's {after}");
+                }
+                blueprint.attach(&file).map_err(blame(source))?;
+            }
+            None if is_attached_drafter(&file) => check_lone_drafter(&file).map_err(blame(source))?,
+            None => {
+                _ = Blueprint::new(&file)
+                    .and_then(|mut blueprint| blueprint.attach_own_head())
+                    .map_err(blame(source))?
+            }
+        }
+        Language::read(&file.metadata, usize::MAX).map_err(blame(source))?;
+        if !file.has_tokenizer() {
+            let remedy = if is_attached_drafter(&file) {
+                "llama.cpp needs its model's, from --match-vocab"
+            } else {
+                "name one with --tokenizer"
+            };
+            log::warn!("the file will have no tokenizer; {remedy}");
+            let key = format!("{}.vocab_size", file.metadata.require::<&str>("general.architecture")?);
+            file.vocabulary().into_iter().for_each(|rows| _ = file.metadata.insert(&key, rows));
+            file.metadata.insert("tokenizer.ggml.model", "none");
+        }
+        Ok(file)
+    }
+}

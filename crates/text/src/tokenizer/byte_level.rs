@@ -1,0 +1,54 @@
+//! Byte-level BPE, giving the ids that Hugging Face's `tokenizers` gives.
+
+use std::collections::HashMap;
+
+use super::merges::Merges;
+use super::split::Splitter;
+use super::{TokenKind, alphabet};
+use crate::{Error, Result, Token};
+
+pub struct ByteLevel {
+    splitter: Splitter,
+    /// Some vocabularies lack a few control bytes. These are dropped, as `tokenizers` drops them.
+    byte_tokens: [Option<Token>; 256],
+    merges: Merges,
+    whole_words: HashMap<Vec<u8>, Token>,
+}
+
+impl ByteLevel {
+    pub fn new(tokens: &[(&str, TokenKind)], merges: &[&str], split: &str) -> Result<Self> {
+        let splitter = Splitter::named(split)?;
+        let ids: HashMap<&str, Token> = tokens.iter().map(|&(spelling, _)| spelling).zip(0..).collect();
+        let mut pairs = HashMap::with_capacity(merges.len());
+        for (merge, rank) in merges.iter().zip(0..) {
+            let resolve = || {
+                let (left, right) = merge.split_once(' ')?;
+                Some(((*ids.get(left)?, *ids.get(right)?), *ids.get([left, right].concat().as_str())?))
+            };
+            let (pair, merged) =
+                resolve().ok_or_else(|| Error::Vocabulary(format!("merge {rank} is not of its tokens")))?;
+            pairs.entry(pair).or_insert((rank, merged));
+        }
+        let mut whole_words = HashMap::new();
+        for (&(spelling, kind), id) in tokens.iter().zip(0..).filter(|_| splitter.whole_words_first) {
+            if kind == TokenKind::Normal {
+                let mut bytes = Vec::new();
+                alphabet::decode(spelling, &mut bytes);
+                whole_words.insert(bytes, id);
+            }
+        }
+        let byte_tokens = std::array::from_fn(|byte| {
+            ids.get(alphabet::byte_char(byte as u8).to_string().as_str()).copied()
+        });
+        Ok(Self { splitter, byte_tokens, merges: Merges(pairs), whole_words })
+    }
+
+    pub fn encode(&self, text: &str, tokens: &mut Vec<Token>) {
+        self.splitter.for_each_word(text, |word| match self.whole_words.get(word.as_bytes()) {
+            Some(&token) => tokens.push(token),
+            None => {
+                self.merges.apply(word.bytes().filter_map(|byte| self.byte_tokens[usize::from(byte)]), tokens)
+            }
+        });
+    }
+}
