@@ -58,6 +58,30 @@ TABLES = {
     "output.weight": [VOCABULARY, WIDTH],
     "output_norm.weight": [WIDTH],
 }
+# What each adds to DFlash: keys, tensors, and tensors in each block.
+FAMILIES = {
+    "DFlash": ({}, {}, {}),
+    "DFlash2": (
+        {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": RANK, "selector_top_k": CANDIDATES},
+        {f"selector_{table}.weight": [VOCABULARY, RANK] for table in ["predecessor", "successor"]}
+        | {"selector_hidden.weight": [RANK, WIDTH]},
+        {
+            f"{layer}_{part}": shape
+            for layer in ["attn", "ffn"]
+            for part, shape in [("conv_base", [2, 2, WIDTH]), ("conv_proj", [16, WIDTH])]
+        },
+    ),
+    "DSpark": (
+        {},
+        {
+            "markov_w1.weight": [VOCABULARY, RANK],
+            "markov_w2.weight": [VOCABULARY, RANK],
+            "conf_proj.weight": [1, WIDTH + RANK],
+            "conf_proj.bias": [1],
+        },
+        {},
+    ),
+}
 
 
 def write(path, architecture, keys, shapes):
@@ -204,20 +228,15 @@ def run_block(model, path, keys, shapes, per_block, whole_side_output=False):
 
 
 def test_dflash_agrees(model, tmp_path):
-    drafter = run_block(model, path := tmp_path / "dflash.gguf", {}, {}, {})
+    drafter = run_block(model, path := tmp_path / "dflash.gguf", *FAMILIES["DFlash"])
     check(
         "DFlash", [drafter.logits(row, VOCABULARY) for row in range(1, BLOCK)], [ANCHOR, 1, 2, 3], model, path
     )
 
 
 def test_dflash_2_agrees_along_the_selector_s_path(model, tmp_path):
-    keys = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": RANK, "selector_top_k": CANDIDATES}
-    shapes = {f"selector_{table}.weight": [VOCABULARY, RANK] for table in ["predecessor", "successor"]}
-    shapes["selector_hidden.weight"] = [RANK, WIDTH]
-    parts = {"conv_base": [2, 2, WIDTH], "conv_proj": [16, WIDTH]}
-    per_block = {f"{layer}_{part}": shape for layer in ["attn", "ffn"] for part, shape in parts.items()}
     drafter = run_block(
-        model, path := tmp_path / "dflash2.gguf", keys, shapes, per_block, whole_side_output=True
+        model, path := tmp_path / "dflash2.gguf", *FAMILIES["DFlash2"], whole_side_output=True
     )
 
     # A row holds its candidates, and then their scores after each candidate of the row before.
@@ -231,9 +250,7 @@ def test_dflash_2_agrees_along_the_selector_s_path(model, tmp_path):
 
 
 def test_dspark_agrees_with_its_confidence(model, tmp_path):
-    shapes = {"markov_w1.weight": [VOCABULARY, RANK], "markov_w2.weight": [VOCABULARY, RANK]}
-    shapes |= {"conf_proj.weight": [1, WIDTH + RANK], "conf_proj.bias": [1]}
-    drafter = run_block(model, path := tmp_path / "dspark.gguf", {}, shapes, {})
+    drafter = run_block(model, path := tmp_path / "dspark.gguf", *FAMILIES["DSpark"])
     expected = [drafter.logits(row, VOCABULARY) for row in range(BLOCK)]
     answers = check("DSpark", expected, [ANCHOR, *(int(row.argmax()) for row in expected[:-1])], model, path)
     confidences = [answer["confidence"] for answer in answers]

@@ -53,12 +53,14 @@ impl ModelFile {
                 (Role::Table, Some(BlockType::Q4_0 | BlockType::Q4_1)) => Some(BlockType::Q8_0),
                 (_, Some(kind)) if !kind.is_low_bit() => Some(kind),
                 (Role::Gate, _) => None,
-                _ if tensor.block_type.is_low_bit() && !BlockType::ENCODABLE.contains(&tensor.block_type) => {
-                    Some(BlockType::Q2_0)
-                }
                 _ => packing.otherwise.filter(|_| is_float),
             };
-            match kind.filter(|kind| tensor.columns().is_multiple_of(kind.block_weights())) {
+            // No other program reads the old meanings of type 42.
+            let is_old = [BlockType::Q2_0_G128, BlockType::TQ2_0_G128].contains(&tensor.block_type);
+            match kind
+                .or(is_old.then_some(BlockType::Q2_0))
+                .filter(|kind| tensor.columns().is_multiple_of(kind.block_weights()))
+            {
                 Some(kind) => *tensor = converted(tensor, kind, packing.forces && role != Role::Gate),
                 None if wanted.is_some() || kind.is_some() => {
                     kept.extend((role != Role::Gate).then_some(&tensor.name))

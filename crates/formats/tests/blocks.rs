@@ -104,7 +104,9 @@ fn general_blocks_decode_as_llama_cpp_decodes_them() {
 #[test]
 fn encoding_is_off_by_no_more_than_the_type_must_be() {
     let values: Vec<_> = (0..64).map(|index| (index as f32 * 0.37).sin()).collect();
-    for (block_type, step) in [(Q8_0, 0.005), (Q4_0, 0.126), (F16, 0.0005), (BF16, 0.004), (F32, 0.0)] {
+    for (block_type, step) in
+        [(Q8_0, 0.005), (Q4_0, 0.126), (Q4_1, 0.068), (Q2_0, 0.501), (F16, 0.0005), (BF16, 0.004), (F32, 0.0)]
+    {
         let mut bytes = vec![0; block_type.bytes(values.len())];
         block_type.encode(&values, &mut bytes);
         let worst =

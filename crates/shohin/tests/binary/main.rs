@@ -3,6 +3,7 @@
 mod attached_drafters;
 mod bad_files;
 mod commands;
+mod convert;
 mod guards;
 mod hub;
 mod lifecycle;
@@ -13,3 +14,4 @@ mod scripted;
 mod server;
 mod speed_ups;
 mod support;
+mod tokenizers;

@@ -20,6 +20,8 @@ pub struct State {
     pub cuts: Vec<usize>,
     pub corrupts: bool,
     pub ignores_ranges: bool,
+    /// No download is answered until so many are under way.
+    pub awaited_downloads: usize,
     /// What the download server was asked: the file, the offset, and whether with a token.
     pub downloads: Vec<(String, usize, bool)>,
     api_url: String,
@@ -44,14 +46,24 @@ impl MockHub {
             let (listener, state) = (TcpListener::bind("127.0.0.1:0").unwrap(), hub.0.clone());
             let url = format!("http://{}", listener.local_addr().unwrap());
             std::thread::spawn(move || {
-                for mut client in listener.incoming().flatten() {
+                let mut held = Vec::new();
+                for client in listener.incoming().flatten() {
                     let request = read_request(&client);
-                    let (head, body, cut) = answer(&mut state.lock().unwrap(), request);
-                    let head = format!(
-                        "HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-                        body.len()
-                    );
-                    let _ = client.write_all(&[head.as_bytes(), &body[..cut.min(body.len())]].concat());
+                    held.push((client, answer(&mut state.lock().unwrap(), request)));
+                    let state = state.lock().unwrap();
+                    if held.last().is_some_and(|(_, reply)| reply.0.starts_with('2'))
+                        && (1..state.awaited_downloads).contains(&state.downloads.len())
+                    {
+                        continue;
+                    }
+                    drop(state);
+                    for (mut client, (head, body, cut)) in held.drain(..) {
+                        let head = format!(
+                            "HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+                            body.len()
+                        );
+                        let _ = client.write_all(&[head.as_bytes(), &body[..cut.min(body.len())]].concat());
+                    }
                 }
             });
             url

@@ -24,7 +24,7 @@ const RENAMINGS: [(&str, &str); 15] = [
     ("output.", "lm_head."),
 ];
 
-fn shard(tiny: &TinyModel, tensors: &[RawTensor]) -> Vec<u8> {
+pub fn shard(tiny: &TinyModel, tensors: &[RawTensor]) -> Vec<u8> {
     let (mut header, mut data) = (Map::new(), Vec::<u8>::new());
     for RawTensor { name, dims, data: bytes, .. } in tensors {
         let name = RENAMINGS.iter().fold(name.clone(), |name, (from, to)| name.replace(from, to));
@@ -48,7 +48,7 @@ fn shard(tiny: &TinyModel, tensors: &[RawTensor]) -> Vec<u8> {
     [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
 }
 
-fn tokenizer(gguf: &GgufFile) -> Value {
+pub fn tokenizer(gguf: &GgufFile) -> Value {
     let list = |key: &str| gguf.metadata.require::<Vec<&str>>(&format!("tokenizer.ggml.{key}")).unwrap();
     let tokens = list("tokens");
     let vocabulary: Map<_, _> =
@@ -89,7 +89,7 @@ pub fn folder(tiny: &TinyModel) -> Vec<(String, Vec<u8>)> {
     files.map(|(name, bytes)| (name.to_owned(), bytes)).into()
 }
 
-fn sandbox_with_folder(tiny: &TinyModel) -> Sandbox {
+pub fn sandbox_with_folder(tiny: &TinyModel) -> Sandbox {
     let sandbox = Sandbox::with_model(&tiny.gguf());
     folder(tiny).into_iter().for_each(|(name, bytes)| sandbox.write(format!("folder/{name}"), bytes));
     sandbox
@@ -108,7 +108,7 @@ fn a_folder_gives_the_bits_of_its_gguf() {
             sandbox
                 .succeed("run -m folder/model-1.safetensors -p hi -n 1")
                 .stderr
-                .contains("safetensors as Q8_0")
+                .contains("checkpoint as Q8_0")
         );
     }
 }

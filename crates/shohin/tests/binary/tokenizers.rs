@@ -1,0 +1,81 @@
+//! `shohin tokenizer`, and SentencePiece. `conformance/` holds the latter to its own library.
+
+use shohin_formats::BlockType;
+use shohin_testkit::TinyModel;
+
+use crate::mock_hub::MockHub;
+use crate::safetensors;
+use crate::support::Sandbox;
+
+/// A field of a protocol buffer, of under 128 bytes.
+fn field(tag: u8, bytes: &[u8]) -> Vec<u8> {
+    [&[tag << 3 | 2, bytes.len() as u8], bytes].concat()
+}
+
+/// `kind` is 1 for unigram, and 2 for BPE.
+fn sentencepiece_model(kind: u8) -> Vec<u8> {
+    let specials = [("<unk>", 0.0, 2), ("<s>", 0.0, 3), ("</s>", 0.0, 3), ("<b>", 0.0, 4)];
+    let pieces =
+        [("▁", -3.0), ("a", -3.0), ("b", -3.0), ("c", -9.0), ("ab", -1.0), ("bc", -2.0), ("▁a", -2.5f32)];
+    let piece = |(text, score, kind): (&str, f32, u8)| {
+        field(
+            1,
+            &[field(1, text.as_bytes()), vec![0x15], score.to_le_bytes().to_vec(), vec![0x18, kind]].concat(),
+        )
+    };
+    let all = specials.into_iter().chain(pieces.map(|(text, score)| (text, score, 1)));
+    all.flat_map(piece).chain(field(2, &[0x18, kind])).chain(field(3, &[])).collect()
+}
+
+#[test]
+fn sentencepiece_takes_the_likeliest_cut_or_the_best_merge_whatever_its_file_is_called() {
+    let sandbox = Sandbox::new();
+    for (kind, name, ids) in [(1, "unigram", "[10, 9, 3, 0, 4, 8]\n"), (2, "BPE", "[4, 8, 7, 3, 0, 4, 8]\n")]
+    {
+        sandbox.write("tokenizer.json", sentencepiece_model(kind));
+        let run =
+            |line: &str| sandbox.succeed(&format!("tokenizer {line} --tokenizer tokenizer.json")).stdout;
+        assert_eq!(run("encode ' abc<b>xy   ab '"), ids);
+        assert_eq!(run(&format!("decode {ids}")), "abc<b><unk> ab\n");
+        assert_eq!(run("encode --add-special 'c</s>'"), "[1, 4, 7, 2]\n");
+        assert!(run("info").contains(&format!("SentencePiece {name}\ntokens: 11\nopens a prompt: 1 <s>")));
+    }
+    sandbox.succeed("convert model.gguf -o out.gguf --tokenizer tokenizer.json");
+    assert_eq!(sandbox.succeed("tokenizer encode -m out.gguf abc").stdout, "[4, 8, 7]\n");
+    sandbox.succeed("run -m out.gguf -p abc -n 3");
+}
+
+#[test]
+fn a_tokenizer_that_is_cut_foreign_or_too_large_is_refused() {
+    let (sandbox, model) = (Sandbox::new(), sentencepiece_model(1));
+    for len in 1..model.len() {
+        sandbox.write("cut", &model[..len]);
+        assert!(shohin_formats::read_tokenizer(&sandbox.path("cut"), 0).is_err(), "{len}");
+    }
+    sandbox.assert_refused("run -m model.gguf --tokenizer cut -p x", &["cut", "SentencePiece"]);
+    sandbox.assert_refused("tokenizer decode -m model.gguf 1,265", &["265"]);
+    let mut large = safetensors::tokenizer(&TinyModel::narrow().gguf());
+    large["added_tokens"][0]["id"] = 400.into();
+    sandbox.write("large.json", large.to_string());
+    sandbox.assert_refused("run -m model.gguf --tokenizer large.json -p x", &["large.json", "401 tokens"]);
+}
+
+#[test]
+fn download_copies_the_tokenizer_alone_and_replaces_nothing() {
+    let (mut sandbox, hub) =
+        (Sandbox::new(), MockHub::start("o/r", safetensors::folder(&TinyModel::new(BlockType::F32))));
+    sandbox.variables = vec![("HF_ENDPOINT", hub.url())];
+    sandbox.succeed("tokenizer download o/r -o models");
+    assert_eq!(hub.state().downloads.len(), 2);
+    sandbox.assert_refused("tokenizer download o/r -o models", &["exists"]);
+    let ids = ["-m model.gguf", "--tokenizer models", "-hf o/r", "--tokenizer o/r"].map(|source| {
+        sandbox
+            .run_with_input(&format!("tokenizer encode {source}"), "hello é<|im_end|>\r\n".as_bytes())
+            .stdout
+    });
+    assert!(ids[0].ends_with(", 263]\n") && ids.iter().all(|other| *other == ids[0]), "{ids:?}");
+    assert_eq!(
+        sandbox.run_with_input("tokenizer decode -m model.gguf", ids[0].as_bytes()).stdout,
+        "hello é<|im_end|>\n"
+    );
+}
