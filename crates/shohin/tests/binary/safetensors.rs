@@ -129,6 +129,7 @@ fn a_folder_that_is_not_whole_is_refused() {
         ("config.json", br#"{"model_type": "gpt2"}"#, &["gpt2", "qwen3 or llama"]),
     ];
     for (name, bytes, words) in damages {
+        let sandbox = sandbox_with_folder(&TinyModel::new(BlockType::F32));
         sandbox.write(format!("folder/{name}"), bytes);
         sandbox.assert_refused("run -m folder -p hi", words);
     }
