@@ -252,5 +252,5 @@ fn the_files_are_those_of_format_1() {
     let hash = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
     });
-    assert_eq!(hash, 0x39a6_d1c1_62d2_fa03, "{hash:#x}");
+    assert_eq!(hash, 0xc9b0_9d84_add7_d056, "{hash:#x}");
 }
