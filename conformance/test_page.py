@@ -1,22 +1,13 @@
 """The chat page, in headless Chromium."""
 
 import json
-import os
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support import serve, talker, template
 
 CODE = "print('<b>')"
 MARKDOWN = f"A **bold** word, <img src=x onerror=alert(1)>.\n\n```python\n{CODE}\n```\n"
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM", shutil.which("chromium")))
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ use crate::simd::LANES;
 use crate::{limits, repack};
 
 /// It must change with any bit of a result, or with the layout of a page or a state.
-const ARITHMETIC: &str = "cpu 1";
+const ARITHMETIC: &str = if cfg!(target_family = "wasm") { "wasm 1" } else { "cpu 1" };
 const MAX_THREADS: usize = 1024;
 /// Fewer rows than this are quicker to do than to share.
 const LEAST_CLAIM_ROWS: usize = 4;

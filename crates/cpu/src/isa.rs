@@ -3,11 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-#[cfg(target_arch = "x86_64")]
-use crate::simd::{Avx2, Avx512};
-use crate::simd::{Kernel, Portable, Simd};
+use crate::simd::{self, Kernel, Simd};
 
-/// A set of kernels. All give the same bits.
+/// A set of kernels. All that one processor can run give the same bits, and so do all but WebAssembly's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Isa {
@@ -19,17 +17,29 @@ pub enum Isa {
     Avx512Bw,
     /// AVX2 with FMA and F16C.
     Avx2,
+    /// NEON with int8 matrix products: Apple since M2, Graviton since 3, Snapdragon since 8 Gen 1.
+    I8mm,
+    /// NEON with dot products: Apple M1, Graviton 2, Raspberry Pi 5.
+    Dotprod,
+    /// NEON alone: any 64-bit Arm.
+    Neon,
+    /// WebAssembly's 128-bit vectors.
+    Simd128,
     /// Plain Rust, for any processor.
     Portable,
 }
 
 impl Isa {
     /// Each with its name on the command line and in the log, fastest first.
-    const NAMES: [(Self, &str, &str); 5] = [
+    const NAMES: [(Self, &str, &str); 9] = [
         (Self::Avx512, "avx512", "AVX-512 VNNI"),
         (Self::AvxVnni, "avxvnni", "AVX-VNNI"),
         (Self::Avx512Bw, "avx512bw", "AVX-512 BW"),
         (Self::Avx2, "avx2", "AVX2"),
+        (Self::I8mm, "i8mm", "NEON i8mm"),
+        (Self::Dotprod, "dotprod", "NEON dotprod"),
+        (Self::Neon, "neon", "NEON"),
+        (Self::Simd128, "simd128", "WebAssembly SIMD"),
         (Self::Portable, "portable", "portable"),
     ];
 
@@ -60,48 +70,40 @@ impl FromStr for Isa {
     }
 }
 
-/// An instruction set that this processor was seen to have.
-#[derive(Clone, Copy)]
-pub enum Tier {
-    #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512<true>),
-    #[cfg(target_arch = "x86_64")]
-    AvxVnni(Avx2<true>),
-    #[cfg(target_arch = "x86_64")]
-    Avx512Bw(Avx512<false>),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2<false>),
-    Portable,
+/// Defines [`Tier`] over those that the build has.
+macro_rules! tiers {
+    ($($(#[$built:meta])? $isa:ident($simd:ty),)*) => {
+        /// An instruction set that this processor was seen to have.
+        #[derive(Clone, Copy)]
+        pub enum Tier {
+            $($(#[$built])? $isa($simd),)*
+        }
+
+        impl Tier {
+            pub fn new(isa: Isa) -> Option<Self> {
+                match isa {
+                    $($(#[$built])? Isa::$isa => <$simd>::detect().map(Self::$isa),)*
+                    _ => None,
+                }
+            }
+
+            pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
+                match self {
+                    $($(#[$built])? Self::$isa(simd) => simd.enter(kernel),)*
+                }
+            }
+        }
+    };
 }
 
-impl Tier {
-    pub fn new(isa: Isa) -> Option<Self> {
-        match isa {
-            Isa::Portable => Some(Self::Portable),
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 => Avx512::detect().map(Self::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            Isa::AvxVnni => Avx2::detect().map(Self::AvxVnni),
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Bw => Avx512::detect().map(Self::Avx512Bw),
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => Avx2::detect().map(Self::Avx2),
-            #[cfg(not(target_arch = "x86_64"))]
-            _ => None,
-        }
-    }
-
-    pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(simd) => simd.enter(kernel),
-            #[cfg(target_arch = "x86_64")]
-            Self::AvxVnni(simd) => simd.enter(kernel),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512Bw(simd) => simd.enter(kernel),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(simd) => simd.enter(kernel),
-            Self::Portable => Portable.enter(kernel),
-        }
-    }
+tiers! {
+    #[cfg(target_arch = "x86_64")] Avx512(simd::Avx512<true>),
+    #[cfg(target_arch = "x86_64")] AvxVnni(simd::Avx2<true>),
+    #[cfg(target_arch = "x86_64")] Avx512Bw(simd::Avx512<false>),
+    #[cfg(target_arch = "x86_64")] Avx2(simd::Avx2<false>),
+    #[cfg(target_arch = "aarch64")] I8mm(simd::Neon<true, true>),
+    #[cfg(target_arch = "aarch64")] Dotprod(simd::Neon<true, false>),
+    #[cfg(target_arch = "aarch64")] Neon(simd::Neon<false, false>),
+    #[cfg(target_feature = "simd128")] Simd128(simd::Simd128),
+    Portable(simd::Portable),
 }

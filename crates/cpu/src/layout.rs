@@ -155,6 +155,12 @@ impl RecordFormat {
         PANEL_TOKENS * self.record_bytes()
     }
 
+    /// In two [paired](crate::kernels::quantize::Pair) records, where the sixteen codes of this number start.
+    pub const fn paired_offset(self, unit: usize) -> usize {
+        let units = self.span / 16;
+        unit / units * self.record_bytes() + unit % units * 16
+    }
+
     /// Where a token's first record starts.
     pub const fn token_offset(self, token: usize, columns: usize) -> usize {
         self.bytes(token / PANEL_TOKENS * PANEL_TOKENS, columns) + token % PANEL_TOKENS * self.record_bytes()

@@ -9,7 +9,7 @@ use crate::isa::Tier;
 use crate::kernels::hadamard::Hadamard;
 use crate::kernels::norm::RmsNorm;
 use crate::kernels::product::{Product, Target};
-use crate::kernels::quantize::Quantize;
+use crate::kernels::quantize::{Pair, Quantize};
 use crate::layout::{Layout, PANEL_TOKENS};
 use crate::matrix::Matrix;
 use crate::memory::{Block, Shared};
@@ -104,6 +104,14 @@ impl Multiplier {
                         Quantize::new(&values[..width], token, matrix.layout.records(), records)
                     });
                 }
+            }
+            if !is_float {
+                let format = matrix.layout.records();
+                // SAFETY: as above.
+                let panels = unsafe {
+                    records.part(format.bytes(claim.start, width), format.bytes(claim.len(), width))
+                };
+                tier.run(Pair { tokens: claim.len(), columns: width, format, panels });
             }
         });
     }

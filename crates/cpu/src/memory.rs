@@ -5,15 +5,14 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use memmap2::{MmapOptions, MmapRaw};
 use shohin_backend::{Error, Result};
+use shohin_platform::Pages;
 
 const CACHE_LINE: usize = 64;
-const HUGE_PAGE: usize = 2 << 20;
 
 /// Memory with one owner, aligned to a cache line.
 pub struct Block {
-    mapping: Arc<MmapRaw>,
+    mapping: Arc<Pages>,
     range: Range<usize>,
 }
 
@@ -30,14 +29,11 @@ impl Block {
 
     /// A block in huge pages, for what is streamed whole.
     pub fn huge(bytes: usize) -> Result<Self> {
-        if bytes < HUGE_PAGE {
-            return Self::new(bytes);
-        }
-        let mapping = map(bytes + HUGE_PAGE)?;
-        let start = mapping.as_ptr().align_offset(HUGE_PAGE);
-        // Only a hint: without huge pages it streams a little slower. The last part would not fill one.
-        #[cfg(target_os = "linux")]
-        let _ = mapping.advise_range(memmap2::Advice::HugePage, start, bytes / HUGE_PAGE * HUGE_PAGE);
+        let Some(page) = Pages::HUGE.filter(|&page| bytes >= page) else { return Self::new(bytes) };
+        let mapping = map(bytes + page)?;
+        let start = mapping.start().align_offset(page);
+        // The last part would not fill one.
+        mapping.prefer_huge(start..start + bytes / page * page);
         Ok(Self { mapping: Arc::new(mapping), range: start..start + bytes })
     }
 
@@ -65,7 +61,7 @@ impl Block {
     }
 
     fn start<T>(&self) -> *mut T {
-        self.mapping.as_mut_ptr().wrapping_add(self.range.start).cast()
+        self.mapping.start().wrapping_add(self.range.start).cast()
     }
 }
 
@@ -76,7 +72,7 @@ pub struct Arena {
 }
 
 impl Arena {
-    const CHUNK: usize = 256 << 20;
+    const CHUNK: usize = if Pages::HUGE.is_some() { 256 << 20 } else { 0 };
 
     pub fn take(&mut self, bytes: usize) -> Result<Block> {
         let padded = bytes.next_multiple_of(CACHE_LINE);
@@ -99,8 +95,8 @@ impl Arena {
     }
 }
 
-fn map(bytes: usize) -> Result<MmapRaw> {
-    MmapOptions::new().len(bytes.max(1)).map_anon().map(MmapRaw::from).map_err(|_| Error::OutOfMemory(bytes))
+fn map(bytes: usize) -> Result<Pages> {
+    Pages::new(bytes).ok_or(Error::OutOfMemory(bytes))
 }
 
 /// A slice that several threads write different parts of.

@@ -95,7 +95,7 @@ fn check(block_type: BlockType, columns: usize, data: &[u8], span: usize, random
         let matrix = cpu.load_matrix(&tensor, None).unwrap();
         let (mut input, mut out) =
             (cpu.new_buffer(ROWS, columns).unwrap(), cpu.new_buffer(19, ROWS).unwrap());
-        for tokens in [1, 2, 3, 4, 6, 7, 8, 13, 19] {
+        for tokens in [1, 2, 3, 4, 6, 7, 8, 9, 13, 19] {
             cpu.write(&inputs[..tokens * columns], &mut input);
             cpu.project((&input).into(), [(&matrix, &mut out)]);
             for (token, expected) in expected[..tokens].iter().enumerate() {

@@ -60,7 +60,7 @@ impl Engine {
 
     /// The model's tokenizer and chat template.
     pub fn language(&self) -> &Language {
-        &self.intake.language
+        self.intake.language()
     }
 
     /// Changes the settings that requests start from.

@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{load, load_with, logits_one_by_one};
+use common::{load, load_with, logits_in_steps, logits_one_by_one};
 use shohin_backend::{KV_TYPES, KvType, KvTypes};
 use shohin_cpu::Isa;
 use shohin_engine::{Model, Sequence, Span, Token};
@@ -182,6 +182,13 @@ fn every_packing_of_one_model_gives_the_same_bits() {
     }
 }
 
+/// Under an emulator each processor is asked for its best alone.
+fn tiers() -> Vec<Isa> {
+    let Ok(name) = std::env::var("SHOHIN_TEST_BEST_ISA") else { return Isa::available() };
+    assert_eq!(Isa::available()[0].to_string(), name);
+    vec![Isa::available()[0]]
+}
+
 /// This ties together machines that can never run the test above side by side. It changes only when
 /// the arithmetic is changed on purpose, and the back end must then give that a new version.
 #[test]
@@ -192,12 +199,10 @@ fn the_bits_are_the_same_on_every_machine() {
         (quantised(), 530, 0xfff8_8b92_0079_1a80),
     ] {
         let tokens = Random::new(0).tokens(length, TinyModel::VOCABULARY);
-        for isa in Isa::available() {
+        for isa in tiers() {
             let logits = |(tiny, types): &(TinyModel, KvTypes)| {
-                logits_one_by_one(
-                    &mut *load_with(&tiny.gguf().open().unwrap(), *types, Some(isa), 2),
-                    &tokens,
-                )
+                let mut model = load_with(&tiny.gguf().open().unwrap(), *types, Some(isa), 2);
+                logits_in_steps(&mut *model, &tokens, [1, 2, 3, 4, 5, 6, 7, 8, 9, 27].into_iter().cycle())
             };
             let all: Vec<f32> = models.iter().flat_map(logits).flatten().collect();
             let fnv = |hash: u64, word: u32| (hash ^ u64::from(word)).wrapping_mul(0x0100_0000_01b3);

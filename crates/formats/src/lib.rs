@@ -25,5 +25,6 @@ pub use integers::Integers;
 pub use metadata::{FromValue, Metadata, Value};
 pub use model_file::{Container, ModelFile};
 pub use packing::Packing;
+pub use region::Source;
 pub use tensor::Tensor;
 pub use tokenizer::{TOKENIZER_FILES, read_tokenizer};

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
-use crate::{Adapter, BlockType, Error, Integers, Metadata, Result, Tensor, checkpoint, gguf};
+use crate::{Adapter, BlockType, Error, Integers, Metadata, Result, Source, Tensor, checkpoint, gguf};
 
 /// What a model was read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +46,11 @@ impl ModelFile {
                     .to_owned(),
             )),
         }
+    }
+
+    /// Opens a GGUF file of `length` bytes that is not on a disk.
+    pub fn from_source(source: impl Source + 'static, length: u64) -> Result<Self> {
+        gguf::read(Arc::new(source), length)
     }
 
     /// The rows of its embedding, if it has one.

@@ -3,16 +3,45 @@
 //! They are copied out rather than mapped. Every back end repacks them anyway, so a mapping would only count the model
 //! twice in the resident set, and would fault if the file were cut meanwhile.
 
+use std::fmt::Debug;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{Error, Result};
 
+/// A file, or what stands in for one.
+pub trait Source: Debug + Send + Sync {
+    /// Fills `out` from `offset` on.
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> io::Result<()>;
+}
+
+impl Source for File {
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        shohin_platform::read_at(self, offset, out)
+    }
+}
+
+/// Reads a source of known length from its start.
+pub struct Cursor<'a> {
+    pub source: &'a dyn Source,
+    pub unread: Range<u64>,
+}
+
+impl io::Read for Cursor<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let len = (self.unread.end - self.unread.start).min(out.len() as u64) as usize;
+        self.source.read_at(self.unread.start, &mut out[..len])?;
+        self.unread.start += len as u64;
+        Ok(len)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Region {
     /// From this offset on.
-    File(Arc<File>, u64),
+    File(Arc<dyn Source>, u64),
     Memory(Arc<[u8]>),
 }
 
@@ -20,7 +49,8 @@ impl Region {
     /// Fills `out` from `start` on, which must be within what the region was seen to hold.
     pub fn read(&self, start: usize, out: &mut [u8], tensor: &str) -> Result<()> {
         match self {
-            Self::File(file, offset) => read_at(file, offset + start as u64, out)
+            Self::File(file, offset) => file
+                .read_at(offset + start as u64, out)
                 .map_err(|error| Error::Io(format!("tensor {tensor}"), error))?,
             Self::Memory(bytes) => out.copy_from_slice(&bytes[start..][..out.len()]),
         }
@@ -31,22 +61,4 @@ impl Region {
         let mut bytes = vec![0; len];
         self.read(start, &mut bytes, tensor).map(|()| bytes)
     }
-}
-
-#[cfg(unix)]
-pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
-}
-
-#[cfg(windows)]
-pub fn read_at(file: &File, mut offset: u64, mut out: &mut [u8]) -> io::Result<()> {
-    while !out.is_empty() {
-        let read = std::os::windows::fs::FileExt::seek_read(file, out, offset)?;
-        if read == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        out = &mut out[read..];
-        offset += read as u64;
-    }
-    Ok(())
 }

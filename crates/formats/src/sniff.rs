@@ -4,8 +4,7 @@ use std::fs::File;
 use std::io::Seek;
 use std::path::Path;
 
-use crate::region::read_at;
-use crate::{Error, Result};
+use crate::{Error, Result, Source};
 
 /// An open file with its length and its first bytes.
 pub struct Opened {
@@ -31,12 +30,18 @@ pub fn open(path: &Path) -> Result<Opened> {
     };
     let file = File::open(path).map_err(refused)?;
     let length = file.metadata().map_err(refused)?.len();
+    Ok(Opened { start: first_bytes(&file, length, refused)?, file, length })
+}
+
+/// The start of what may be a model.
+pub fn first_bytes(
+    source: &dyn Source,
+    length: u64,
+    refused: impl FnOnce(std::io::Error) -> Error,
+) -> Result<Vec<u8>> {
     let mut start = vec![0; length.min(256) as usize];
-    read_at(&file, 0, &mut start).map_err(refused)?;
-    match impostor(&start) {
-        Some(message) => Err(Error::NotAModel(message.to_owned())),
-        None => Ok(Opened { file, length, start }),
-    }
+    source.read_at(0, &mut start).map_err(refused)?;
+    impostor(&start).map_or(Ok(start), |message| Err(Error::NotAModel(message.to_owned())))
 }
 
 fn impostor(start: &[u8]) -> Option<&'static str> {

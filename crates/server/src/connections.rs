@@ -26,7 +26,7 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
     // The usual soft limit, of a few hundred, is within reach of idle connections.
-    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+    if let Err(error) = shohin_platform::raise_file_limit() {
         log::warn!("cannot raise the limit on open files: {error}");
     }
     listener.set_nonblocking(true)?;
@@ -65,24 +65,8 @@ pub async fn serve(
 }
 
 /// Both fail only on a socket that has closed already.
-fn tune(socket: &TcpStream, _stall_limit: Duration) {
+fn tune(socket: &TcpStream, stall_limit: Duration) {
     // Without this a token can wait for the one before it to be acknowledged.
     let _ = socket.set_nodelay(true);
-    #[cfg(target_os = "linux")]
-    let _ = socket2::SockRef::from(socket).set_tcp_user_timeout(Some(_stall_limit));
-}
-
-/// Waits for Ctrl-C or SIGTERM.
-pub async fn signalled() {
-    #[cfg(unix)]
-    let terminated = async {
-        tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate()).ok()?.recv().await
-    };
-    #[cfg(not(unix))]
-    let terminated = std::future::pending::<Option<()>>();
-    tokio::select! {
-        Some(()) = terminated => {}
-        Ok(()) = tokio::signal::ctrl_c() => {}
-        else => std::future::pending().await,
-    }
+    let _ = shohin_platform::limit_stalls(socket, stall_limit);
 }

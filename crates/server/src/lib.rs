@@ -28,7 +28,6 @@ use shohin_engine::Engine;
 use shohin_text::Effort;
 use tokio::sync::oneshot;
 
-pub use self::connections::signalled;
 use self::state::App;
 
 /// Enough for a long prompt not to hold up short ones, and few enough to leave the cores to the model.

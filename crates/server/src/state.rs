@@ -3,7 +3,6 @@
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
-use std::time::SystemTime;
 
 use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
@@ -88,7 +87,7 @@ pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Se
 }
 
 pub fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+    shohin_platform::unix_time().as_secs()
 }
 
 /// For the ids of an answer and of its parts.

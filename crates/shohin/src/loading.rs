@@ -144,7 +144,7 @@ fn build(
         log::info!("the model has no chat template, so chats will use ChatML");
     }
     options.chat_template.iter().try_for_each(|source| language.set_template(source))?;
-    let cpu = Cpu::new(options.isa, options.threads.unwrap_or_else(shohin_cpu::default_threads))?;
+    let cpu = Cpu::new(options.isa, options.threads.unwrap_or_else(shohin_platform::default_threads))?;
     if options.isa.is_none() && cpu.isa() == Isa::Portable {
         log::warn!("there are no fast kernels for this processor, so the much slower portable ones will run");
     }

@@ -103,7 +103,7 @@ fn capacity(options: &Options, info: &ModelInfo) -> Capacity {
         log::info!("a step has {0} rows (-ub), so at most {0} requests will run at once", info.step_rows);
     }
     let fitting = || {
-        shohin_cpu::available_memory()
+        shohin_platform::available_memory()
             .map_or(FALLBACK_CACHE_BYTES, |bytes| (bytes as f64 * CACHE_SHARE) as usize)
     };
     Capacity {

@@ -17,6 +17,8 @@ macro_rules! unrolled {
         }
     )*}};
 }
+#[cfg(target_arch = "aarch64")]
+pub(super) use unrolled;
 
 /// `R` strips in layout number `L`, times `N` tokens.
 ///
@@ -41,7 +43,7 @@ pub unsafe fn int_dots<S: Simd, const L: usize, const R: usize, const N: usize>(
         // SAFETY: the pointers stay on one tile of each strip and on the matching records, and the
         // offsets are those of `layout`. Tiles and records are aligned for what they hold.
         unsafe {
-            let sums = span_sums::<S, L, R, N>(s, strips, records);
+            let sums = s.span_sums::<L, R, N>(strips, records);
             for r in 0..R {
                 let scales = strips[r].add(layout.code_bytes());
                 s.prefetch(scales.wrapping_add(PREFETCH_BYTES));
@@ -73,56 +75,68 @@ pub unsafe fn int_dots<S: Simd, const L: usize, const R: usize, const N: usize>(
 /// # Safety
 /// Each of `tiles` must point to a tile, and `records` to `N` records in a row.
 #[inline(always)]
-unsafe fn span_sums<S: Simd, const L: usize, const R: usize, const N: usize>(
+pub unsafe fn span_sums<S: Simd, const L: usize, const R: usize, const N: usize>(
     s: S,
     tiles: [*const u8; R],
     records: *const u8,
 ) -> [[S::Ints; R]; N] {
     let layout = const { Layout::ALL[L] };
-    let (bits, format) = (layout.bits(), layout.records());
+    let (bits, signed, format) = (layout.bits(), layout.bits() == 8, layout.records());
     // SAFETY: `index` is at most that of the offset, which follows the codes.
-    let record_word =
-        |n: usize, index: usize| unsafe { *records.add(n * format.record_bytes()).cast::<i32>().add(index) };
+    let word_of = |n: usize, index: usize| unsafe { record_word::<L>(records, n, index) };
 
-    let mut sums = [[s.splat_int(0); R]; N];
+    let mut sums = [[s.begin_dots(0, signed); R]; N];
     for n in 0..N {
-        let offset = record_word(n, format.span / 4);
-        sums[n] = [if bits == 8 { s.begin_signed_dots(offset) } else { s.begin_dots(offset) }; R];
+        sums[n] = [s.begin_dots(word_of(n, format.span / 4), signed); R];
     }
     for word in 0..layout.code_bytes() / WORD_BYTES {
         let mut packed = [s.splat_int(0); R];
         for r in 0..R {
             let address = tiles[r].wrapping_add(word * WORD_BYTES);
             s.prefetch(address.wrapping_add(PREFETCH_BYTES));
-            // SAFETY: the word is among the tile's codes.
+            // SAFETY: the word is in the tile.
             packed[r] = s.load_bytes(unsafe { &*address.cast() });
         }
         unrolled!(field below 8 / Layout::ALL[L].bits() => {
             let mut codes = packed;
             for r in 0..R {
-                codes[r] = match bits {
-                    1 => s.field(packed[r], field as i32 - 1, 2),
-                    2 | 4 => s.field(packed[r], (field * bits) as i32, (1 << bits) - 1),
-                    _ => packed[r],
-                };
+                codes[r] = unpack::<S, L>(s, packed[r], field);
             }
             for n in 0..N {
-                let inputs = s.splat_int(record_word(n, word * (8 / bits) + field));
+                let inputs = word_of(n, word * (8 / bits) + field);
                 for r in 0..R {
-                    sums[n][r] = match bits {
-                        8 => s.signed_dot(sums[n][r], codes[r], inputs),
-                        _ => s.dot(sums[n][r], codes[r], inputs),
-                    };
+                    sums[n][r] = s.dot(sums[n][r], codes[r], inputs, signed);
                 }
             }
         });
     }
-    if bits < 8 {
-        for n in 0..N {
-            for r in 0..R {
-                sums[n][r] = s.end_dots(sums[n][r], record_word(n, format.span / 4));
-            }
+    let mut ended = [[s.splat_int(0); R]; N];
+    for n in 0..N {
+        for r in 0..R {
+            ended[n][r] = s.end_dots(sums[n][r], word_of(n, format.span / 4), signed);
         }
     }
-    sums
+    ended
+}
+
+/// One field of each byte of a word, as a code.
+#[inline(always)]
+pub fn unpack<S: Simd, const L: usize>(s: S, packed: S::Ints, field: usize) -> S::Ints {
+    match const { Layout::ALL[L].bits() } {
+        1 => s.field(packed, field as i32 - 1, 2),
+        bits @ (2 | 4) => s.field(packed, (field * bits) as i32, (1 << bits) - 1),
+        _ => packed,
+    }
+}
+
+/// Four bytes of a token's record.
+///
+/// # Safety
+/// `records` must point to a record, with this token's after it in the same panel, and `index` be inside that.
+#[inline(always)]
+pub unsafe fn record_word<const L: usize>(records: *const u8, token: usize, index: usize) -> i32 {
+    // SAFETY: the caller's promise.
+    unsafe {
+        *records.add(token * const { Layout::ALL[L].records().record_bytes() }).cast::<i32>().add(index)
+    }
 }

@@ -7,12 +7,14 @@
     reason = "indexed loops over constants are what unrolls into registers"
 )]
 
+#[cfg(target_arch = "aarch64")]
+pub mod arm_sums;
 pub mod attend;
 pub mod delta;
 pub mod encode;
 mod float_dots;
 pub mod hadamard;
-mod int_dots;
+pub mod int_dots;
 pub mod kvarn;
 mod math;
 pub mod merge;

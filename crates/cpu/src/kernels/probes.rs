@@ -44,23 +44,27 @@ impl Kernel for MultiplyAdd {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> usize {
-        if S::ROOMY { self.chains::<S, 16>(s) } else { self.chains::<S, 5>(s) }
+        match size_of::<S::Sums>() / size_of::<S::Ints>() {
+            _ if S::ROOMY => self.chains::<S, 16>(s),
+            1 => self.chains::<S, 5>(s),
+            _ => self.chains::<S, 3>(s),
+        }
     }
 }
 
 impl MultiplyAdd {
     #[inline(always)]
     fn chains<S: Simd, const CHAINS: usize>(self, s: S) -> usize {
-        let (mut codes, inputs) = (s.splat_int(0x0102_0001), s.opaque(s.splat_int(0x0304_0506)));
-        let mut sums = [s.begin_dots(0); CHAINS];
+        let (mut codes, inputs) = (s.splat_int(0x0102_0001), black_box(0x0304_0506));
+        let mut sums = [s.begin_dots(0, false); CHAINS];
         for _ in 0..self.rounds {
             for sum in &mut sums {
                 codes = s.opaque(codes);
-                *sum = s.dot(*sum, codes, inputs);
+                *sum = s.dot(*sum, codes, inputs, false);
             }
         }
         for sum in sums {
-            s.opaque(sum);
+            s.opaque(s.end_dots(sum, 0, false));
         }
         self.rounds * CHAINS * 4 * LANES
     }

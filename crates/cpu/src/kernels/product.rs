@@ -82,7 +82,15 @@ impl<'a> Product<'a> {
                     1 => self.pass::<S, L, 2, 1>(s, token),
                     2 => self.pass::<S, L, 1, 2>(s, token),
                     3 => self.pass::<S, L, 1, 3>(s, token),
-                    _ => self.pass::<S, L, 1, 4>(s, token),
+                    // Floats need no unpacking, and have no room for more sums.
+                    _ if const { S::PASS_TOKENS == 4 || Layout::ALL[L].is_float() } => {
+                        self.pass::<S, L, 1, 4>(s, token)
+                    }
+                    4 => self.pass::<S, L, 1, 4>(s, token),
+                    5 => self.pass::<S, L, 1, 5>(s, token),
+                    6 => self.pass::<S, L, 1, 6>(s, token),
+                    7 => self.pass::<S, L, 1, 7>(s, token),
+                    _ => self.pass::<S, L, 1, 8>(s, token),
                 }
             };
         }

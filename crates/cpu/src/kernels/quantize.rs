@@ -1,11 +1,13 @@
-//! One token's activations as [records](crate::layout).
+//! Activations as [records](crate::layout).
 
-use crate::layout::RecordFormat;
+use crate::layout::{Layout, PANEL_TOKENS, RecordFormat};
 use crate::memory::Shared;
 use crate::simd::{Kernel, LANES, Simd};
 
 /// A group whose magnitudes are all below this becomes zeros, since 127 over it could overflow.
 const NEGLIGIBLE: f32 = 1e-30;
+/// Two of the longest records, in fours of bytes.
+const PAIR_WORDS: usize = 2 * Layout::Ternary.records().record_bytes() / 4;
 
 pub struct Quantize<'a> {
     values: &'a [f32],
@@ -62,6 +64,45 @@ impl Kernel for Quantize<'_> {
                     tail[2] = (sum * scale).to_ne_bytes();
                 }
                 offset += format.span_stride();
+            }
+        }
+    }
+}
+
+/// Weaves together the codes of each two tokens, if the instruction set multiplies two at once. Each sixteen codes
+/// become four from the span's first half and four from its second, of the one token and then of the other. A token
+/// that is alone in its panel stays as it is; any other is paired, if only with stale bytes.
+pub struct Pair<'a> {
+    pub tokens: usize,
+    pub columns: usize,
+    pub format: RecordFormat,
+    /// The whole panels of those tokens.
+    pub panels: &'a mut [u8],
+}
+
+impl Kernel for Pair<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        if !S::PAIRS_TOKENS {
+            return;
+        }
+        let Self { tokens, columns, format, panels } = self;
+        let (half, second) = (format.span / 8, format.record_bytes() / 4);
+        let is_alone = |token: usize| token.is_multiple_of(PANEL_TOKENS) && token + 1 == tokens;
+        for token in (0..tokens).step_by(2).filter(|&token| !is_alone(token)) {
+            for records in panels[format.token_offset(token, columns)..]
+                .chunks_mut(format.span_stride())
+                .take(columns / format.span)
+            {
+                let (words, mut plain) = (&mut records.as_chunks_mut().0[..2 * second], [[0; 4]; PAIR_WORDS]);
+                plain[..words.len()].copy_from_slice(words);
+                for unit in 0..half {
+                    let woven =
+                        [unit, unit + half, second + unit, second + unit + half].map(|word| plain[word]);
+                    words[format.paired_offset(unit) / 4..][..4].copy_from_slice(&woven);
+                }
             }
         }
     }

@@ -11,15 +11,6 @@ pub struct Avx2<const VNNI: bool>(());
 type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
 
-impl<const VNNI: bool> Avx2<VNNI> {
-    pub fn detect() -> Option<Self> {
-        let base = is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
-        (base && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(Self(()))
-    }
-}
-
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
 fn enter_with_vnni<S: Simd, K: Kernel>(simd: S, kernel: K) -> K::Output {
@@ -75,7 +66,15 @@ macro_rules! halves {
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Floats = Floats;
     type Ints = Ints;
+    type Sums = Ints;
     const ROOMY: bool = false;
+
+    fn detect() -> Option<Self> {
+        let base = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        (base && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(Self(()))
+    }
 
     #[inline(always)]
     fn enter<K: Kernel>(self, kernel: K) -> K::Output {
@@ -146,31 +145,26 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             halves!(|h| _mm256_and_si256(shifted[h], _mm256_set1_epi8(mask as i8)))
         }
 
-        fn begin_dots(offset: i32) -> Ints { [_mm256_set1_epi32(if VNNI { offset } else { 0 }); 2] }
-        fn dot(sum: Ints, codes: Ints, inputs: Ints) -> Ints {
-            if VNNI {
-                halves!(|h| _mm256_dpbusd_avx_epi32(sum[h], codes[h], inputs[h]))
-            } else {
+        fn begin_dots(offset: i32, _signed: bool) -> Ints { [_mm256_set1_epi32(if VNNI { offset } else { 0 }); 2] }
+        fn dot(sum: Ints, codes: Ints, inputs: i32, signed: bool) -> Ints {
+            let inputs = _mm256_set1_epi32(inputs);
+            match (VNNI, signed) {
+                (true, false) => halves!(|h| _mm256_dpbusd_avx_epi32(sum[h], codes[h], inputs)),
+                (true, true) => halves!(|h| _mm256_dpbusd_avx_epi32(sum[h], _mm256_xor_si256(codes[h], _mm256_set1_epi8(i8::MIN)), inputs)),
                 // Left to itself the optimiser regroups the additions, and runs out of registers.
-                halves!(|h| opaque(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(codes[h], inputs[h]))))
+                (false, false) => halves!(|h| opaque(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(codes[h], inputs)))),
+                (false, true) => {
+                    // Codes raised by 128 would saturate a pair's sum. Their magnitudes cannot.
+                    let pairs = halves!(|h| _mm256_maddubs_epi16(_mm256_abs_epi8(codes[h]), _mm256_sign_epi8(inputs, codes[h])));
+                    halves!(|h| opaque(_mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs[h], _mm256_set1_epi16(1)))))
+                }
             }
         }
-        fn end_dots(sum: Ints, offset: i32) -> Ints {
-            if VNNI {
+        fn end_dots(sum: Ints, offset: i32, signed: bool) -> Ints {
+            if VNNI || signed {
                 sum
             } else {
                 halves!(|h| _mm256_add_epi32(_mm256_madd_epi16(sum[h], _mm256_set1_epi16(1)), _mm256_set1_epi32(offset)))
-            }
-        }
-
-        fn begin_signed_dots(offset: i32) -> Ints { [_mm256_set1_epi32(if VNNI { offset } else { 0 }); 2] }
-        fn signed_dot(sum: Ints, codes: Ints, inputs: Ints) -> Ints {
-            if VNNI {
-                halves!(|h| _mm256_dpbusd_avx_epi32(sum[h], _mm256_xor_si256(codes[h], _mm256_set1_epi8(i8::MIN)), inputs[h]))
-            } else {
-                // Codes raised by 128 would saturate a pair's sum. Their magnitudes cannot.
-                let pairs = halves!(|h| _mm256_maddubs_epi16(_mm256_abs_epi8(codes[h]), _mm256_sign_epi8(inputs[h], codes[h])));
-                halves!(|h| opaque(_mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs[h], _mm256_set1_epi16(1)))))
             }
         }
 

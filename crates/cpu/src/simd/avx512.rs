@@ -9,16 +9,6 @@ use super::{Kernel, LANES, Simd};
 #[derive(Clone, Copy)]
 pub struct Avx512<const VNNI: bool>(());
 
-impl<const VNNI: bool> Avx512<VNNI> {
-    pub fn detect() -> Option<Self> {
-        let base = is_x86_feature_detected!("avx512f")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl");
-        (base && (!VNNI || is_x86_feature_detected!("avx512vnni"))).then_some(Self(()))
-    }
-}
-
 #[inline(never)]
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
 fn enter_with_vnni<S: Simd, K: Kernel>(simd: S, kernel: K) -> K::Output {
@@ -42,7 +32,16 @@ fn opaque(mut a: __m512i) -> __m512i {
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Floats = __m512;
     type Ints = __m512i;
+    type Sums = __m512i;
     const ROOMY: bool = true;
+
+    fn detect() -> Option<Self> {
+        let base = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        (base && (!VNNI || is_x86_feature_detected!("avx512vnni"))).then_some(Self(()))
+    }
 
     #[inline(always)]
     fn enter<K: Kernel>(self, kernel: K) -> K::Output {
@@ -106,29 +105,24 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             _mm512_and_si512(shifted, _mm512_set1_epi8(mask as i8))
         }
 
-        fn begin_dots(offset: i32) -> __m512i { _mm512_set1_epi32(if VNNI { offset } else { 0 }) }
-        fn dot(sum: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
-            if VNNI {
-                _mm512_dpbusd_epi32(sum, codes, inputs)
-            } else {
+        fn begin_dots(offset: i32, _signed: bool) -> __m512i { _mm512_set1_epi32(if VNNI { offset } else { 0 }) }
+        fn dot(sum: __m512i, codes: __m512i, inputs: i32, signed: bool) -> __m512i {
+            let inputs = _mm512_set1_epi32(inputs);
+            match (VNNI, signed) {
+                (true, false) => _mm512_dpbusd_epi32(sum, codes, inputs),
+                (true, true) => _mm512_dpbusd_epi32(sum, _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN)), inputs),
                 // Left to itself the optimiser regroups the additions, and runs out of registers.
-                opaque(_mm512_add_epi16(sum, _mm512_maddubs_epi16(codes, inputs)))
+                (false, false) => opaque(_mm512_add_epi16(sum, _mm512_maddubs_epi16(codes, inputs))),
+                (false, true) => {
+                    // Codes raised by 128 would saturate a pair's sum. Their magnitudes cannot.
+                    let inputs = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), inputs);
+                    let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(codes), inputs);
+                    opaque(_mm512_add_epi32(sum, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
+                }
             }
         }
-        fn end_dots(sum: __m512i, offset: i32) -> __m512i {
-            if VNNI { sum } else { _mm512_add_epi32(_mm512_madd_epi16(sum, _mm512_set1_epi16(1)), _mm512_set1_epi32(offset)) }
-        }
-
-        fn begin_signed_dots(offset: i32) -> __m512i { _mm512_set1_epi32(if VNNI { offset } else { 0 }) }
-        fn signed_dot(sum: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
-            if VNNI {
-                _mm512_dpbusd_epi32(sum, _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN)), inputs)
-            } else {
-                // Codes raised by 128 would saturate a pair's sum. Their magnitudes cannot.
-                let inputs = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), inputs);
-                let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(codes), inputs);
-                opaque(_mm512_add_epi32(sum, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
-            }
+        fn end_dots(sum: __m512i, offset: i32, signed: bool) -> __m512i {
+            if VNNI || signed { sum } else { _mm512_add_epi32(_mm512_madd_epi16(sum, _mm512_set1_epi16(1)), _mm512_set1_epi32(offset)) }
         }
 
         fn opaque(a: __m512i) -> __m512i { opaque(a) }

@@ -4,10 +4,11 @@
 //! one register or several, but never another rounding or another order.
 
 /// Implements [`Simd`] methods whose bodies call intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)? $body:block)*) => {$(
         #[inline(always)]
+        #[allow(unused_unsafe, reason = "a few bodies only call others")]
         fn $name(self, $($argument: $type),*) $(-> $output)? {
             // SAFETY: only `detect` makes a `Self`, so the processor has these instructions. Loads and
             // stores go through references to arrays of the size they touch.
@@ -16,15 +17,38 @@ macro_rules! intrinsics {
     )*};
 }
 
+/// Evaluates an expression for each of four registers. A closure would not inherit the target features.
+#[cfg(any(target_arch = "aarch64", target_feature = "simd128"))]
+macro_rules! quarters {
+    (|$quarter:ident| $value:expr) => {
+        quarters!($quarter, $value, 0 1 2 3)
+    };
+    ($quarter:ident, $value:expr, $($index:literal)*) => {
+        [$({
+            let $quarter: usize = $index;
+            $value
+        }),*]
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
+#[cfg(target_feature = "simd128")]
+mod simd128;
 
+#[cfg(target_arch = "aarch64")]
+pub use self::neon::Neon;
+pub use self::portable::Portable;
+#[cfg(target_feature = "simd128")]
+pub use self::simd128::Simd128;
 #[cfg(target_arch = "x86_64")]
 pub use self::{avx2::Avx2, avx512::Avx512};
-pub use portable::Portable;
+use crate::kernels::int_dots;
 
 pub const LANES: usize = 16;
 
@@ -41,17 +65,27 @@ pub trait Kernel {
 pub trait Simd: Copy {
     /// Sixteen `f32`.
     type Floats: Copy;
-    /// Sixteen lanes of 32 bits, each an `i32`, four bytes or a running sum.
+    /// Sixteen lanes of 32 bits, each an `i32` or four bytes.
     type Ints: Copy;
+    /// Sixteen running sums of [`dot`](Self::dot)s.
+    type Sums: Copy;
 
     /// Whether there are 32 registers of sixteen lanes, rather than about 8.
     const ROOMY: bool;
+    /// The most tokens, 4 or 8, that share the unpacking of a weight.
+    const PASS_TOKENS: usize = if Self::ROOMY { 8 } else { 4 };
+    /// Whether [`span_sums`](Self::span_sums) wants the records of several tokens [paired](crate::kernels::quantize::Pair).
+    const PAIRS_TOKENS: bool = false;
+
+    /// `None` if the processor lacks it.
+    fn detect() -> Option<Self>;
 
     /// Runs `kernel` in a function of its own, compiled for this instruction set.
     fn enter<K: Kernel>(self, kernel: K) -> K::Output;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
+    /// The values must be finite.
     fn load_f16(self, bits: &[u16; LANES]) -> Self::Floats;
     fn load_bf16(self, bits: &[u16; LANES]) -> Self::Floats;
     fn store(self, a: Self::Floats, out: &mut [f32; LANES]);
@@ -64,7 +98,7 @@ pub trait Simd: Copy {
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// `a * b + c`, rounded once.
+    /// `a * b + c`, rounded once; but twice in WebAssembly, which has no such instruction.
     fn fma(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
     /// `if a > b { a } else { b }`.
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -92,19 +126,28 @@ pub trait Simd: Copy {
     /// bits that the shift brings in.
     fn field(self, bytes: Self::Ints, shift: i32, mask: u8) -> Self::Ints;
 
-    /// Begins a sum of [`dot`](Self::dot)s that is to come out `offset` higher.
-    fn begin_dots(self, offset: i32) -> Self::Ints;
-    /// Adds to each lane its four unsigned `codes` times its four signed `inputs`. Without VNNI the
-    /// sum is kept in two halves of 16 bits, so `codes * inputs` over a whole sum must stay in 17.
-    fn dot(self, sum: Self::Ints, codes: Self::Ints, inputs: Self::Ints) -> Self::Ints;
-    /// Makes `i32`s of a sum begun with the same `offset`.
-    fn end_dots(self, sum: Self::Ints, offset: i32) -> Self::Ints;
+    /// Begins a sum of [`dot`](Self::dot)s. Unsigned ones are to come out `offset` higher. For `signed` ones it must
+    /// be -128 times the sum of all the inputs, and they come out exact.
+    fn begin_dots(self, offset: i32, signed: bool) -> Self::Sums;
+    /// Adds to each lane its four `codes` times the four signed bytes of `inputs`, which are above -128. Unsigned
+    /// sums may be kept in two halves of 16 bits, so `codes * inputs` over a whole sum must stay in 17.
+    fn dot(self, sum: Self::Sums, codes: Self::Ints, inputs: i32, signed: bool) -> Self::Sums;
+    /// Makes `i32`s of a sum begun with the same arguments.
+    fn end_dots(self, sum: Self::Sums, offset: i32, signed: bool) -> Self::Ints;
 
-    /// Begins a sum of [`signed_dot`](Self::signed_dot)s, given -128 times the sum of all its inputs.
-    fn begin_signed_dots(self, offset: i32) -> Self::Ints;
-    /// As [`dot`](Self::dot) for signed `codes`, with `inputs` above -128. After the last, the lanes
-    /// are the exact `i32` sums.
-    fn signed_dot(self, sum: Self::Ints, codes: Self::Ints, inputs: Self::Ints) -> Self::Ints;
+    /// [`int_dots::span_sums`], unless the instruction set has a quicker way to the same integers.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    unsafe fn span_sums<const L: usize, const R: usize, const N: usize>(
+        self,
+        tiles: [*const u8; R],
+        records: *const u8,
+    ) -> [[Self::Ints; R]; N] {
+        // SAFETY: the caller's promise.
+        unsafe { int_dots::span_sums::<Self, L, R, N>(self, tiles, records) }
+    }
 
     /// The same value, but the optimiser cannot know that.
     fn opaque(self, a: Self::Ints) -> Self::Ints;

@@ -15,7 +15,12 @@ type Ints = [i32; LANES];
 impl Simd for Portable {
     type Floats = Floats;
     type Ints = Ints;
+    type Sums = Ints;
     const ROOMY: bool = false;
+
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
 
     #[inline(never)]
     fn enter<K: Kernel>(self, kernel: K) -> K::Output {
@@ -67,7 +72,7 @@ impl Simd for Portable {
     }
 
     fn fma(self, a: Floats, b: Floats, c: Floats) -> Floats {
-        from_fn(|i| a[i].mul_add(b[i], c[i]))
+        from_fn(|i| if cfg!(target_family = "wasm") { a[i] * b[i] + c[i] } else { a[i].mul_add(b[i], c[i]) })
     }
 
     fn max(self, a: Floats, b: Floats) -> Floats {
@@ -126,26 +131,18 @@ impl Simd for Portable {
         bytes.map(|lane| (if shift < 0 { lane << 1 } else { lane >> shift }) & i32::from_le_bytes([mask; 4]))
     }
 
-    fn begin_dots(self, offset: i32) -> Ints {
-        [offset; LANES]
+    fn begin_dots(self, offset: i32, signed: bool) -> Ints {
+        [if signed { 0 } else { offset }; LANES]
     }
 
-    fn dot(self, sum: Ints, codes: Ints, inputs: Ints) -> Ints {
+    fn dot(self, sum: Ints, codes: Ints, inputs: i32, _signed: bool) -> Ints {
         // Unsigned codes are all below 128, so they read the same as signed.
-        self.signed_dot(sum, codes, inputs)
-    }
-
-    fn end_dots(self, sum: Ints, _offset: i32) -> Ints {
-        sum
-    }
-
-    fn begin_signed_dots(self, _offset: i32) -> Ints {
-        [0; LANES]
-    }
-
-    fn signed_dot(self, sum: Ints, codes: Ints, inputs: Ints) -> Ints {
         let byte = |lane: i32, index: usize| lane << (24 - 8 * index) >> 24;
-        from_fn(|i| (0..4).fold(sum[i], |sum, b| sum.wrapping_add(byte(codes[i], b) * byte(inputs[i], b))))
+        from_fn(|i| (0..4).fold(sum[i], |sum, b| sum.wrapping_add(byte(codes[i], b) * byte(inputs, b))))
+    }
+
+    fn end_dots(self, sum: Ints, _offset: i32, _signed: bool) -> Ints {
+        sum
     }
 
     fn opaque(self, a: Ints) -> Ints {

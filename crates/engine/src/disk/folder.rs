@@ -1,7 +1,7 @@
 //! The folder, which other processes may be using too. A file is whole or absent, and may vanish at any time.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::{self, DirBuilder, DirEntry, File};
+use std::fs::{self, DirEntry, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -53,8 +53,7 @@ impl CacheFolder {
     pub fn create(path: &Path) -> io::Result<Self> {
         let folder = Self::at(path);
         folder.make()?;
-        #[cfg(unix)]
-        if std::os::unix::fs::MetadataExt::mode(&fs::metadata(path)?) & 0o022 != 0 {
+        if shohin_platform::others_can_write(&fs::metadata(path)?.permissions()) {
             log::warn!("others can write to {}, and so could put false entries in the cache", path.display());
         }
         folder.begin_file()?;
@@ -90,10 +89,7 @@ impl CacheFolder {
 
     /// It may have been removed while in use.
     pub(super) fn make(&self) -> io::Result<()> {
-        let mut builder = DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        builder.recursive(true).create(&self.path)
+        shohin_platform::create_private_folder(&self.path)
     }
 
     pub(super) fn path(&self) -> &Path {

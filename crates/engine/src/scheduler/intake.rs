@@ -10,7 +10,7 @@ use crate::{Error, Event, Language, ModelInfo, Request, Result};
 /// The way in to a [`Scheduler`](super::Scheduler), from any thread.
 pub struct Intake {
     pub(crate) info: ModelInfo,
-    pub(crate) language: Arc<Language>,
+    language: Arc<Language>,
     pub(crate) capacity: Capacity,
     pub(crate) steps: Arc<AtomicU64>,
     jobs: mpsc::Sender<Job>,
@@ -59,6 +59,11 @@ impl Intake {
         jobs: mpsc::Sender<Job>,
     ) -> Self {
         Self { info, language, capacity, steps: Arc::default(), jobs, places_taken: Arc::default() }
+    }
+
+    /// The model's tokenizer and chat template.
+    pub fn language(&self) -> &Language {
+        &self.language
     }
 
     /// Checks a request and queues it. `listener` is called between steps, so it must not block.

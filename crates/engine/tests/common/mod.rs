@@ -16,12 +16,24 @@ pub fn load_with(file: &ModelFile, types: KvTypes, isa: Option<Isa>, threads: us
 
 /// Every token's logits, from a cold run of one token at a time.
 pub fn logits_one_by_one(model: &mut dyn Model, tokens: &[Token]) -> Vec<Vec<f32>> {
-    let mut sequence = Sequence::default();
-    let mut logits = Vec::new();
-    for tokens in tokens.chunks(1) {
-        model.run(&mut [Span { sequence: &mut sequence, tokens, logits: 1, tentative: false }]).unwrap();
-        model.accept(&mut sequence, 1);
-        logits.push(model.logits(0).unwrap().to_vec());
+    logits_in_steps(model, tokens, std::iter::repeat(1))
+}
+
+/// The same, in steps of these lengths.
+pub fn logits_in_steps(
+    model: &mut dyn Model,
+    mut tokens: &[Token],
+    mut lengths: impl Iterator<Item = usize>,
+) -> Vec<Vec<f32>> {
+    let (mut sequence, mut logits) = (Sequence::default(), Vec::new());
+    while !tokens.is_empty() {
+        let rows = lengths.next().unwrap().min(tokens.len());
+        let step = tokens.split_off(..rows).unwrap();
+        model
+            .run(&mut [Span { sequence: &mut sequence, tokens: step, logits: rows, tentative: false }])
+            .unwrap();
+        model.accept(&mut sequence, rows);
+        logits.extend((0..rows).map(|row| model.logits(row).unwrap().to_vec()));
     }
     logits
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
+use crate::Source as _;
 use crate::folder::{inside, read_json};
-use crate::region::{Region, read_at};
+use crate::region::Region;
 use crate::{BlockType, Error, Result, Tensor, sniff};
 
 const MAX_HEADER_BYTES: u64 = 1 << 25;
@@ -81,7 +82,7 @@ pub fn read(path: &Path) -> Result<Vec<Raw>> {
         return Err(cut(data_start));
     }
     let mut header = vec![0; header_bytes as usize];
-    read_at(&file, 8, &mut header).map_err(|error| Error::Io(shard.to_string(), error))?;
+    file.read_at(8, &mut header).map_err(|error| Error::Io(shard.to_string(), error))?;
     let mut entries: BTreeMap<String, serde_json::Value> =
         serde_json::from_slice(&header).map_err(malformed)?;
     entries.remove("__metadata__");

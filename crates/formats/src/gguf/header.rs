@@ -1,10 +1,10 @@
 //! Parses a GGUF header. Every count is checked before anything is allocated for it.
 
-use std::fs::File;
-use std::io::{BufReader, Read, Seek};
+use std::io::{BufReader, Read};
 use std::ops::Range;
 
-use crate::{BlockType, Error, Metadata, Result, Value};
+use crate::region::Cursor;
+use crate::{BlockType, Error, Metadata, Result, Source, Value};
 
 // Each limit is many times what the largest published model needs.
 const MAX_ENTRIES: u64 = 1 << 16;
@@ -45,10 +45,9 @@ pub enum Contents {
 }
 
 impl Header {
-    pub fn read(mut file: &File, length: u64) -> Result<Self> {
-        file.rewind().map_err(unreadable)?;
-        let mut reader =
-            Reader { input: BufReader::new(file), position: 0, length, items_left: MAX_ARRAY_ITEMS };
+    pub fn read(source: &dyn Source, length: u64) -> Result<Self> {
+        let input = BufReader::new(Cursor { source, unread: 0..length });
+        let mut reader = Reader { input, position: 0, length, items_left: MAX_ARRAY_ITEMS };
         let _magic = reader.u32()?;
         let version = reader.u32()?;
         if !(2..=3).contains(&version) {
@@ -82,7 +81,7 @@ fn unreadable(error: std::io::Error) -> Error {
 }
 
 struct Reader<'a> {
-    input: BufReader<&'a File>,
+    input: BufReader<Cursor<'a>>,
     position: u64,
     length: u64,
     /// One budget for all arrays, because an item takes more room in memory than on disk.
@@ -179,7 +178,7 @@ impl Reader<'_> {
         }
         let dims = (0..rank).map(|_| self.u64()).collect::<Result<Vec<_>>>()?;
         let weights = dims.iter().fold(1u64, |product, &dim| product.saturating_mul(dim));
-        if !(1..=MAX_WEIGHTS).contains(&weights) {
+        if !(1..=MAX_WEIGHTS).contains(&weights) || dims.iter().any(|&dim| usize::try_from(dim).is_err()) {
             return Err(Error::Malformed(format!("tensor {name} claims the impossible shape {dims:?}")));
         }
         let id = self.u32()?;

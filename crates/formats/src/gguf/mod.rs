@@ -12,7 +12,7 @@ use std::sync::Arc;
 use self::header::{Contents, Entry, Header};
 pub use self::split::Part;
 use crate::region::Region;
-use crate::{BlockType, Container, Error, Integers, ModelFile, Result, Tensor, sniff};
+use crate::{BlockType, Container, Error, Integers, ModelFile, Result, Source, Tensor, sniff};
 
 pub fn open(path: &Path) -> Result<ModelFile> {
     let mut file = split::join(path, open_one)?;
@@ -20,17 +20,33 @@ pub fn open(path: &Path) -> Result<ModelFile> {
     Ok(file)
 }
 
+/// A file that has no path, and so no other parts.
+pub fn read(source: Arc<dyn Source>, length: u64) -> Result<ModelFile> {
+    let start = sniff::first_bytes(&*source, length, |error| Error::Io("the file".to_owned(), error))?;
+    let mut file = read_one(source, length, &start)?;
+    if let Some(parts @ 2..) = file.metadata.get::<usize>("split.count")? {
+        return Err(Error::Unsupported(format!(
+            "the file is one of {parts} parts; join them with `shohin convert`"
+        )));
+    }
+    oxibonsai::standardise(&mut file)?;
+    Ok(file)
+}
+
 fn open_one(path: &Path) -> Result<ModelFile> {
     let sniff::Opened { file, length, start } = sniff::open(path)?;
+    read_one(Arc::new(file), length, &start)
+}
+
+fn read_one(file: Arc<dyn Source>, length: u64, start: &[u8]) -> Result<ModelFile> {
     if !start.iter().zip(b"GGUF").all(|(found, magic)| found == magic) {
         let found = start[..start.len().min(8)].escape_ascii();
         return Err(Error::NotAModel(format!(
             "the file is not a GGUF model (it starts with \"{found}\"); name a .gguf file or a checkpoint's folder"
         )));
     }
-    let header = Header::read(&file, length)?;
-    let type42 = type42::identify(&header, &file, length)?;
-    let file = Arc::new(file);
+    let header = Header::read(&*file, length)?;
+    let type42 = type42::identify(&header, &*file, length)?;
 
     let (mut tensors, mut integers) = (Vec::new(), Vec::new());
     let mut end = 0;

@@ -1,16 +1,13 @@
 //! Three formats were published under tensor type 42, and neither `general.file_type` nor the file's
 //! name tells them apart. The verdict, one for the whole file, comes from the file's own bytes.
 
-use std::fs::File;
-
 use super::header::{Entry, Header};
 use crate::BlockType::{self, Q2_0, Q2_0_G128, TQ2_0_G128};
-use crate::region::read_at;
-use crate::{Error, Result};
+use crate::{Error, Result, Source};
 
 /// What id 42 means in this file. For a cut file this is a guess, which the caller's length check
 /// then refuses.
-pub fn identify(header: &Header, file: &File, length: u64) -> Result<BlockType> {
+pub fn identify(header: &Header, file: &dyn Source, length: u64) -> Result<BlockType> {
     if !header.entries.iter().any(Entry::is_type42) {
         return Ok(Q2_0);
     }
@@ -68,7 +65,7 @@ fn data_end(header: &Header, candidate: BlockType) -> Option<u64> {
 /// Codes hardly ever hold the bit pair 3 and scales usually do, so in OxiBonsai's 34-byte blocks the
 /// first two bytes are free of it and the last two are not. PrismML's blocks can look like that too,
 /// given round scales and code 3, but then the bytes in between hold code 3 as well.
-fn scale_comes_last(header: &Header, file: &File) -> Result<bool> {
+fn scale_comes_last(header: &Header, file: &dyn Source) -> Result<bool> {
     const BLOCK: usize = Q2_0_G128.block_bytes();
     const SAMPLED_BLOCKS: u64 = 512;
     let has_threes = |bytes: &[u8]| bytes.iter().any(|byte| byte & byte >> 1 & 0x55 != 0);
@@ -76,7 +73,7 @@ fn scale_comes_last(header: &Header, file: &File) -> Result<bool> {
     let mut last_bytes_have_threes = false;
     for entry in header.entries.iter().filter(|entry| entry.is_type42()) {
         let mut sample = vec![0; entry.bytes(Q2_0_G128)?.min(SAMPLED_BLOCKS * BLOCK as u64) as usize];
-        read_at(file, header.data_start + entry.offset, &mut sample)
+        file.read_at(header.data_start + entry.offset, &mut sample)
             .map_err(|error| Error::Io(format!("tensor {}", entry.name), error))?;
         for block in sample.chunks_exact(BLOCK) {
             if has_threes(&block[..BLOCK - 2]) {

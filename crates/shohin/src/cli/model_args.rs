@@ -176,7 +176,7 @@ impl ModelArgs {
 
 /// The threads that `-t` asks for.
 pub fn thread_count(flag: i64) -> usize {
-    usize::try_from(flag).ok().filter(|&threads| threads > 0).unwrap_or_else(shohin_cpu::default_threads)
+    usize::try_from(flag).ok().filter(|&threads| threads > 0).unwrap_or_else(shohin_platform::default_threads)
 }
 
 fn weight_type_parser() -> impl TypedValueParser<Value = WeightType> {

@@ -29,8 +29,9 @@ impl OutputFile {
         );
         let (prefix, mut builder) =
             (format!("{}.", path.file_name().unwrap_or_default().display()), tempfile::Builder::new());
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        if let Some(permissions) = shohin_platform::ordinary_permissions() {
+            builder.permissions(permissions);
+        }
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let unfinished = builder
             .prefix(&prefix)
@@ -40,7 +41,7 @@ impl OutputFile {
 
         let mut all = UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner);
         if all.is_empty() {
-            ctrlc::set_handler(|| {
+            shohin_platform::on_interrupt(|| {
                 UNFINISHED
                     .lock()
                     .unwrap_or_else(PoisonError::into_inner)

@@ -67,7 +67,7 @@ pub fn main(args: Args) -> Result<()> {
     ensure!(prompt.is_some() || !args.raw, "--raw needs a prompt; give one with -p or -f");
 
     let model = Model::new(args.engine.start()?.0);
-    ctrlc::set_handler(|| {
+    shohin_platform::on_interrupt(|| {
         if !ANSWERING.swap(false, Ordering::Relaxed) {
             std::process::exit(Interrupted::STATUS.into());
         }

@@ -143,5 +143,5 @@ pub fn main(args: Args) -> Result<()> {
         let (engine, source) = engine.start()?;
         Ok(Model { engine, name: alias.unwrap_or(source.name), path: source.path.display().to_string() })
     };
-    shohin_server::serve(listener, settings, load, shohin_server::signalled())
+    shohin_server::serve(listener, settings, load, shohin_platform::told_to_stop())
 }

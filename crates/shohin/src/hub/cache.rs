@@ -14,11 +14,7 @@ use std::path::{Path, PathBuf};
 use super::{Error, Result, Wanted, choice, variable};
 
 fn hub_home() -> PathBuf {
-    let caches = || {
-        variable("XDG_CACHE_HOME")
-            .map_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
-    };
-    variable("HF_HOME").map_or_else(|| caches().join("huggingface"), PathBuf::from)
+    variable("HF_HOME").map_or_else(|| shohin_platform::cache_home().join("huggingface"), PathBuf::from)
 }
 
 /// The token that `hf auth login` stored.
@@ -87,12 +83,13 @@ impl RepoCache {
         create_parent(&link).map_err(Error::disk(&link))?;
         // It may be there and dangling.
         let _ = fs::remove_file(&link);
-        #[cfg(unix)]
+        // From its parts, since Windows does not follow a link with slashes in it.
+        let target: PathBuf = path.split('/').map(|_| "..").chain(["..", "blobs", hash]).collect();
+        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase());
+        if !variable("HF_HUB_DISABLE_SYMLINKS").is_some_and(is_on)
+            && shohin_platform::link(&target, &link).is_ok()
         {
-            let up = "../".repeat(path.split('/').count() + 1);
-            if std::os::unix::fs::symlink(format!("{up}blobs/{hash}"), &link).is_ok() {
-                return Ok(());
-            }
+            return Ok(());
         }
         fs::rename(self.blob(hash), &link).map_err(Error::disk(&link))
     }

@@ -59,9 +59,13 @@ pub fn is_hash(text: &str) -> bool {
 
 impl Client {
     pub fn new(endpoint: &str, token: Option<String>) -> Self {
+        #[cfg(feature = "ring")]
+        let provider = rustls::crypto::ring::default_provider();
+        #[cfg(not(feature = "ring"))]
+        let provider = rustls_graviola::default_provider();
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls_graviola::default_provider()));
+            .unversioned_rustls_crypto_provider(Arc::new(provider));
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("shohin/", env!("CARGO_PKG_VERSION")))
@@ -120,7 +124,7 @@ impl Client {
     /// Follows redirects itself, so that the token goes to the hub and to no other server.
     fn get(&self, repo: &str, mut url: String, from: u64) -> Result<Response<Body>> {
         for _ in 0..MAX_REDIRECTS {
-            if url.starts_with("https:") && !graviola::util::is_cpu_supported() {
+            if url.starts_with("https:") && !cfg!(feature = "ring") && !graviola::util::is_cpu_supported() {
                 return Err(Error::NoTls);
             }
             let mut request = self.agent.get(&url);

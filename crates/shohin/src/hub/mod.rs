@@ -33,7 +33,7 @@ pub enum Error {
     #[error("the download broke off ({0}); run again to resume")]
     BrokenOff(String),
     #[error(
-        "downloads need AVX2 and ADX, or Arm's crypto extensions; fetch the model another way and use -m"
+        "this build's downloads need AVX2 and ADX, or Arm's crypto extensions; build with `--features ring`, or fetch the model another way and use -m"
     )]
     NoTls,
     #[error("{0} is not in the cache; fetch it once while online")]
@@ -61,7 +61,9 @@ impl Error {
             Self::Refused { repo, status } => Some(format!("the hub refused {repo} (HTTP {status})")),
             Self::Unreachable(cause) => Some(format!("cannot reach the hub ({cause})")),
             Self::BrokenOff(cause) => Some(format!("the download broke off ({cause})")),
-            Self::NoTls => Some("this processor cannot make downloads".to_owned()),
+            Self::NoTls => {
+                Some("this build cannot download on this processor (`--features ring` can)".to_owned())
+            }
             Self::NotCached(name) => Some(format!("{name} is not in the cache")),
             _ => None,
         }

@@ -65,6 +65,18 @@ fn bare_serve_fetches_bonsai_once_into_the_standard_cache() {
 }
 
 #[test]
+fn the_cache_works_without_links() {
+    let (hub, mut sandbox) = bonsai_hub();
+    sandbox.variables.push(("HF_HUB_DISABLE_SYMLINKS", "1".to_owned()));
+    let entry = cached(&sandbox, &format!("snapshots/{COMMIT}/{FILE}"));
+    for _ in 0..2 {
+        assert_eq!(PathBuf::from(sandbox.succeed("pull").stdout.trim()), entry);
+    }
+    assert!(!entry.is_symlink() && !blob(&sandbox).exists() && fs::read(&entry).unwrap() == model());
+    assert_eq!(offsets(&hub), [0]);
+}
+
+#[test]
 fn only_the_default_model_is_ever_swapped() {
     let (_hub, sandbox) =
         connect(MockHub::start(SMOLLM, safetensors::folder(&TinyModel::new(BlockType::F32))));

@@ -68,8 +68,8 @@ impl From<minijinja::Error> for Error {
 }
 
 fn strftime_now(format: &str) -> std::result::Result<String, minijinja::Error> {
-    let mut text = String::new();
-    write!(text, "{}", chrono::Utc::now().format(format)).map_err(|_| invalid("invalid time format"))?;
+    let (now, mut text) = (chrono::DateTime::UNIX_EPOCH + shohin_platform::unix_time(), String::new());
+    write!(text, "{}", now.format(format)).map_err(|_| invalid("invalid time format"))?;
     Ok(text)
 }
 

@@ -7,20 +7,36 @@ use std::collections::BTreeSet;
 pub fn default_threads() -> usize {
     // This already honours the affinity mask and the quota.
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    performance_cores(|path| std::fs::read_to_string(path).ok())
-        .map_or(allowed, |cores| cores.clamp(1, allowed))
+    performance_cores().map_or(allowed, |cores| cores.clamp(1, allowed))
 }
 
-/// From Linux's description of the processor; `None` elsewhere.
-fn performance_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
+fn performance_cores() -> Option<usize> {
+    // Only Apple Silicon has this key.
+    #[cfg(target_os = "macos")]
+    if let Ok(sysctl::CtlValue::Int(cores)) =
+        <sysctl::Ctl as sysctl::Sysctl>::new("hw.perflevel0.physicalcpu")
+            .and_then(|key| sysctl::Sysctl::value(&key))
+    {
+        return cores.try_into().ok();
+    }
+    linux_cores(|path| std::fs::read_to_string(path).ok()).or_else(sysinfo::System::physical_core_count)
+}
+
+fn linux_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
     let status = read("/proc/self/status")?;
     let mut cpus = cpu_list(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?)?;
-    // Only hybrid processors have this file.
+    // Only Intel's hybrid processors have this file.
     let fast = read("/sys/devices/cpu_core/cpus").and_then(|list| cpu_list(&list));
     if let Some(fast) = fast.filter(|fast| !fast.is_disjoint(&cpus)) {
         cpus = &cpus & &fast;
     }
-    let siblings = |cpu| read(&format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
+    // Arm has up to three sizes of core, and the middle one is worth having.
+    let about = |cpu: usize, file: &str| read(&format!("/sys/devices/system/cpu/cpu{cpu}/{file}"));
+    let capacity =
+        |&cpu: &usize| about(cpu, "cpu_capacity").and_then(|text| text.trim().parse().ok()).unwrap_or(0u32);
+    let greatest = cpus.iter().map(capacity).max()?;
+    cpus.retain(|cpu| capacity(cpu) >= greatest / 2);
+    let siblings = |cpu| about(cpu, "topology/thread_siblings_list");
     let cores: BTreeSet<String> = cpus.into_iter().filter_map(siblings).collect();
     (!cores.is_empty()).then_some(cores.len())
 }
@@ -41,9 +57,10 @@ mod tests {
 
     /// Four performance cores with two threads each, then eight efficiency cores.
     fn hybrid_cores(allowed: &str) -> Option<usize> {
-        performance_cores(|path| match path {
+        linux_cores(|path| match path {
             "/proc/self/status" => Some(format!("Name:\tshohin\nCpus_allowed_list:\t{allowed}\n")),
             "/sys/devices/cpu_core/cpus" => Some("0-7\n".into()),
+            _ if path.ends_with("cpu_capacity") => None,
             _ => {
                 let cpu: usize =
                     path.strip_prefix("/sys/devices/system/cpu/cpu")?.split('/').next()?.parse().ok()?;
@@ -57,6 +74,19 @@ mod tests {
         assert_eq!(hybrid_cores("0-15"), Some(4));
         assert_eq!(hybrid_cores("0,1,4,9-12"), Some(2));
         assert_eq!(hybrid_cores("10-12"), Some(3));
-        assert_eq!(performance_cores(|_| None), None);
+        assert_eq!(linux_cores(|_| None), None);
+    }
+
+    #[test]
+    fn leaves_out_the_little_cores_of_a_phone() {
+        let cores = linux_cores(|path| match path.strip_prefix("/sys/devices/system/cpu/cpu") {
+            Some(rest) if rest.ends_with("cpu_capacity") => Some(
+                ["280", "280", "280", "855", "855", "855", "855", "1024"][rest[..1].parse::<usize>().ok()?]
+                    .into(),
+            ),
+            Some(rest) => Some(rest[..1].into()),
+            None => (path == "/proc/self/status").then(|| "Cpus_allowed_list:\t0-7".into()),
+        });
+        assert_eq!(cores, Some(5));
     }
 }

@@ -1,0 +1,58 @@
+//! The thread pool's memory ordering, under loom. x86 orders more than the code asks for, and so does an emulator
+//! on it, so no other test would see a fault that shows on Arm.
+
+#![cfg(all(target_arch = "x86_64", target_os = "linux"))]
+#![expect(unsafe_code, reason = "jobs share memory with nothing but the pool to order them")]
+
+#[path = "../src/pool/crew.rs"]
+mod crew;
+
+mod sync {
+    pub use loom::cell::UnsafeCell;
+    pub use loom::sync::atomic::{AtomicBool, AtomicUsize};
+    pub use loom::thread;
+
+    /// Workers park at once, so a lost wake-up shows as a deadlock.
+    pub const SPIN_BEFORE_PARKING: std::time::Duration = std::time::Duration::ZERO;
+
+    pub fn spin_until(ready: impl Fn() -> bool) -> bool {
+        ready()
+    }
+}
+
+/// Loom fails any two uses of it that are not ordered.
+struct Counter(sync::UnsafeCell<usize>);
+
+// SAFETY: loom checks it.
+unsafe impl Sync for Counter {}
+
+impl Counter {
+    fn add_one(&self) -> usize {
+        // SAFETY: loom checks it.
+        self.0.with_mut(|count| unsafe { count.replace(*count + 1) })
+    }
+}
+
+fn explore(threads: usize, jobs: usize, preemptions: usize) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(preemptions);
+    model.check(move || {
+        let mut crew = crew::Crew::new(threads).unwrap();
+        let counters = Vec::from_iter((0..crew.threads()).map(|_| Counter(sync::UnsafeCell::new(0))));
+        for job in 0..jobs {
+            counters.iter().for_each(|counter| assert_eq!(counter.add_one(), 2 * job));
+            crew.split(threads, 1, &|units| counters[units].iter().for_each(|counter| _ = counter.add_one()));
+        }
+        counters.iter().for_each(|counter| assert_eq!(counter.add_one(), 2 * jobs));
+    });
+}
+
+#[test]
+fn a_worker_sees_each_job_and_its_inputs_and_the_caller_sees_the_results() {
+    explore(2, 2, 4);
+}
+
+#[test]
+fn so_do_two_workers() {
+    explore(3, 1, 2);
+}

@@ -1,0 +1,18 @@
+//! Everything that differs between Linux, macOS, Windows and a web page. No other crate asks which it is on, except to
+//! choose its kernels.
+
+mod cores;
+mod files;
+mod pages;
+#[cfg(feature = "process")]
+mod process;
+mod ram;
+mod time;
+
+pub use cores::default_threads;
+pub use files::{cache_home, create_private_folder, link, ordinary_permissions, others_can_write, read_at};
+pub use pages::Pages;
+#[cfg(feature = "process")]
+pub use process::{limit_stalls, on_interrupt, raise_file_limit, told_to_stop};
+pub use ram::available_memory;
+pub use time::unix_time;

@@ -1,0 +1,121 @@
+//! A loaded model, and the answers that are under way.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::json;
+use shohin_backend::{KV_TYPES, KvTypes};
+use shohin_cpu::{Cpu, Isa};
+use shohin_engine::{Blueprint, Capacity, Clock, Drafters, Intake, Language, Sampling, Scheduler, Ticket};
+use shohin_formats::ModelFile;
+
+use crate::answer::Question;
+use crate::{Result, host};
+
+const MEMORY_BYTES: u64 = 4 << 30;
+/// For the tokenizer, the buffers and some KV.
+const RESERVED_BYTES: u64 = 512 << 20;
+/// A module's memory never shrinks, so the cache is not given all that there is.
+const DEFAULT_CACHE_BYTES: usize = 1 << 30;
+/// Nothing else on the thread runs during a step, so steps are short.
+const STEP_ROWS: usize = 16;
+
+/// As in `web/types.d.ts`.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Options {
+    context: Option<usize>,
+    kv_type: Option<String>,
+    cache_bytes: Option<usize>,
+    speculation: Option<bool>,
+    prefix_cache: Option<bool>,
+    isa: Option<String>,
+}
+
+pub struct Session {
+    scheduler: Scheduler,
+    intake: Intake,
+    sampling: Sampling,
+    tickets: BTreeMap<u32, Ticket>,
+}
+
+impl Session {
+    pub fn load(bytes: u64, options: &Options) -> Result<Self> {
+        let file = ModelFile::from_source(host::File { bytes }, bytes)?;
+        let room = room_for_kv(&file)?;
+        let mut blueprint = Blueprint::new(&file)?;
+        if let Some(name) = &options.kv_type {
+            let found = KV_TYPES.into_iter().find(|(_, known, _)| known == name);
+            let unknown =
+                || format!("kvType: expected one of {}", KV_TYPES.map(|(_, name, _)| name).join(", "));
+            blueprint.set_kv_types(KvTypes::both(found.ok_or_else(unknown)?.0))?;
+        }
+        let isa = options
+            .isa
+            .as_deref()
+            .map(str::parse::<Isa>)
+            .transpose()
+            .map_err(|error| format!("isa: {error}"))?;
+        let (language, sampling) = (
+            Language::read(&file.metadata, blueprint.config.vocabulary)?,
+            Sampling::recommended_by(&file.metadata)?,
+        );
+        let context = options.context.unwrap_or(blueprint.config.trained_context);
+        if context == 0 {
+            return Err("context: it must be at least 1".into());
+        }
+        let model = blueprint.load(Cpu::new(isa, 1)?, context, STEP_ROWS)?;
+
+        let (info, kv_bytes) = (model.info(), options.cache_bytes.unwrap_or(DEFAULT_CACHE_BYTES));
+        if options.cache_bytes > Some(room) {
+            log::warn!("cacheBytes is cut to {room}, which is all that the model leaves");
+        }
+        let capacity = Capacity {
+            parallel: 4,
+            queue: 128,
+            kv_bytes: kv_bytes.min(room),
+            keeps_prefixes: options.prefix_cache.unwrap_or(true),
+            chat_snapshots: 4,
+        };
+        host::tell(&json!({"info": {
+            "architecture": info.config.architecture,
+            "weightType": file.main_type().map(|kind| kind.to_string()),
+            "weightBytes": info.weight_bytes,
+            "context": context.min(info.tokens_in(capacity.kv_bytes)),
+            "device": info.device,
+        }}));
+        let drafters = Drafters { lookup: options.speculation.unwrap_or(true), model: None };
+        let (scheduler, intake) =
+            Scheduler::new(model, language, drafters, capacity, Clock::new(shohin_platform::unix_time));
+        Ok(Self { scheduler, intake, sampling, tickets: BTreeMap::new() })
+    }
+
+    pub fn ask(&mut self, id: u32, question: Question) -> Result<()> {
+        self.tickets.insert(id, question.submit(id, &self.intake, self.sampling.clone())?);
+        Ok(())
+    }
+
+    pub fn forget(&mut self, id: u32) {
+        self.tickets.remove(&id);
+    }
+
+    pub fn step(&mut self) {
+        self.scheduler.step();
+    }
+}
+
+fn room_for_kv(file: &ModelFile) -> Result<usize> {
+    // A tensor that is itself too large has no packed size in 32 bits.
+    let sizes = file.tensors.values().map(|tensor| tensor.bytes().max(Cpu::packed_bytes(tensor) as u64));
+    let (weights, limit, gibibytes) =
+        (sizes.sum(), MEMORY_BYTES - RESERVED_BYTES, |bytes| bytes as f64 / f64::from(1 << 30));
+    match limit.checked_sub(weights) {
+        Some(left) => Ok((left + RESERVED_BYTES / 4) as usize),
+        None => Err(format!(
+            "the model is too large for WebAssembly's 32-bit memory: its weights take {:.1} GiB, and there is room for {:.1}; use a smaller model or its Q1_0 file",
+            gibibytes(weights),
+            gibibytes(limit),
+        )
+        .into()),
+    }
+}
