@@ -1,4 +1,4 @@
-"""The WebAssembly package, under Node and in headless Chromium. `npm run build` in web/ must have been run."""
+"""The WebAssembly package, under Node and in headless Chromium. It must have been built."""
 
 import json
 import os
@@ -57,7 +57,9 @@ def test_simd_gives_the_bits_of_the_plain_kernels_and_stays_close_to_native(shap
 def site(tmp_path):
     (tmp_path / "web").symlink_to(WEB)
     (tmp_path / "twin.gguf").symlink_to(twin("q2_0"))
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
         threading.Thread(target=server.serve_forever).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
@@ -70,7 +72,8 @@ def test_the_twin_talks_in_the_example_page(browser, site):
     page.context.route(
         "**/worker.js",
         lambda route: route.fulfill(
-            content_type="text/javascript", body="Math.random = () => 0;" + (WEB / "example/worker.js").read_text()
+            content_type="text/javascript",
+            body="Math.random = () => 0;" + (WEB / "example/worker.js").read_text(),
         ),
     )
     page.goto(f"{site}/web/example/")

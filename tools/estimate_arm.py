@@ -50,7 +50,7 @@ def products(lines: list[str]) -> int:
 
 
 def one_tile(lines: list[str], expected: int) -> list[str]:
-    """The smallest loop that multiplies and scales, with its inner loops run until it has done `expected` products."""
+    """The smallest loop that multiplies and scales, with inner loops written out to `expected` products."""
     labels = {line[:-1]: index for index, line in enumerate(lines) if line.endswith(":")}
     jumps = [(labels.get(line.split()[-1], index), index + 1) for index, line in enumerate(lines)]
     loops = [(start, end) for start, end in jumps if start < end - 1 and products(lines[start:end])]
@@ -67,7 +67,13 @@ def one_tile(lines: list[str], expected: int) -> list[str]:
 
 
 def cycles(lines: list[str], core: str) -> float:
-    flags = ["-mtriple=aarch64", f"-mcpu={core}", f"-iterations={ITERATIONS}", "-all-views=false", "-summary-view"]
+    flags = [
+        "-mtriple=aarch64",
+        f"-mcpu={core}",
+        f"-iterations={ITERATIONS}",
+        "-all-views=false",
+        "-summary-view",
+    ]
     report = run("llvm-mca", *flags, given="\n".join(lines))
     return int(report.split("Total Cycles:")[1].split()[0]) / ITERATIONS
 
@@ -78,7 +84,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", type=int, choices=[1, 2, 4, 8], default=[1, 4, 8])
     args, text = parser.parse_args(), assembly()
 
-    print("| Type | Kernels | Rows | Instructions a weight | Products among vector operations | Apple | Neoverse |")
+    print("| Type | Kernels | Rows | Instructions a weight | Products, of vector work | Apple | Neoverse |")
     print("|---|---|---|---|---|---|---|")
     for packing in args.types:
         layout, columns = LAYOUTS[packing]

@@ -8,7 +8,10 @@ const options = { wasm: wasm && readFileSync(wasm), speculation: false, prefixCa
 const model = await load(createReadStream(path, { highWaterMark: 2 ** 20 }), options);
 
 async function run(promptTokens, maxTokens) {
-  const reply = model.complete(Array.from({ length: promptTokens }, (_, index) => 100 + index), { maxTokens, seed: 1, temperature: 2 });
+  const reply = model.complete(
+    Array.from({ length: promptTokens }, (_, index) => 100 + index),
+    { maxTokens, seed: 1, temperature: 2 },
+  );
   for await (const _ of reply);
   return reply.summary;
 }

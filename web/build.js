@@ -9,5 +9,11 @@ const report = execFileSync("cargo", ["build", ...flags, "--message-format=json-
   encoding: "utf8",
   stdio: ["ignore", "pipe", "inherit"],
 });
-const built = report.trim().split("\n").flatMap((line) => JSON.parse(line).filenames ?? []);
-copyFileSync(built.findLast((path) => path.endsWith(".wasm")), process.argv[2] ?? `${import.meta.dirname}/shohin.wasm`);
+const built = report
+  .trim()
+  .split("\n")
+  .flatMap((line) => JSON.parse(line).filenames ?? []);
+copyFileSync(
+  built.findLast((path) => path.endsWith(".wasm")),
+  process.argv[2] ?? `${import.meta.dirname}/shohin.wasm`,
+);

@@ -29,7 +29,11 @@ export class ModelFile {
         );
       }
       // A compressed response states a length that is not the file's.
-      onProgress({ stage: "reading", done: file.length, total: total && total >= file.length ? total : undefined });
+      onProgress({
+        stage: "reading",
+        done: file.length,
+        total: total && total >= file.length ? total : undefined,
+      });
     }
     return file;
   }
@@ -66,12 +70,17 @@ export class ModelFile {
 function open(source) {
   if (source instanceof Response) {
     if (!source.ok || !source.body) throw new Error(`cannot fetch ${source.url}: HTTP ${source.status}`);
-    return { chunks: chunksOf(source.body), total: Number(source.headers.get("content-length")) || undefined };
+    return {
+      chunks: chunksOf(source.body),
+      total: Number(source.headers.get("content-length")) || undefined,
+    };
   }
   if (source instanceof Blob) return { chunks: chunksOf(source.stream()), total: source.size };
   if (source instanceof ReadableStream) return { chunks: chunksOf(source) };
   if (Symbol.asyncIterator in Object(source)) return { chunks: source };
-  throw new TypeError("a model must be bytes, a Blob, a Response or a stream; for a URL, give `await fetch(url)`");
+  throw new TypeError(
+    "a model must be bytes, a Blob, a Response or a stream; for a URL, give `await fetch(url)`",
+  );
 }
 
 /**

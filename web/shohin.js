@@ -7,7 +7,10 @@ import { compile, Instance } from "./instance.js";
 /** @import { News } from "./instance.js" */
 
 /** @type {typeof Api.load} */
-export async function load(source, { wasm, onProgress = () => {}, onWarning = console.warn, ...options } = {}) {
+export async function load(
+  source,
+  { wasm, onProgress = () => {}, onWarning = console.warn, ...options } = {},
+) {
   const instance = await Instance.start(await compile(wasm));
   const file = await ModelFile.gather(source, onProgress);
   const total = file.length;

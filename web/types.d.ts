@@ -1,5 +1,6 @@
 /** A GGUF file. Bytes are read where they are; the others are gathered first. */
-export type Source = ArrayBuffer | Uint8Array | Blob | Response | ReadableStream<Uint8Array> | AsyncIterable<Uint8Array>;
+export type Source =
+  ArrayBuffer | Uint8Array | Blob | Response | ReadableStream<Uint8Array> | AsyncIterable<Uint8Array>;
 
 export interface Progress {
   /** First a stream is gathered, and then the weights are packed into the module's memory. */

@@ -24,4 +24,4 @@ async function obey({ source, messages }) {
   }
 }
 
-onmessage = ({ data }) => obey(data).catch((error) => postMessage({ error: error.message }));
+self.onmessage = ({ data }) => obey(data).catch((error) => postMessage({ error: error.message }));

@@ -51,12 +51,16 @@ test("speculation, the prefix cache and batching work, and change no bit", async
 });
 
 test("every kind of source loads, with progress", async () => {
-  const first = async (model) => (await collect(model.complete([5, 6], { seed: 1, maxTokens: 1, logprobs: true }))).scores;
+  const first = async (model) =>
+    (await collect(model.complete([5, 6], { seed: 1, maxTokens: 1, logprobs: true }))).scores;
   const blob = await openAsBlob(path);
   const response = new Response(blob.stream(), { headers: { "content-length": blob.size } });
   for (const source of [createReadStream(path, { highWaterMark: 77_777 }), blob, response]) {
     const seen = [];
-    assert.deepEqual(await first(await load(source, { onProgress: (progress) => seen.push(progress) })), await first(model));
+    assert.deepEqual(
+      await first(await load(source, { onProgress: (progress) => seen.push(progress) })),
+      await first(model),
+    );
     assert.equal(seen.findLast(({ stage }) => stage === "reading").done, bytes.length);
     assert.deepEqual(seen.at(-1), { stage: "packing", done: bytes.length, total: bytes.length });
   }
@@ -71,8 +75,14 @@ test("an answer can be left or aborted", async () => {
 });
 
 test("a model too large for 32-bit memory is refused", async () => {
-  await assert.rejects(load(zeros(3800)), /too large for WebAssembly's 32-bit memory: its weights take 3.7 GiB/);
-  await assert.rejects(load(zeros(5000)), /too large for WebAssembly's 32-bit memory: its file is over 4 GiB/);
+  await assert.rejects(
+    load(zeros(3800)),
+    /too large for WebAssembly's 32-bit memory: its weights take 3.7 GiB/,
+  );
+  await assert.rejects(
+    load(zeros(5000)),
+    /too large for WebAssembly's 32-bit memory: its file is over 4 GiB/,
+  );
 });
 
 test("other faults name their cause, and leave the model usable", async () => {
