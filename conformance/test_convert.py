@@ -23,6 +23,14 @@ TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 24).tolist()
 TERNARY, BINARY_LEVELS = [-1, 0, 1], [-1, 1]
 
 
+@pytest.fixture(autouse=True)
+def teach_gguf_q2_0(monkeypatch):
+    """This release of the package does not know type 42."""
+    known = gguf.GGMLQuantizationType
+    monkeypatch.setattr(gguf.gguf_reader, "GGMLQuantizationType", lambda id: 42 if id == 42 else known(id))
+    monkeypatch.setitem(gguf.GGML_QUANT_SIZES, 42, (64, 18))
+
+
 def convert(source, out, *flags):
     subprocess.run([BINARY, "convert", source, "-o", out, *flags], check=True)
     return out
@@ -232,6 +240,7 @@ def test_onnx_matrices_give_the_products_of_onnxruntime(bits, tmp_path):
     for (node, matrix), expected in zip(matrices.items(), outputs, strict=True):
         np.testing.assert_allclose(inputs[f"{node}/in"] @ matrix.T, expected, atol=1e-4, err_msg=node)
 
+    (path.parent / "link").symlink_to("../config.json")
     graph = onnx.load(path, load_external_data=False)
     entry = next(
         entry
@@ -242,6 +251,7 @@ def test_onnx_matrices_give_the_products_of_onnxruntime(bits, tmp_path):
     for entry.value, words in [
         ("../config.json", "outside the folder"),
         (str(path), "outside the folder"),
+        ("link", "outside the folder"),
         ("gone", "missing"),
     ]:
         path.write_bytes(graph.SerializeToString())
@@ -274,6 +284,48 @@ def test_an_adapter_gives_the_logits_of_peft(architecture, settings, tmp_path):
     assert_logits(
         convert(folder, tmp_path / "tuned.gguf", "--lora", saved(tuned, tmp_path / "adapter")), tuned
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_s_patterns_go_in_order_and_its_variants_are_refused(tmp_path):
+    model, patterns = random_model("qwen3"), {"q_proj": 40, "layers.0.self_attn.q_proj": 1}
+    folder = saved(model, tmp_path / "base")
+    settings = peft.LoraConfig(
+        r=4, target_modules=["q_proj"], alpha_pattern=patterns, init_lora_weights=False
+    )
+    tuned = peft.get_peft_model(model, settings)
+    config = saved(tuned, tmp_path / "adapter") / "adapter_config.json"
+    plain = json.loads(config.read_text()) | {"alpha_pattern": patterns}
+    config.write_text(json.dumps(plain))
+    assert_logits(convert(folder, tmp_path / "tuned.gguf", "--lora", config.parent), tuned)
+    for key, value in [("layer_replication", [[0, 2]]), ("use_dora", True), ("init_lora_weights", "lora_ga")]:
+        config.write_text(json.dumps(plain | {key: value}))
+        assert key in refusal(folder, "--lora", config.parent)
+
+
+def test_a_head_that_differs_is_kept_though_the_config_ties_it(tmp_path):
+    model = random_model("qwen3", tied=False)
+    folder = checkpoints.save(
+        tmp_path / "model", model.config.to_dict() | {"tie_word_embeddings": True}, arrays(model)
+    )
+    # Nor does an index that was left from an earlier save get in the way.
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "old.safetensors"}}')
+    assert_logits(convert(folder, tmp_path / "out.gguf"), model)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "types"),
+    [
+        ("embed_tokens", 0.123, (0, 41)),
+        ("layers.1.mlp.up_proj", 0, (42, 42)),
+        ("layers.1.mlp.up_proj", 0.123, (0, 0)),
+    ],
+)
+def test_one_odd_weight_in_a_binary_model_gets_a_type_that_holds_it(name, value, types, tmp_path):
+    model = random_model("qwen3", levels=BINARY_LEVELS)
+    model.get_parameter(f"model.{name}.weight")[5, 3] = value
+    found = stored(convert(saved(model, tmp_path / "model"), tmp_path / "out.gguf"))
+    assert (found["token_embd.weight"][0], found["blk.1.ffn_up.weight"][0]) == types
 
 
 @pytest.mark.parametrize("kind", ["f16", "bf16", "q8_0", "q4_0", "q4_1"])

@@ -10,7 +10,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 from playwright.sync_api import expect
-from support import RANDOM, ROOT, serve, stand_in, twin
+from support import BINARY, RANDOM, ROOT, serve, stand_in, twin
 
 WEB = ROOT / "web"
 # Long enough to fill a KVarN tile after the sink.
@@ -28,18 +28,19 @@ def test_the_package_under_node():
 
 
 @pytest.mark.parametrize(
-    ("shape", "kv_type"),
+    ("shape", "packing", "kv_type"),
     [
-        ("tiny --type q1_0", "f16"),
-        ("tiny --type q2_0", "kvarn3"),
-        ("tiny --type q4_0", "q4_0"),
-        ("tiny --type q8_0", "q8_0"),
-        ("tiny --type f16", "f16"),
-        ("tiny-hybrid --type q2_0 --hadamard 256", "f16"),
+        ("tiny --type q1_0", "q1_0", "f16"),
+        ("tiny --type q2_0", "q2_0", "kvarn3"),
+        ("tiny --type q2_0", "q4_0", "q4_0"),
+        ("tiny --type q2_0", "q8_0", "q8_0"),
+        ("tiny --type q2_0", "f16", "f16"),
+        ("tiny-hybrid --type q2_0 --hadamard 256", "q2_0", "f16"),
     ],
 )
-def test_simd_gives_the_bits_of_the_plain_kernels_and_stays_close_to_native(shape, kv_type):
-    model = stand_in("shaped", *shape.split())
+def test_simd_gives_the_plain_kernels_bits_and_stays_close_to_native(shape, packing, kv_type, tmp_path):
+    model = tmp_path / "model.gguf"
+    subprocess.run([BINARY, "quantize", stand_in("shaped", *shape.split()), model, packing], check=True)
     fast = scores(model, kvType=kv_type)
     assert fast == scores(model, kvType=kv_type, isa="portable", speculation=False)
 
@@ -49,7 +50,7 @@ def test_simd_gives_the_bits_of_the_plain_kernels_and_stays_close_to_native(shap
             answer = server.post("/completion", prompt=PROMPT + tokens[:index], n_predict=1, n_probs=50)
             top = answer["completion_probabilities"][0]["top_logprobs"]
             gaps += [abs(next(entry["logprob"] for entry in top if entry["id"] == token) - logprob)]
-    print(f"{shape}, {kv_type}: mean gap {np.mean(gaps):.2g}")
+    print(f"{shape} as {packing}, {kv_type}: mean gap {np.mean(gaps):.2g}")
     assert np.mean(gaps) < RANDOM
 
 

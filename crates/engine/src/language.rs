@@ -61,7 +61,11 @@ impl Language {
             tokenizer: vocabulary.as_ref().map(Tokenizer::new).transpose()?.map(Arc::new),
             vocabulary_size,
             opening: bos.filter(|_| adds_bos),
-            ends: eos.into_iter().chain(special("eot")?).chain(spelled_ends.map(|(_, id)| id)).collect(),
+            ends: [eos, special("eot")?, special("eom")?]
+                .into_iter()
+                .flatten()
+                .chain(spelled_ends.map(|(_, id)| id))
+                .collect(),
             format: ChatFormat::new(template, spelling(bos), spelling(eos)),
             edge_spellings: [bos, eos].map(|token| spelling(token).to_owned()),
             grammars: OnceLock::new(),

@@ -21,6 +21,9 @@ pub enum Error {
     /// The file contradicts itself or its format.
     #[error("{0}; the file is damaged or was badly converted, so download or convert it again")]
     Malformed(String),
+    /// Weights cannot be packed in a low-bit type without loss.
+    #[error("{0}")]
+    Misfit(String),
     /// The file is sound but needs something shohin lacks; the text says what to use instead.
     #[error("{0}")]
     Unsupported(String),

@@ -16,7 +16,7 @@ pub enum Container {
 }
 
 /// A model's metadata and tensors. Every tensor is known to lie inside its file.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ModelFile {
     /// What it was read from.
     pub container: Container,
@@ -26,6 +26,8 @@ pub struct ModelFile {
     pub tensors: BTreeMap<String, Tensor>,
     /// Its tensors of whole numbers, by name.
     pub integers: BTreeMap<String, Integers>,
+    /// Whether reading it rounds any weights.
+    pub is_rounded: bool,
 }
 
 impl ModelFile {
@@ -65,7 +67,7 @@ impl ModelFile {
                 return Err(named_twice(&twin.name));
             }
         }
-        Ok(Self { container, metadata, tensors, integers: BTreeMap::new() })
+        Ok(Self { container, metadata, tensors, integers: BTreeMap::new(), is_rounded: false })
     }
 
     pub(crate) fn with_integers(mut self, list: Vec<Integers>) -> Result<Self> {

@@ -7,6 +7,8 @@ use crate::{BlockType, Error, ModelFile, Result, Tensor};
 
 /// The rows of a matrix from which it is judged. Every row is checked when it is packed.
 const SAMPLED_ROWS: usize = 8;
+/// A table is judged from its last rows too, where a fine-tune adds its tokens.
+const LAST_ROWS: usize = 512;
 
 /// How to store a model's matrices.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,6 +19,8 @@ pub struct Packing {
     pub otherwise: Option<BlockType>,
     /// Whether to round to a low-bit type what does not fit it.
     pub forces: bool,
+    /// Whether to judge tensors from all their rows, which rules out a later [`Error::Misfit`] but reads them twice.
+    pub is_thorough: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,7 +49,7 @@ impl ModelFile {
                     if kind.is_low_bit()
                         && (role == Role::Matrix
                             || role == Role::Table && packing.forces
-                            || fits(tensor, kind)?) =>
+                            || fits(tensor, kind, packing.rows_to_judge(tensor, role))?) =>
                 {
                     Some(kind)
                 }
@@ -76,10 +80,13 @@ impl ModelFile {
     }
 
     /// That of the blocks' matrices, unless they are to stay or be treated as ordinary floats.
-    fn choose_type(&self, Packing { wanted, forces, .. }: Packing) -> Result<Option<BlockType>> {
+    fn choose_type(&self, packing: Packing) -> Result<Option<BlockType>> {
+        let Packing { wanted, forces, .. } = packing;
         let matrices = || self.tensors.values().filter(|tensor| self.role(tensor) == Role::Matrix);
         let first_misfit = |kind: BlockType| {
-            let verdicts = matrices().map(|tensor| Ok((!fits(tensor, kind)?).then_some(tensor)));
+            let verdicts = matrices().map(|tensor| {
+                Ok((!fits(tensor, kind, packing.rows_to_judge(tensor, Role::Matrix))?).then_some(tensor))
+            });
             verdicts.filter_map(Result::transpose).next().transpose()
         };
         let Some(kind) = wanted else {
@@ -111,12 +118,23 @@ impl ModelFile {
     }
 }
 
-/// Whether a few of its rows, spread over it, can be packed in a low-bit type without loss.
-fn fits(tensor: &Tensor, kind: BlockType) -> Result<bool> {
-    let mut out = vec![0; kind.bytes(tensor.columns())];
-    for row in (0..tensor.rows()).step_by(tensor.rows().div_ceil(SAMPLED_ROWS)) {
+impl Packing {
+    fn rows_to_judge(self, tensor: &Tensor, role: Role) -> Vec<Range<usize>> {
+        if self.is_thorough {
+            return tensor.pieces().collect();
+        }
+        let rows = tensor.rows();
+        let spread = (0..rows).step_by(rows.div_ceil(SAMPLED_ROWS)).map(|row| row..row + 1);
+        spread.chain((role == Role::Table).then(|| rows.saturating_sub(LAST_ROWS)..rows)).collect()
+    }
+}
+
+/// Whether these rows can be packed in a low-bit type without loss.
+fn fits(tensor: &Tensor, kind: BlockType, pieces: Vec<Range<usize>>) -> Result<bool> {
+    for rows in pieces {
+        let mut out = vec![0; rows.len() * kind.bytes(tensor.columns())];
         if !tensor.columns().is_multiple_of(kind.block_weights())
-            || !pack_exactly(tensor, row..row + 1, kind, &mut out)?
+            || !pack_exactly(tensor, rows, kind, &mut out)?
         {
             return Ok(false);
         }
@@ -138,7 +156,7 @@ fn pack_exactly(tensor: &Tensor, rows: Range<usize>, kind: BlockType, out: &mut 
 fn misfit(tensor: &Tensor, kind: BlockType) -> Error {
     let (nature, levels) =
         if kind == BlockType::Q1_0 { ("binary", "-d or +d") } else { ("ternary", "-d, 0 or +d") };
-    Error::Unsupported(format!(
+    Error::Misfit(format!(
         "tensor {} is not {nature}: {kind} holds only {levels}, with one half-precision d for every {} weights, and rounding a \
          model to that ruins it; choose a wider type such as q8_0, or convert with --force",
         tensor.name,

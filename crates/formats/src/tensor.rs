@@ -109,6 +109,19 @@ impl Tensor {
         }
     }
 
+    /// Whether it has the same type, shape and bytes.
+    pub(crate) fn is_copy_of(&self, other: &Self) -> Result<bool> {
+        if (self.block_type, &self.dims) != (other.block_type, &other.dims) {
+            return Ok(false);
+        }
+        for rows in self.pieces() {
+            if self.bytes_of(rows.clone())? != other.bytes_of(rows)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Its rows in pieces that are small enough to hold.
     pub(crate) fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         const PIECE_WEIGHTS: usize = 1 << 18;

@@ -13,6 +13,6 @@ pub use cores::default_threads;
 pub use files::{cache_home, create_private_folder, link, ordinary_permissions, others_can_write, read_at};
 pub use pages::Pages;
 #[cfg(feature = "process")]
-pub use process::{limit_stalls, on_interrupt, raise_file_limit, told_to_stop};
+pub use process::{limit_stalls, on_interrupt, on_stop, raise_file_limit, told_to_stop};
 pub use ram::available_memory;
 pub use time::unix_time;

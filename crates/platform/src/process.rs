@@ -10,6 +10,16 @@ pub fn on_interrupt(handler: impl FnMut() + Send + 'static) -> io::Result<()> {
     ctrlc::set_handler(handler).map_err(io::Error::other)
 }
 
+/// Calls `handler` on another thread once the process is [told to stop](told_to_stop).
+pub fn on_stop(handler: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let wait = move || {
+        runtime.block_on(told_to_stop());
+        handler();
+    };
+    std::thread::Builder::new().name("shohin-signals".to_owned()).spawn(wait).map(drop)
+}
+
 /// Waits for Ctrl-C or SIGTERM; on Windows, for Ctrl-C, Ctrl-Break or the closing of the console.
 pub async fn told_to_stop() {
     tokio::select! {

@@ -36,7 +36,7 @@ pub fn open(path: &Path, weight_type: Option<WeightType>, tokenizer: Option<&Pat
     let mut file = ModelFile::open(path).map_err(|error| Error::of_loading(path, error))?;
     match file.container {
         Container::Checkpoint => {
-            let packing = Packing { wanted, otherwise: Some(BlockType::Q8_0), forces: false };
+            let packing = Packing { wanted, otherwise: Some(BlockType::Q8_0), ..Packing::default() };
             file.pack(packing).map_err(|error| Error::of_loading(path, error))?;
             log::info!(
                 "reading the checkpoint as {} (--weight-type chooses another type)",

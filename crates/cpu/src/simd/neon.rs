@@ -71,6 +71,26 @@ fn settled(mut a: int32x4_t) -> int32x4_t {
     a
 }
 
+/// Every processor has the conversions, but their intrinsics' types ask for f16 arithmetic.
+#[inline]
+fn from_f16(bits: uint16x8_t) -> [float32x4_t; 2] {
+    let (low, high);
+    // SAFETY: they only compute.
+    unsafe {
+        asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) low, in(vreg) bits, options(pure, nomem, nostack));
+        asm!("fcvtl2 {:v}.4s, {:v}.8h", lateout(vreg) high, in(vreg) bits, options(pure, nomem, nostack));
+    }
+    [low, high]
+}
+
+#[inline]
+fn to_f16(a: float32x4_t) -> uint16x4_t {
+    let bits;
+    // SAFETY: it only computes.
+    unsafe { asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) bits, in(vreg) a, options(pure, nomem, nostack)) };
+    bits
+}
+
 /// `fmax` has other rules for zeros and NaNs.
 #[inline]
 #[target_feature(enable = "neon")]
@@ -128,8 +148,8 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         fn splat(value: f32) -> Floats { [vdupq_n_f32(value); 4] }
         fn load(values: &[f32; LANES]) -> Floats { quarters!(|q| vld1q_f32(values.as_ptr().add(4 * q))) }
         fn load_f16(bits: &[u16; LANES]) -> Floats {
-            let [a, b] = [vreinterpretq_f16_u16(vld1q_u16(bits.as_ptr())), vreinterpretq_f16_u16(vld1q_u16(bits.as_ptr().add(8)))];
-            [vcvt_f32_f16(vget_low_f16(a)), vcvt_high_f32_f16(a), vcvt_f32_f16(vget_low_f16(b)), vcvt_high_f32_f16(b)]
+            let ([a, b], [c, d]) = (from_f16(vld1q_u16(bits.as_ptr())), from_f16(vld1q_u16(bits.as_ptr().add(8))));
+            [a, b, c, d]
         }
         fn load_bf16(bits: &[u16; LANES]) -> Floats {
             quarters!(|q| vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(bits.as_ptr().add(4 * q)))))
@@ -138,7 +158,7 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
             quarters!(|q| vst1q_f32(out.as_mut_ptr().add(4 * q), a[q]));
         }
         fn store_f16(a: Floats, out: &mut [u16; LANES]) {
-            quarters!(|q| vst1_u16(out.as_mut_ptr().add(4 * q), vreinterpret_u16_f16(vcvt_f16_f32(a[q]))));
+            quarters!(|q| vst1_u16(out.as_mut_ptr().add(4 * q), to_f16(a[q])));
         }
         fn store_i8(a: Floats, out: &mut [u8; LANES]) {
             let [a, b, c, d] = quarters!(|q| vreinterpretq_u16_s32(vcvtq_s32_f32(a[q])));

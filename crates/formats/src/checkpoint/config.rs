@@ -162,6 +162,9 @@ impl Config {
         if let Some(kind) = scaling.filter(|kind| !["linear", "yarn"].contains(kind)) {
             return Err(unsupported(&format!("the rope type {kind:?}")));
         }
+        if let Some(kind) = scaling.filter(|_| rope.factor.is_none()) {
+            return Err(Error::Malformed(format!("config.json has the rope type {kind:?} and no factor")));
+        }
         let changes_nothing = |key: &str, value: &Json| match key {
             "beta_fast" => value.as_f64() == Some(32.0),
             "beta_slow" => value.as_f64() == Some(1.0),

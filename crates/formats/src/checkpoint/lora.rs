@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Deserialize;
+use serde_json::{Map, Value as Json};
 
 use super::names::{self, EMBEDDING, HEAD};
 use super::{Weights, safetensors};
@@ -11,6 +12,19 @@ use crate::packing::converted;
 use crate::{BlockType, Error, Result, Tensor, folder};
 
 const CONFIG: &str = "adapter_config.json";
+/// Settings with which an adapter is more than its two factors.
+const VARIANTS: [&str; 8] = [
+    "use_dora",
+    "fan_in_fan_out",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
+];
+/// The values of `init_lora_weights` that are known to leave the base model as it is.
+const PLAIN_STARTS: [&str; 4] = ["", "gaussian", "eva", "orthogonal"];
 
 /// A LoRA adapter, as PEFT saves it.
 pub struct Adapter {
@@ -24,10 +38,11 @@ struct Settings {
     peft_type: String,
     lora_alpha: Option<f32>,
     use_rslora: Option<bool>,
-    use_dora: Option<bool>,
-    fan_in_fan_out: Option<bool>,
-    alpha_pattern: Option<BTreeMap<String, f32>>,
-    init_lora_weights: Option<serde_json::Value>,
+    /// The first that matches counts.
+    alpha_pattern: Option<Map<String, Json>>,
+    init_lora_weights: Option<Json>,
+    #[serde(flatten)]
+    others: Map<String, Json>,
 }
 
 impl Adapter {
@@ -45,18 +60,16 @@ impl Adapter {
             |pattern: &String| pattern.chars().all(|char| char.is_alphanumeric() || "._".contains(char));
         let faults = [
             (settings.peft_type != "LORA", "a peft_type other than LORA"),
-            (settings.use_dora == Some(true), "use_dora"),
-            (settings.fan_in_fan_out == Some(true), "fan_in_fan_out"),
-            (
-                ["pissa", "olora", "corda", "loftq"].iter().any(|kind| start.starts_with(kind)),
-                "an init_lora_weights that changes the base model",
-            ),
+            (!PLAIN_STARTS.contains(&start), "an init_lora_weights that may change the base model"),
             (
                 !settings.alpha_pattern.iter().flatten().all(|(pattern, _)| is_plain(pattern)),
                 "a regular expression in alpha_pattern",
             ),
         ];
-        if let Some((_, fault)) = faults.into_iter().find(|fault| fault.0) {
+        let is_set = |key| settings.others.get(key).is_some_and(|value| !value.is_null() && value != false);
+        if let Some((_, fault)) =
+            faults.into_iter().chain(VARIANTS.map(|key| (is_set(key), key))).find(|fault| fault.0)
+        {
             return Err(Error::Unsupported(format!(
                 "{CONFIG} has {fault}, which is not supported; merge the adapter with PEFT"
             )));
@@ -118,7 +131,10 @@ impl Adapter {
         let patterns = self.settings.alpha_pattern.iter().flatten();
         let own =
             patterns.into_iter().find(|(pattern, _)| format!(".{module}").ends_with(&format!(".{pattern}")));
-        let alpha = own.map(|(_, &alpha)| alpha).or(self.settings.lora_alpha).unwrap_or(8.0);
+        let alpha = own
+            .and_then(|(_, alpha)| Some(alpha.as_f64()? as f32))
+            .or(self.settings.lora_alpha)
+            .unwrap_or(8.0);
         alpha / if self.settings.use_rslora == Some(true) { (rank as f32).sqrt() } else { rank as f32 }
     }
 }

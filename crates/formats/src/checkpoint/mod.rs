@@ -13,7 +13,7 @@ mod rotation;
 mod safetensors;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use self::config::{Architecture, Config};
 pub use self::lora::Adapter;
@@ -29,6 +29,7 @@ struct Weights {
     tensors: BTreeMap<String, Tensor>,
     integers: Vec<Integers>,
     rotation: Option<Rotation>,
+    is_rounded: bool,
 }
 
 impl Weights {
@@ -41,7 +42,7 @@ impl Weights {
 }
 
 pub fn open(path: &Path, adapter: Option<&Adapter>) -> Result<ModelFile> {
-    let folder = find_folder(path)?;
+    let folder = &find_folder(path)?;
     let config = Config::read(folder)?;
     let mut weights = match onnx::find_graph(path) {
         Some(graph) => onnx::read(&graph)?,
@@ -49,7 +50,14 @@ pub fn open(path: &Path, adapter: Option<&Adapter>) -> Result<ModelFile> {
     };
     weights.rotation = weights.rotation.take().or(Rotation::read(folder)?);
     match config.is_tied {
-        Some(true) => _ = weights.tensors.remove(HEAD),
+        Some(true) => match weights.tensors.get(HEAD).zip(weights.tensors.get(EMBEDDING)) {
+            Some((head, table)) if !head.is_copy_of(table)? => {
+                log::warn!(
+                    "config.json ties the output head to the embedding, but they differ, so both are kept"
+                )
+            }
+            _ => _ = weights.tensors.remove(HEAD),
+        },
         Some(false) if !weights.tensors.contains_key(HEAD) && config.architecture != Architecture::Dflash => {
             return Err(Error::Malformed(format!(
                 "config.json says that the output head is not tied, and there is no {HEAD}"
@@ -73,18 +81,24 @@ pub fn open(path: &Path, adapter: Option<&Adapter>) -> Result<ModelFile> {
 }
 
 /// The one with `config.json`. An ONNX graph usually lies a level below it.
-pub fn find_folder(path: &Path) -> Result<&Path> {
+pub fn find_folder(path: &Path) -> Result<PathBuf> {
     let own = if path.is_dir() { path } else { folder::of(path) };
-    let above = Some(folder::of(own)).filter(|_| onnx::find_graph(path).is_some());
-    [own].into_iter().chain(above).find(|folder| folder.join("config.json").exists()).ok_or_else(|| {
-        Error::NotAModel(
+    let above = Some(if own.file_name().is_some() { folder::of(own).to_owned() } else { own.join("..") })
+        .filter(|_| onnx::find_graph(path).is_some());
+    [own.to_owned()].into_iter().chain(above).find(|folder| folder.join("config.json").exists()).ok_or_else(
+        || {
+            Error::NotAModel(
             "the folder has no config.json; name a .gguf file, or a folder with config.json and the weights"
                 .to_owned(),
         )
-    })
+        },
+    )
 }
 
-fn to_gguf(Weights { tensors, integers, rotation }: Weights, config: &Config) -> Result<ModelFile> {
+fn to_gguf(
+    Weights { tensors, integers, rotation, is_rounded }: Weights,
+    config: &Config,
+) -> Result<ModelFile> {
     let has_mtp_block = tensors.keys().any(|name| name.starts_with("mtp."));
     let mut metadata = config.metadata(has_mtp_block)?;
     let hybrid = config.hybrid.as_ref().map(|hybrid| hybrid.converter(&tensors));
@@ -104,7 +118,7 @@ fn to_gguf(Weights { tensors, integers, rotation }: Weights, config: &Config) ->
     if let Some(rotation) = rotation {
         rotation.describe(&list, config, &mut metadata)?;
     }
-    ModelFile::new(Container::Checkpoint, metadata, list)?.with_integers(integers)
+    ModelFile { is_rounded, ..ModelFile::new(Container::Checkpoint, metadata, list)? }.with_integers(integers)
 }
 
 /// transformers turns the two halves of a head together, and a `llama` GGUF turns neighbours.

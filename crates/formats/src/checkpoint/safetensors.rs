@@ -45,16 +45,18 @@ impl Raw {
     }
 }
 
-/// All the shards that the folder's index lists. With no index, the one file: `named`, unless that is the folder.
+/// The one file, which is `named` unless that is the folder; or, if that is absent or a shard, all that the index lists.
 pub fn read_folder(folder: &Path, named: &Path) -> Result<Vec<Raw>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let Some(Index { weight_map }) = read_json(folder, INDEX)? else {
-        let path = if named.is_dir() { &folder.join("model.safetensors") } else { named };
-        return match path.exists() {
-            true => read(path),
+    let single = if named.is_dir() { &folder.join("model.safetensors") } else { named };
+    let applies =
+        |index: &Index| !single.exists() || index.weight_map.values().any(|shard| single.ends_with(shard));
+    let Some(Index { weight_map }) = read_json(folder, INDEX)?.filter(applies) else {
+        return match single.exists() {
+            true => read(single),
             false => Err(Error::NotAModel(format!(
                 "the folder has no model.safetensors, {INDEX} or ONNX graph; download the weights"
             ))),

@@ -57,17 +57,6 @@ pub fn standardise(file: &mut ModelFile) -> Result<()> {
 }
 
 fn head_is_a_copy(file: &ModelFile) -> Result<bool> {
-    let Some((head, table)) = file.tensors.get("output.weight").zip(file.tensors.get("token_embd.weight"))
-    else {
-        return Ok(false);
-    };
-    if (head.block_type, &head.dims) != (table.block_type, &table.dims) {
-        return Ok(false);
-    }
-    for rows in head.pieces() {
-        if head.bytes_of(rows.clone())? != table.bytes_of(rows)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
+    let tables = file.tensors.get("output.weight").zip(file.tensors.get("token_embd.weight"));
+    tables.map_or(Ok(false), |(head, table)| head.is_copy_of(table))
 }

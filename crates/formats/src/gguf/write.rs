@@ -20,7 +20,7 @@ impl ModelFile {
             tensor.name.split('.').nth(1).and_then(|block| block.parse::<usize>().ok())
         });
         let Layout { header, starts, end } = self.lay_out(&tensors);
-        out.set_len(end).map_err(Error::Output)?;
+        out.set_len(0).and_then(|()| out.set_len(end)).map_err(Error::Output)?;
         let out = Mutex::new(out);
         let put = |start: u64, bytes: &[u8]| {
             let mut out = out.lock().unwrap_or_else(PoisonError::into_inner);

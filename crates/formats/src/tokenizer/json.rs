@@ -54,6 +54,10 @@ struct AddedToken {
     content: String,
     #[serde(default)]
     special: bool,
+    #[serde(default)]
+    lstrip: bool,
+    #[serde(default)]
+    rstrip: bool,
 }
 
 pub fn read(folder: &Path, name: &str) -> Result<Table> {
@@ -67,6 +71,12 @@ pub fn read(folder: &Path, name: &str) -> Result<Table> {
             pieces.into_iter().map(|piece| piece.0).zip(0..).collect()
         }
     };
+    if let Some(token) = added_tokens.iter().find(|token| token.lstrip || token.rstrip) {
+        log::warn!(
+            "{name} has {:.40?} swallow the spaces beside it, which GGUF cannot say; they are kept",
+            token.content
+        );
+    }
     let most_ids = 2 * (pieces.len() + added_tokens.len());
     let added = added_tokens
         .into_iter()
@@ -89,7 +99,16 @@ pub fn read(folder: &Path, name: &str) -> Result<Table> {
     match merges {
         Some(merges) if !marks_spaces => {
             table.set("model", "gpt2");
-            table.set("pre", split_name(flatten(&pre_tokenizer, "pretokenizers"), name)?);
+            let split = split_name(flatten(&pre_tokenizer, "pretokenizers"), name)?;
+            let is_implied = |step: &&str| *step == "NFC" && split.starts_with("qwen");
+            let mut steps =
+                flatten(&normalizer, "normalizers").iter().filter_map(|step| step["type"].as_str());
+            if let Some(step) = steps.find(|step| !is_implied(step)) {
+                return Err(Error::Unsupported(format!(
+                    "{name} has the normalizer {step:.40?}, which is not supported with its split"
+                )));
+            }
+            table.set("pre", split);
             table.set("merges", merges);
         }
         _ if marks_spaces => {

@@ -3,6 +3,7 @@
 mod json;
 mod sentencepiece;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value as Json;
@@ -42,6 +43,13 @@ impl Table {
         (self.tokens[id], self.types[id]) = (text, kind);
     }
 
+    /// A token that comes after the model's own.
+    fn add(&mut self, id: usize, text: &str, is_special: bool) {
+        if (self.tokens.len()..2 * self.tokens.len()).contains(&id) {
+            self.put(id, text.to_owned(), if is_special { CONTROL } else { USER_DEFINED });
+        }
+    }
+
     fn pad(&mut self, len: usize) {
         self.tokens.extend((self.tokens.len()..len).map(|id| format!("[PAD{id}]")));
         self.types.resize(self.tokens.len(), UNUSED);
@@ -50,6 +58,50 @@ impl Table {
     fn set_special(&mut self, role: &str, text: Option<&str>) -> bool {
         let id = self.tokens.iter().position(|token| Some(token.as_str()) == text);
         id.map(|id| self.set(&format!("{role}_token_id"), id)).is_some()
+    }
+
+    /// A SentencePiece model does not have the tokens that transformers added to it.
+    fn add_neighbouring_tokens(&mut self, folder: &Path) -> Result<()> {
+        let described: Json = read_json(folder, TOKENIZER_FILES[0])?.unwrap_or_default();
+        let described = described["added_tokens"].as_array().into_iter().flatten().filter_map(|token| {
+            Some((token["id"].as_u64()? as usize, token["content"].as_str()?, token["special"] == true))
+        });
+        let listed: BTreeMap<String, usize> = read_json(folder, "added_tokens.json")?.unwrap_or_default();
+        let mut added: Vec<_> =
+            described.chain(listed.iter().map(|(text, &id)| (id, text.as_str(), true))).collect();
+        added.sort_by_key(|token| token.0);
+        added.into_iter().for_each(|(id, text, is_special)| self.add(id, text, is_special));
+        Ok(())
+    }
+
+    /// The tokens that the model's configuration ends an answer with. GGUF has keys for three.
+    fn add_ends(&mut self, folder: &Path) -> Result<()> {
+        let generation: Json = read_json(folder, "generation_config.json")?.unwrap_or_default();
+        let first = self.keys.get::<usize>("tokenizer.ggml.eos_token_id")?;
+        let ends = match generation.get("eos_token_id") {
+            None if first.is_none() => {
+                read_json::<Json>(folder, "config.json")?.unwrap_or_default()["eos_token_id"].clone()
+            }
+            ends => ends.cloned().unwrap_or_default(),
+        };
+        let ids = ends
+            .as_array()
+            .map_or(std::slice::from_ref(&ends), Vec::as_slice)
+            .iter()
+            .filter_map(Json::as_u64);
+        let ids: Vec<_> =
+            ids.map(|id| id as usize).filter(|&id| Some(id) != first && id < self.tokens.len()).collect();
+        let mut roles = ["eos", "eot", "eom"].into_iter().skip(first.is_some().into());
+        for id in ids {
+            match roles.next() {
+                Some(role) => self.set(&format!("{role}_token_id"), id),
+                None => log::warn!(
+                    "there is room for three end tokens, so {:?} may not end an answer",
+                    self.tokens[id]
+                ),
+            }
+        }
+        Ok(())
     }
 
     /// What `tokenizer_config.json` and its neighbours add.
@@ -62,11 +114,7 @@ impl Table {
             })
             .collect();
         added.sort();
-        for (id, text, is_special) in added {
-            if (self.tokens.len()..2 * self.tokens.len()).contains(&id) {
-                self.put(id, text.to_owned(), if is_special { CONTROL } else { USER_DEFINED });
-            }
-        }
+        added.into_iter().for_each(|(id, text, is_special)| self.add(id, text, is_special));
         if !self.keys.has("tokenizer.ggml.eos_token_id") {
             _ = ["<|im_end|>", "<|endoftext|>", "</s>"]
                 .into_iter()
@@ -84,18 +132,28 @@ impl Table {
         if let Some(template) = read_text(folder, "chat_template.jinja")?.or(embedded) {
             self.keys.insert("tokenizer.chat_template", template);
         }
-        Ok(())
+        self.add_ends(folder)
     }
 }
 
-/// The keys of the tokenizer in a file or a folder, padded to at least `len` tokens.
+/// The keys of the tokenizer in a file or a folder, padded to at least `len` tokens; or all those of a GGUF file.
 pub fn read_tokenizer(path: &Path, len: usize) -> Result<Metadata> {
     let none = || Error::NotAModel(format!("the folder has no {}", TOKENIZER_FILES[..2].join(" or ")));
     let path = if path.is_dir() { &find_in(path).ok_or_else(none)? } else { path };
     let (start, folder, name) =
         (sniff::open(path)?.start, folder::of(path), path.file_name().unwrap_or_default().to_string_lossy());
+    if start.starts_with(b"GGUF") {
+        let file = crate::gguf::open(path)?;
+        return file
+            .has_tokenizer()
+            .then_some(file.metadata)
+            .ok_or_else(|| Error::NotAModel("the file has no tokenizer".to_owned()));
+    }
     let is_json = start.iter().find(|byte| !b"\xef\xbb\xbf\xff\xfe\0 \t\r\n".contains(byte)) == Some(&b'{');
     let mut table = if is_json { json::read(folder, &name)? } else { sentencepiece::read(path, &name)? };
+    if !is_json {
+        table.add_neighbouring_tokens(folder)?;
+    }
     table.apply_settings(folder)?;
     table.pad(len);
     let Table { tokens, types, mut scores, mut keys } = table;
@@ -127,11 +185,10 @@ impl ModelFile {
 
     /// The tokenizer that lies beside the model at `path`, if there is one.
     pub fn tokenizer_beside(&self, path: &Path) -> Option<PathBuf> {
-        find_in(if self.container == Container::Gguf {
-            folder::of(path)
-        } else {
-            checkpoint::find_folder(path).ok()?
-        })
+        match self.container {
+            Container::Gguf => find_in(folder::of(path)),
+            Container::Checkpoint => find_in(&checkpoint::find_folder(path).ok()?),
+        }
     }
 
     /// Takes the tokenizer keys of `source` in place of its own. A chat template or a drafter's mask stays unless

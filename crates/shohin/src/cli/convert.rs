@@ -8,7 +8,7 @@ use indicatif::HumanBytes;
 use shohin_engine::{
     Blueprint, Language, check_drafter_vocabulary, check_lone_drafter, is_attached_drafter, upgrade_drafter,
 };
-use shohin_formats::{Adapter, BlockType, Error as FileError, ModelFile, Packing};
+use shohin_formats::{Adapter, BlockType, Container, Error as FileError, ModelFile, Packing};
 
 use super::model_args::{HubArgs, thread_count};
 use super::output_file::OutputFile;
@@ -93,22 +93,33 @@ pub fn convert(args: &ConvertArgs) -> Result<()> {
     let ConvertArgs { output, common: CommonArgs { force, overwrite, threads, hub }, .. } = args;
     let out = OutputFile::begin(output, *overwrite)?;
     let source = hub.locate(&args.source, Role::Model)?;
-    let (mut file, start) = (args.prepare(&source)?, Instant::now());
-    let read_bytes = file.tensor_bytes();
-    file.pack(Packing { wanted: args.kind, otherwise: None, forces: *force }).map_err(blame(&source))?;
+    let (unpacked, start) = (args.prepare(&source)?, Instant::now());
+    let read_bytes = unpacked.tensor_bytes();
     if *force && args.kind.is_some_and(BlockType::is_low_bit) {
         log::warn!("with --force, any weights that do not fit the type are rounded to it");
     }
-
-    let bar = progress::of_bytes(file.tensor_bytes());
-    file.write(out.file(), thread_count(*threads), |bytes| bar.inc(bytes)).map_err(|error| match error {
+    let pack = |is_thorough| {
+        let mut file = unpacked.clone();
+        file.pack(Packing { wanted: args.kind, otherwise: None, forces: *force, is_thorough }).map(|()| file)
+    };
+    let write = |file: ModelFile| {
+        let bar = progress::of_bytes(file.tensor_bytes());
+        file.write(out.file(), thread_count(*threads), |bytes| bar.inc(bytes)).map(|()| file)
+    };
+    let written = match write(pack(false).map_err(blame(&source))?) {
+        Err(FileError::Misfit(_)) => {
+            log::info!("some rows are not like those that were sampled, so all are looked at first");
+            pack(true).and_then(write)
+        }
+        written => written,
+    };
+    let file = written.map_err(|error| match error {
         FileError::Output(cause) => anyhow!("cannot write {}: {cause}", output.display()),
         other => blame(&source)(other).into(),
     })?;
-    drop(bar);
     out.finish()?;
     let seconds = start.elapsed().as_secs_f64();
-    let is_verified = !force && file.main_type().is_some_and(BlockType::is_low_bit);
+    let is_verified = !force && !file.is_rounded && file.main_type().is_some_and(BlockType::is_low_bit);
     log::info!(
         "wrote {}: {} of {}{}, in {seconds:.1} s ({:.0} MB read a second)",
         output.display(),
@@ -157,6 +168,15 @@ impl ConvertArgs {
             None => {
                 _ = Blueprint::new(&file)
                     .and_then(|mut blueprint| blueprint.attach_own_head())
+                    .map_err(|error| match error {
+                        shohin_engine::Error::File(FileError::Malformed(fault))
+                            if file.container == Container::Checkpoint =>
+                        {
+                            FileError::Malformed(format!("config.json and the tensors disagree: {fault}"))
+                                .into()
+                        }
+                        other => other,
+                    })
                     .map_err(blame(source))?
             }
         }

@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 
 use super::run::Interrupted;
 
-/// What Ctrl-C must remove.
+/// What Ctrl-C or SIGTERM must remove.
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 pub struct OutputFile {
@@ -22,6 +22,11 @@ impl OutputFile {
     /// Fails now, rather than after the work, if it could not be written.
     pub fn begin(path: &Path, overwrites: bool) -> Result<Self> {
         ensure!(!path.is_dir(), "{} is a folder; name a file to write", path.display());
+        ensure!(
+            !path.exists() || path.is_file(),
+            "{} is not an ordinary file; name a file to write",
+            path.display()
+        );
         ensure!(
             overwrites || path.symlink_metadata().is_err(),
             "{} exists already; choose another name, or add --overwrite",
@@ -41,7 +46,7 @@ impl OutputFile {
 
         let mut all = UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner);
         if all.is_empty() {
-            shohin_platform::on_interrupt(|| {
+            shohin_platform::on_stop(|| {
                 UNFINISHED
                     .lock()
                     .unwrap_or_else(PoisonError::into_inner)

@@ -1,7 +1,7 @@
 //! A graph's nodes, and the bytes of its initialisers, in the file or beside it.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rten_onnx::onnx::{DataLocation, DataType, ModelProto, NodeProto, TensorProto};
@@ -39,8 +39,7 @@ impl Graph {
         let (mut opened, mut initialisers) = (Opened::new(), BTreeMap::new());
         for tensor in graph.initializer {
             let name = tensor.name.as_deref().unwrap_or_default().escape_debug().to_string();
-            initialisers
-                .insert(name.clone(), Initialiser::new(tensor, &name, folder::of(path), &mut opened)?);
+            initialisers.insert(name.clone(), Initialiser::new(tensor, &name, path, &mut opened)?);
         }
         let outputs = graph
             .node
@@ -97,8 +96,22 @@ impl Graph {
     }
 }
 
+/// A link may lead only to where the graph itself really is, as in the hub's cache.
+fn external_file(graph: &Path, location: &str) -> Result<PathBuf> {
+    let path = folder::inside(folder::of(graph), location, "the graph")?;
+    let real =
+        |path: &Path| path.canonicalize().map_err(|error| Error::Io(path.display().to_string(), error));
+    let data = real(&path)?;
+    if !data.starts_with(real(folder::of(graph))?) && data.parent() != real(graph)?.parent() {
+        return Err(Error::NotAModel(format!(
+            "the graph names {location:?}, which is a link to outside the folder; move the file into it"
+        )));
+    }
+    Ok(path)
+}
+
 impl Initialiser {
-    fn new(tensor: TensorProto, name: &str, folder: &Path, opened: &mut Opened) -> Result<Self> {
+    fn new(tensor: TensorProto, name: &str, graph: &Path, opened: &mut Opened) -> Result<Self> {
         let (kind, dims) =
             (tensor.data_type, tensor.dims.iter().rev().map(|&dim| dim.try_into().unwrap_or(0)).collect());
         if tensor.data_location != Some(DataLocation::EXTERNAL) {
@@ -124,8 +137,7 @@ impl Initialiser {
         };
         let location = entry("location").unwrap_or_default();
         if !opened.contains_key(location) {
-            let sniff::Opened { file, length, .. } =
-                sniff::open(&folder::inside(folder, location, "the graph")?)?;
+            let sniff::Opened { file, length, .. } = sniff::open(&external_file(graph, location)?)?;
             opened.insert(location.to_owned(), (Arc::new(file), length));
         }
         let ((file, length), offset) = (&opened[location], number("offset")?.unwrap_or(0));

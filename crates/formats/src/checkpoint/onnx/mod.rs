@@ -29,7 +29,7 @@ pub fn find_graph(path: &Path) -> Option<PathBuf> {
 
 pub fn read(path: &Path) -> Result<Weights> {
     let (graph, mut weights) = (Graph::read(path)?, Weights::default());
-    let (mut width, mut rounds) = (None, false);
+    let mut width = None;
     for name in graph.initialiser_names() {
         if let Some(plain) = float_name(name, &graph) {
             let mut tensor = graph.floats(name, None)?;
@@ -48,7 +48,7 @@ pub fn read(path: &Path) -> Result<Weights> {
             }
             _ => continue,
         };
-        rounds = rounds || quantised.has_wide_scales()?;
+        weights.is_rounded = weights.is_rounded || quantised.has_wide_scales()?;
         weights.add(quantised.into_tensor())?;
     }
     if !weights.tensors.values().any(|tensor| tensor.block_type.is_low_bit()) {
@@ -56,7 +56,7 @@ pub fn read(path: &Path) -> Result<Weights> {
             "the graph has no MatMulNBits node; use the export named model_q2 or model_q1".to_owned(),
         ));
     }
-    if rounds {
+    if weights.is_rounded {
         log::warn!("some of the graph's scales have more than half precision, and are rounded to it");
     }
     Ok(weights)

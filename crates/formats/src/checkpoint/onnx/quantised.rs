@@ -77,8 +77,9 @@ impl Quantised {
         };
         let (codes, are_signs) = source(codes, [rows * columns / 8, rows * columns / 4], "codes")?;
         // Where a row's zero points fill one byte either way, the node says how wide they are.
-        let widths = if attribute(node, "bits") == Some(2) { [2, 4] } else { [4, 2] };
-        let zero_points = (!input(zero_points).is_empty() && !are_signs).then(|| {
+        let is_product = attribute(node, "bits") == Some(2);
+        let widths = if is_product { [2, 4] } else { [4, 2] };
+        let zero_points = (!input(zero_points).is_empty() && (is_product || !are_signs)).then(|| {
             let (region, is_first) = source(
                 zero_points,
                 widths.map(|bits: usize| rows * (blocks * bits).div_ceil(8)),
@@ -130,9 +131,15 @@ impl Quantised {
                 let bit = index / blocks * (blocks * bits).next_multiple_of(8) + index % blocks * bits;
                 bytes[bit / 8] >> (bit % 8) & ((1 << bits) - 1)
             });
-            if self.kind == BlockType::PQ2_0 && !centre(&mut block[2..], zero_point) {
+            // The graph widens sign bits to the codes 1 and 3.
+            let is_centred = if self.kind == BlockType::Q1_0 {
+                zero_point == 2
+            } else {
+                centre(&mut block[2..], zero_point)
+            };
+            if !is_centred {
                 return Err(Error::Unsupported(format!(
-                    "tensor {} has a code more than 1 from its zero point of {zero_point}, so it is not ternary; convert the model that it was exported from",
+                    "tensor {} has a code more than 1 from its zero point of {zero_point}, so it is not binary or ternary; convert the model that it was exported from",
                     self.name
                 )));
             }
