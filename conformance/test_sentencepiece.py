@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from functools import partial
 
 import llama_cpp
 import pytest
@@ -62,6 +63,18 @@ def test_t5_small_from_either_file_and_from_a_gguf(name, tmp_path):
     ids = subprocess.check_output([BINARY, "tokenizer", "encode", text, *flags], text=True)
     assert json.loads(ids) == reference.encode(text)
     assert subprocess.check_output([BINARY, "tokenizer", "decode", ids, *flags], text=True) == text + "\n"
+
+
+def test_added_tokens_and_ends_come_from_the_files_beside_a_model(tmp_path):
+    reference = train(tmp_path, model_type="bpe", vocab_size=900)
+    added = [{"id": 900, "content": "<|im_end|>", "special": True}]
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
+    (tmp_path / "added_tokens.json").write_text('{"<end>": 901}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 901]}')
+    tokenizer = partial(subprocess.check_output, cwd=tmp_path, text=True)
+    ids = tokenizer([BINARY, "tokenizer", "encode", "model<|im_end|><end>", "--tokenizer", "."])
+    assert json.loads(ids) == [*reference.encode("model"), 900, 901]
+    assert "901 <end>" in tokenizer([BINARY, "tokenizer", "info", "--tokenizer", "."])
 
 
 def test_a_checkpoint_takes_the_model_beside_it_and_llama_cpp_reads_that(tmp_path):

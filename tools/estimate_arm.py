@@ -36,11 +36,12 @@ def assembly() -> str:
         return run("llvm-cxxfilt", given=path.read_text())
 
 
-def kernel(text: str, tier: str, layout: int, tokens: int) -> tuple[list[str], int]:
-    """The instructions and labels of one `Pass`, and the strips that it takes at a time."""
+def kernel(text: str, tier: str, layout: int, tokens: int) -> tuple[list[str], int] | None:
+    """The instructions and labels of one `Pass`, and the strips that it takes at a time, if there is one."""
     name = rf"^\S*enter_with.*Neon<{TIERS[tier][0]}>.*Pass<{layout}, (\d), {tokens}>.*:$"
     start = re.search(name, text, re.MULTILINE)
-    assert start, f"there is no kernel like {name}"
+    if not start:
+        return None
     lines = [line.strip() for line in text[start.end() : text.index(".Lfunc_end", start.end())].splitlines()]
     return [line for line in lines if re.match(r"[a-z]|\.LBB", line)], int(start[1])
 
@@ -89,8 +90,10 @@ def main() -> None:
     for packing in args.types:
         layout, columns = LAYOUTS[packing]
         for tier, (_, cores) in TIERS.items():
-            for tokens in (rows for rows in args.rows if rows <= 4 or tier != "neon"):
-                lines, strips = kernel(text, tier, layout, tokens)
+            for tokens in args.rows:
+                if not (found := kernel(text, tier, layout, tokens)):
+                    continue
+                lines, strips = found
                 weights = 16 * strips * columns
                 tile = one_tile(lines, weights * tokens)
                 dots = [line for line in tile if products([line])]

@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::PREFETCH_BYTES;
-use super::int_dots::{record_word, span_sums, unpack, unrolled};
+use super::int_dots::{record_offset, span_sums, unpack, unrolled};
 use crate::layout::{Layout, PANEL_TOKENS, WORD_BYTES};
 use crate::simd::Simd;
 
@@ -77,7 +77,7 @@ unsafe fn eight_rows_in_pairs<S: Simd<Ints = Ints>, const L: usize, const N: usi
     // SAFETY: the reads are of the tile's codes, and of records in one panel, which has room for a last token's partner.
     unsafe {
         for pair in 0..if bits < 8 { N.div_ceil(2) } else { 0 } {
-            let offset = |n| record_word::<L>(records, 2 * pair + n, format.span / 4);
+            let offset = |n| record_offset::<L>(records, 2 * pair + n);
             sums[pair] = [vcombine_s32(vdup_n_s32(offset(0)), vdup_n_s32(offset(1))); 4];
         }
         for word in 0..half_bytes / WORD_BYTES {
@@ -86,10 +86,11 @@ unsafe fn eight_rows_in_pairs<S: Simd<Ints = Ints>, const L: usize, const N: usi
             s.prefetch(late.wrapping_add(PREFETCH_BYTES));
             let ([a, b, ..], [c, d, ..]) = (s.load_bytes(&*early.cast()), s.load_bytes(&*late.cast()));
             let packed = [vzip1q_s32(a, c), vzip2q_s32(a, c), vzip1q_s32(b, d), vzip2q_s32(b, d)];
+            let start = format.paired_offset(word * (8 / bits));
             unrolled!(field below 8 / Layout::ALL[L].bits() => {
-                let (codes, start) = (unpack::<S, L>(s, packed, field), format.paired_offset(word * (8 / bits) + field));
+                let codes = unpack::<S, L>(s, packed, field);
                 for pair in 0..N.div_ceil(2) {
-                    let inputs = vld1q_s32(records.add(2 * pair * format.record_bytes() + start).cast());
+                    let inputs = vld1q_s32(records.add(2 * pair * format.record_bytes() + start + 16 * field).cast());
                     for q in 0..4 {
                         sums[pair][q] = smmla(sums[pair][q], inputs, codes[q]);
                     }

@@ -82,38 +82,45 @@ pub unsafe fn span_sums<S: Simd, const L: usize, const R: usize, const N: usize>
 ) -> [[S::Ints; R]; N] {
     let layout = const { Layout::ALL[L] };
     let (bits, signed, format) = (layout.bits(), layout.bits() == 8, layout.records());
-    // SAFETY: `index` is at most that of the offset, which follows the codes.
-    let word_of = |n: usize, index: usize| unsafe { record_word::<L>(records, n, index) };
+    // SAFETY: the records are those that the caller vouches for.
+    let offset = |n: usize| unsafe { record_offset::<L>(records, n) };
 
     let mut sums = [[s.begin_dots(0, signed); R]; N];
     for n in 0..N {
-        sums[n] = [s.begin_dots(word_of(n, format.span / 4), signed); R];
+        sums[n] = [s.begin_dots(offset(n), signed); R];
     }
-    for word in 0..layout.code_bytes() / WORD_BYTES {
-        let mut packed = [s.splat_int(0); R];
-        for r in 0..R {
-            let address = tiles[r].wrapping_add(word * WORD_BYTES);
-            s.prefetch(address.wrapping_add(PREFETCH_BYTES));
-            // SAFETY: the word is in the tile.
-            packed[r] = s.load_bytes(unsafe { &*address.cast() });
-        }
-        unrolled!(field below 8 / Layout::ALL[L].bits() => {
-            let mut codes = packed;
+    // A turn takes whole words and whole sixteens of columns, so that each field's place in its sixteen is a constant.
+    let (turn_words, fields) = (bits.div_ceil(2), 8 / bits);
+    for turn in 0..layout.code_bytes() / WORD_BYTES / turn_words {
+        unrolled!(word below Layout::ALL[L].bits().div_ceil(2) => {
+            let mut packed = [s.splat_int(0); R];
             for r in 0..R {
-                codes[r] = unpack::<S, L>(s, packed[r], field);
+                let address = tiles[r].wrapping_add((turn * turn_words + word) * WORD_BYTES);
+                s.prefetch(address.wrapping_add(PREFETCH_BYTES));
+                // SAFETY: the word is in the tile.
+                packed[r] = s.load_bytes(unsafe { &*address.cast() });
             }
-            for n in 0..N {
-                let inputs = word_of(n, word * (8 / bits) + field);
+            unrolled!(field below 8 / Layout::ALL[L].bits() => {
+                let mut codes = packed;
                 for r in 0..R {
-                    sums[n][r] = s.dot(sums[n][r], codes[r], inputs, signed);
+                    codes[r] = unpack::<S, L>(s, packed[r], field);
                 }
-            }
+                let four = word * fields + field;
+                let start = 4 * turn * turn_words * fields + four / 4 * 16;
+                for n in 0..N {
+                    // SAFETY: these are sixteen of the record's codes.
+                    let inputs = unsafe { &*records.add(n * format.record_bytes() + start).cast() };
+                    for r in 0..R {
+                        sums[n][r] = s.dot(sums[n][r], codes[r], inputs, four % 4, signed);
+                    }
+                }
+            });
         });
     }
     let mut ended = [[s.splat_int(0); R]; N];
     for n in 0..N {
         for r in 0..R {
-            ended[n][r] = s.end_dots(sums[n][r], word_of(n, format.span / 4), signed);
+            ended[n][r] = s.end_dots(sums[n][r], offset(n), signed);
         }
     }
     ended
@@ -129,14 +136,13 @@ pub fn unpack<S: Simd, const L: usize>(s: S, packed: S::Ints, field: usize) -> S
     }
 }
 
-/// Four bytes of a token's record.
+/// Where a token's sum starts.
 ///
 /// # Safety
-/// `records` must point to a record, with this token's after it in the same panel, and `index` be inside that.
+/// `records` must point to a record, with this token's after it in the same panel.
 #[inline(always)]
-pub unsafe fn record_word<const L: usize>(records: *const u8, token: usize, index: usize) -> i32 {
-    // SAFETY: the caller's promise.
-    unsafe {
-        *records.add(token * const { Layout::ALL[L].records().record_bytes() }).cast::<i32>().add(index)
-    }
+pub unsafe fn record_offset<const L: usize>(records: *const u8, token: usize) -> i32 {
+    let format = const { Layout::ALL[L].records() };
+    // SAFETY: the offset follows the codes.
+    unsafe { *records.add(token * format.record_bytes() + format.span).cast() }
 }

@@ -55,12 +55,12 @@ impl Kernel for MultiplyAdd {
 impl MultiplyAdd {
     #[inline(always)]
     fn chains<S: Simd, const CHAINS: usize>(self, s: S) -> usize {
-        let (mut codes, inputs) = (s.splat_int(0x0102_0001), black_box(0x0304_0506));
+        let (mut codes, inputs) = (s.splat_int(0x0102_0001), black_box([0x0304_0506; 4]));
         let mut sums = [s.begin_dots(0, false); CHAINS];
         for _ in 0..self.rounds {
             for sum in &mut sums {
                 codes = s.opaque(codes);
-                *sum = s.dot(*sum, codes, inputs, false);
+                *sum = s.dot(*sum, codes, &inputs, 0, false);
             }
         }
         for sum in sums {

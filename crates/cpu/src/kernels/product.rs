@@ -82,8 +82,7 @@ impl<'a> Product<'a> {
                     1 => self.pass::<S, L, 2, 1>(s, token),
                     2 => self.pass::<S, L, 1, 2>(s, token),
                     3 => self.pass::<S, L, 1, 3>(s, token),
-                    // Floats need no unpacking, and have no room for more sums.
-                    _ if const { S::PASS_TOKENS == 4 || Layout::ALL[L].is_float() } => {
+                    _ if const { Layout::ALL[L].bits() > S::EIGHT_TOKEN_BITS } => {
                         self.pass::<S, L, 1, 4>(s, token)
                     }
                     4 => self.pass::<S, L, 1, 4>(s, token),

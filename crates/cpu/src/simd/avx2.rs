@@ -146,8 +146,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
 
         fn begin_dots(offset: i32, _signed: bool) -> Ints { [_mm256_set1_epi32(if VNNI { offset } else { 0 }); 2] }
-        fn dot(sum: Ints, codes: Ints, inputs: i32, signed: bool) -> Ints {
-            let inputs = _mm256_set1_epi32(inputs);
+        fn dot(sum: Ints, codes: Ints, inputs: &[i32; 4], which: usize, signed: bool) -> Ints {
+            let inputs = _mm256_set1_epi32(inputs[which]);
             match (VNNI, signed) {
                 (true, false) => halves!(|h| _mm256_dpbusd_avx_epi32(sum[h], codes[h], inputs)),
                 (true, true) => halves!(|h| _mm256_dpbusd_avx_epi32(sum[h], _mm256_xor_si256(codes[h], _mm256_set1_epi8(i8::MIN)), inputs)),

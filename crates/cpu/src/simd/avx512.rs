@@ -106,8 +106,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         }
 
         fn begin_dots(offset: i32, _signed: bool) -> __m512i { _mm512_set1_epi32(if VNNI { offset } else { 0 }) }
-        fn dot(sum: __m512i, codes: __m512i, inputs: i32, signed: bool) -> __m512i {
-            let inputs = _mm512_set1_epi32(inputs);
+        fn dot(sum: __m512i, codes: __m512i, inputs: &[i32; 4], which: usize, signed: bool) -> __m512i {
+            let inputs = _mm512_set1_epi32(inputs[which]);
             match (VNNI, signed) {
                 (true, false) => _mm512_dpbusd_epi32(sum, codes, inputs),
                 (true, true) => _mm512_dpbusd_epi32(sum, _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN)), inputs),

@@ -72,9 +72,10 @@ pub trait Simd: Copy {
 
     /// Whether there are 32 registers of sixteen lanes, rather than about 8.
     const ROOMY: bool;
-    /// The most tokens, 4 or 8, that share the unpacking of a weight.
-    const PASS_TOKENS: usize = if Self::ROOMY { 8 } else { 4 };
+    /// If not, the widest codes for which eight tokens at a time beat four.
+    const EIGHT_TOKEN_BITS: usize = 0;
     /// Whether [`span_sums`](Self::span_sums) wants the records of several tokens [paired](crate::kernels::quantize::Pair).
+    /// A pass of one token must then be a panel of one, so all codes need passes of eight.
     const PAIRS_TOKENS: bool = false;
 
     /// `None` if the processor lacks it.
@@ -129,9 +130,16 @@ pub trait Simd: Copy {
     /// Begins a sum of [`dot`](Self::dot)s. Unsigned ones are to come out `offset` higher. For `signed` ones it must
     /// be -128 times the sum of all the inputs, and they come out exact.
     fn begin_dots(self, offset: i32, signed: bool) -> Self::Sums;
-    /// Adds to each lane its four `codes` times the four signed bytes of `inputs`, which are above -128. Unsigned
+    /// Adds to each lane its four `codes` times the four signed bytes of `inputs[which]`, which are above -128. Unsigned
     /// sums may be kept in two halves of 16 bits, so `codes * inputs` over a whole sum must stay in 17.
-    fn dot(self, sum: Self::Sums, codes: Self::Ints, inputs: i32, signed: bool) -> Self::Sums;
+    fn dot(
+        self,
+        sum: Self::Sums,
+        codes: Self::Ints,
+        inputs: &[i32; 4],
+        which: usize,
+        signed: bool,
+    ) -> Self::Sums;
     /// Makes `i32`s of a sum begun with the same arguments.
     fn end_dots(self, sum: Self::Sums, offset: i32, signed: bool) -> Self::Ints;
 

@@ -33,15 +33,15 @@ fn enter_with_neither<S: Simd, K: Kernel>(simd: S, kernel: K) -> K::Output {
     kernel.run(simd)
 }
 
-/// Its intrinsic is not stable. The inputs go in as a float so as to be loaded straight into a vector register.
+/// Its intrinsic is not stable. It takes one lane of the inputs, so one load serves four.
 #[inline]
 #[target_feature(enable = "neon,dotprod")]
-fn sdot(mut sum: int32x4_t, codes: int32x4_t, inputs: i32) -> int32x4_t {
+fn sdot<const LANE: usize>(mut sum: int32x4_t, codes: int32x4_t, inputs: int32x4_t) -> int32x4_t {
     // SAFETY: it only computes.
     unsafe {
         asm!(
-            "sdot {:v}.4s, {:v}.16b, {:v}.4b[0]",
-            inout(vreg) sum, in(vreg) codes, in(vreg) f32::from_bits(inputs as u32),
+            "sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]",
+            inout(vreg) sum, in(vreg) codes, in(vreg) inputs, const LANE,
             options(pure, nomem, nostack, preserves_flags),
         );
     }
@@ -103,7 +103,7 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
     type Ints = Ints;
     type Sums = Sums;
     const ROOMY: bool = false;
-    const PASS_TOKENS: usize = if DOT { 8 } else { 4 };
+    const EIGHT_TOKEN_BITS: usize = if MATRIX { 8 } else { 2 * DOT as usize };
     const PAIRS_TOKENS: bool = MATRIX;
 
     fn detect() -> Option<Self> {
@@ -136,7 +136,7 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         unsafe {
             if const { MATRIX && N > 1 } {
                 arm_sums::in_pairs::<Self, L, R, N>(self, tiles, records)
-            } else if const { 2 * N > Self::PASS_TOKENS } {
+            } else if const { N > if DOT { 4 } else { 2 } } {
                 arm_sums::in_halves::<Self, L, R, N>(self, tiles, records)
             } else {
                 int_dots::span_sums::<Self, L, R, N>(self, tiles, records)
@@ -208,9 +208,16 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         }
 
         fn begin_dots(offset: i32, signed: bool) -> Sums { [[vdupq_n_s32(if DOT && !signed { offset } else { 0 }); 2]; 4] }
-        fn dot(sum: Sums, codes: Ints, inputs: i32, signed: bool) -> Sums {
+        fn dot(sum: Sums, codes: Ints, inputs: &[i32; 4], which: usize, signed: bool) -> Sums {
             // Unsigned codes are all below 128, so they read the same as signed.
-            quarters!(|q| if DOT { [sdot(sum[q][0], codes[q], inputs); 2] } else { widening_dot(sum[q], codes[q], inputs, signed) })
+            let all = vld1q_s32(inputs.as_ptr());
+            match which {
+                _ if !DOT => quarters!(|q| widening_dot(sum[q], codes[q], inputs[which], signed)),
+                0 => quarters!(|q| [sdot::<0>(sum[q][0], codes[q], all); 2]),
+                1 => quarters!(|q| [sdot::<1>(sum[q][0], codes[q], all); 2]),
+                2 => quarters!(|q| [sdot::<2>(sum[q][0], codes[q], all); 2]),
+                _ => quarters!(|q| [sdot::<3>(sum[q][0], codes[q], all); 2]),
+            }
         }
         fn end_dots(sum: Sums, offset: i32, signed: bool) -> Ints {
             quarters!(|q| match sum[q] {

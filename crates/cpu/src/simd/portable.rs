@@ -135,10 +135,12 @@ impl Simd for Portable {
         [if signed { 0 } else { offset }; LANES]
     }
 
-    fn dot(self, sum: Ints, codes: Ints, inputs: i32, _signed: bool) -> Ints {
+    fn dot(self, sum: Ints, codes: Ints, inputs: &[i32; 4], which: usize, _signed: bool) -> Ints {
         // Unsigned codes are all below 128, so they read the same as signed.
         let byte = |lane: i32, index: usize| lane << (24 - 8 * index) >> 24;
-        from_fn(|i| (0..4).fold(sum[i], |sum, b| sum.wrapping_add(byte(codes[i], b) * byte(inputs, b))))
+        from_fn(|i| {
+            (0..4).fold(sum[i], |sum, b| sum.wrapping_add(byte(codes[i], b) * byte(inputs[which], b)))
+        })
     }
 
     fn end_dots(self, sum: Ints, _offset: i32, _signed: bool) -> Ints {

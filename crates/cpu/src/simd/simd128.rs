@@ -112,8 +112,8 @@ impl Simd for Simd128 {
         }
 
         fn begin_dots(offset: i32, signed: bool) -> Lanes { [i32x4_splat(if signed { 0 } else { offset }); 4] }
-        fn dot(sum: Lanes, codes: Lanes, inputs: i32, signed: bool) -> Lanes {
-            let [even_inputs, odd_inputs] = split(i32x4_splat(inputs), true);
+        fn dot(sum: Lanes, codes: Lanes, inputs: &[i32; 4], which: usize, signed: bool) -> Lanes {
+            let [even_inputs, odd_inputs] = split(i32x4_splat(inputs[which]), true);
             quarters!(|q| {
                 let [even, odd] = split(codes[q], signed);
                 i32x4_add(sum[q], i32x4_add(i32x4_dot_i16x8(even, even_inputs), i32x4_dot_i16x8(odd, odd_inputs)))

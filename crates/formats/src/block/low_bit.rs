@@ -2,24 +2,30 @@
 
 use super::{Unpacked, f16_at};
 
+/// The eight weights of each byte.
+static SIGNS: [[i8; 8]; 256] = {
+    let (mut table, mut bit) = ([[-1; 8]; 256], 0);
+    while bit < 8 * 256 {
+        table[bit / 8][bit % 8] += 2 * ((bit / 8) >> (bit % 8) & 1) as i8;
+        bit += 1;
+    }
+    table
+};
+
 pub fn q1_0(block: &[u8], out: &mut Unpacked) {
     out.scales.push(f16_at(block, 0));
-    out.codes.extend(
-        block[2..]
-            .iter()
-            .flat_map(|&byte| [1, 2, 4, 8, 16, 32, 64, 128].map(|bit| if byte & bit == 0 { -1 } else { 1 })),
-    );
+    by_table(&block[2..], &SIGNS, &mut out.codes);
 }
 
 /// Either group size: the block's length tells.
 pub fn q2_0(block: &[u8], out: &mut Unpacked) {
     out.scales.push(f16_at(block, 0));
-    neighbouring_pairs(&block[2..], &const { by_byte([-1, 0, 1, 2]) }, &mut out.codes);
+    by_table(&block[2..], &const { by_byte([-1, 0, 1, 2]) }, &mut out.codes);
 }
 
 pub fn tq2_0_g128(block: &[u8], out: &mut Unpacked) {
     out.scales.push(f16_at(block, 32));
-    neighbouring_pairs(&block[..32], &const { by_byte([-1, 0, 1, 0]) }, &mut out.codes);
+    by_table(&block[..32], &const { by_byte([-1, 0, 1, 0]) }, &mut out.codes);
 }
 
 pub fn tq2_0(block: &[u8], out: &mut Unpacked) {
@@ -49,22 +55,29 @@ const fn by_byte(weights: [i8; 4]) -> [[i8; 4]; 256] {
     table
 }
 
-fn neighbouring_pairs(bytes: &[u8], weights: &[[i8; 4]; 256], codes: &mut Vec<i8>) {
-    codes.extend(bytes.iter().flat_map(|&byte| weights[usize::from(byte)]));
+fn by_table<const N: usize>(bytes: &[u8], weights: &[[i8; N]; 256], codes: &mut Vec<i8>) {
+    for bytes in bytes.as_chunks::<16>().0 {
+        codes.extend_from_slice(bytes.map(|byte| weights[usize::from(byte)]).as_flattened());
+    }
 }
 
 /// Three runs of bytes, the last with four digits a byte and the others with five, then the scale.
 fn base3<const A: usize, const B: usize, const C: usize>(block: &[u8], out: &mut Unpacked) {
-    trits(&block[..A], 5, &mut out.codes);
-    trits(&block[A..A + B], 5, &mut out.codes);
-    trits(&block[A + B..A + B + C], 4, &mut out.codes);
+    trits::<A, 5>(block, &mut out.codes);
+    trits::<B, 5>(&block[A..], &mut out.codes);
+    trits::<C, 4>(&block[A + B..], &mut out.codes);
     out.scales.push(f16_at(block, A + B + C));
 }
 
 /// A byte is a base-3 fraction of 256. The run's first digits come first, then its second digits.
 #[inline(always)]
-fn trits(bytes: &[u8], digits: usize, codes: &mut Vec<i8>) {
-    for &power in &[1, 3, 9, 27, 81][..digits] {
-        codes.extend(bytes.iter().map(|byte| ((u16::from(byte.wrapping_mul(power)) * 3) >> 8) as i8 - 1));
+fn trits<const BYTES: usize, const DIGITS: usize>(bytes: &[u8], codes: &mut Vec<i8>) {
+    let (mut rest, mut digits) = (bytes.as_chunks::<BYTES>().0[0], [[0; BYTES]; DIGITS]);
+    for digits in &mut digits {
+        for (digit, fraction) in digits.iter_mut().zip(&mut rest) {
+            *digit = i8::from(*fraction > 170) - i8::from(*fraction < 86);
+            *fraction = fraction.wrapping_mul(3);
+        }
     }
+    codes.extend_from_slice(digits.as_flattened());
 }

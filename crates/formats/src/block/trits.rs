@@ -19,13 +19,11 @@ impl Trits {
     pub fn of_blocks(block_type: BlockType, bytes: &[u8]) -> Self {
         let mut unpacked = Unpacked::default();
         block_type.unpack(bytes, &mut unpacked);
-        let scales = unpacked
-            .scales
-            .iter()
-            .flat_map(|&scale| std::iter::repeat_n(scale, block_type.scale_span() / SPAN));
-        let mut trits = Self { codes: unpacked.codes, scales: scales.collect() };
+        let (Unpacked { codes, scales, .. }, shift) = (unpacked, (block_type.scale_span() / SPAN).ilog2());
+        let mut trits =
+            Self { scales: (0..codes.len() / SPAN).map(|span| scales[span >> shift]).collect(), codes };
         for (codes, scale) in trits.codes.as_chunks_mut::<SPAN>().0.iter_mut().zip(&mut trits.scales) {
-            if *scale == 0.0 || *codes == [0; SPAN] {
+            if *scale == 0.0 || codes.iter().fold(0, |any, code| any | code) == 0 {
                 (*codes, *scale) = ([0; SPAN], 0.0);
             }
         }
@@ -121,17 +119,24 @@ fn signs(codes: &[i8], bytes: &mut [u8]) {
 }
 
 fn neighbouring_pairs(codes: &[i8], bytes: &mut [u8]) {
-    for (byte, codes) in bytes.iter_mut().zip(codes.as_chunks::<4>().0) {
-        let four = u32::from_le_bytes(codes.map(|code| (code + 1) as u8));
-        *byte = (four | four >> 6 | four >> 12 | four >> 18) as u8;
+    for (bytes, codes) in bytes.as_chunks_mut::<2>().0.iter_mut().zip(codes.as_chunks::<8>().0) {
+        // Adds one to each byte's lowest two bits, and then gathers those of each four.
+        let eight = (u64::from_le_bytes(codes.map(i8::cast_unsigned)) & 0x0303_0303_0303_0303)
+            + 0x0101_0101_0101_0101;
+        let pairs = eight & 0x0303_0303_0303_0303;
+        let fours = pairs | pairs >> 6;
+        let whole = fours | fours >> 12;
+        *bytes = [whole as u8, (whole >> 32) as u8];
     }
 }
 
 /// The first `N` codes are the bytes' first digits, and so on.
+#[inline(always)]
 fn base3<const N: usize>(codes: &[i8], bytes: &mut [u8]) {
     let mut numbers = [0u16; N];
-    for (codes, power) in codes.as_chunks::<N>().0.iter().zip([81, 27, 9, 3, 1]) {
-        numbers.iter_mut().zip(codes).for_each(|(number, &code)| *number += power * (code.min(1) + 1) as u16);
+    for digit in 0..5 {
+        let codes = codes.as_chunks::<N>().0.get(digit).unwrap_or(&[-1; N]);
+        numbers = std::array::from_fn(|i| 3 * numbers[i] + (i16::from(codes[i]).min(1) + 1) as u16);
     }
-    bytes.iter_mut().zip(numbers).for_each(|(byte, number)| *byte = (256 * number).div_ceil(243) as u8);
+    bytes.copy_from_slice(&numbers.map(|number| (256 * number).div_ceil(243) as u8));
 }

@@ -58,6 +58,9 @@ fn a_tokenizer_that_is_cut_foreign_or_too_large_is_refused() {
     large["added_tokens"][0]["id"] = 400.into();
     sandbox.write("large.json", large.to_string());
     sandbox.assert_refused("run -m model.gguf --tokenizer large.json -p x", &["large.json", "401 tokens"]);
+    large["normalizer"] = serde_json::json!({"type": "Lowercase"});
+    sandbox.write("lower.json", large.to_string());
+    sandbox.assert_refused("tokenizer encode --tokenizer lower.json x", &["Lowercase"]);
 }
 
 #[test]
