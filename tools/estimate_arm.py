@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Estimates the speed of the Arm product kernels from their machine code, and prints a table.
 
-It needs Rust's aarch64-unknown-linux-gnu target, and llvm-cxxfilt and llvm-mca. The loop over one tile is
+It needs Rust's aarch64-unknown-linux-gnu target, and llvm-cxxfilt and llvm-mca 18 or later. The loop over one tile is
 written out in full and given to llvm-mca, which takes every load to hit the first-level cache.
 """
 
@@ -83,7 +83,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--types", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--rows", nargs="+", type=int, choices=[1, 2, 4, 8], default=[1, 4, 8])
-    args, text = parser.parse_args(), assembly()
+    args = parser.parse_args()
+    if int(run("llvm-mca", "--version").split("version")[1].split(".")[0]) < 18:
+        parser.error("this llvm-mca is older than 18, and has no models of these cores")
+    text = assembly()
 
     print("| Type | Kernels | Rows | Instructions a weight | Products, of vector work | Apple | Neoverse |")
     print("|---|---|---|---|---|---|---|")

@@ -22,7 +22,8 @@ export class ModelFile {
     const { chunks, total } = open(source);
     for await (const bytes of chunks) {
       if (!(bytes instanceof Uint8Array)) throw new TypeError("a model's stream must give Uint8Arrays");
-      file.#add(bytes);
+      // A source of its own making may use one buffer over and over.
+      file.#add(chunks === source ? new Uint8Array(bytes) : bytes);
       if (Math.max(file.length, total ?? 0) > MEMORY_BYTES) {
         throw new Error(
           "the model is too large for WebAssembly's 32-bit memory: its file is over 4 GiB; use a smaller model or its Q1_0 file",

@@ -10,9 +10,14 @@
  */
 export async function compile(wasm = new URL("shohin.wasm", import.meta.url)) {
   if (wasm instanceof WebAssembly.Module) return wasm;
-  const bytes = wasm instanceof URL ? await download(wasm) : wasm;
+  const bytes =
+    typeof wasm === "string" || wasm instanceof URL
+      ? await download(new URL(wasm, globalThis.location?.href))
+      : wasm;
   return WebAssembly.compile(bytes).catch((cause) => {
-    throw new Error(`cannot compile shohin.wasm, which needs WebAssembly SIMD: ${cause.message}`, { cause });
+    throw new Error(`shohin.wasm is damaged, or this engine lacks WebAssembly SIMD: ${cause.message}`, {
+      cause,
+    });
   });
 }
 

@@ -11,14 +11,17 @@ export async function load(
   source,
   { wasm, onProgress = () => {}, onWarning = console.warn, ...options } = {},
 ) {
-  const instance = await Instance.start(await compile(wasm));
-  const file = await ModelFile.gather(source, onProgress);
+  // Both at once: a Node stream that fails before anything listens to it ends the process.
+  const [file, module] = await Promise.all([ModelFile.gather(source, onProgress), compile(wasm)]);
+  const instance = await Instance.start(module);
   const total = file.length;
   let done = 0;
   const news = instance.send({ load: { bytes: total, options } }, (offset, out) => {
     file.read(offset, out);
+    const percent = Math.floor((100 * done) / total);
     done += out.length;
-    if (done < total) onProgress({ stage: "packing", done, total });
+    if (done < total && Math.floor((100 * done) / total) > percent)
+      onProgress({ stage: "packing", done, total });
   });
   onProgress({ stage: "packing", done: total, total });
   return new Model(instance, news, onWarning);
@@ -65,7 +68,7 @@ class Model {
    */
   #reply(prompt, { signal, seed = Math.floor(Math.random() * 2 ** 31), ...settings }) {
     // A copy, since the caller may add to its chat before it iterates.
-    const question = structuredClone({ prompt, settings: { seed, ...settings } });
+    const question = JSON.parse(JSON.stringify({ prompt, settings: { seed, ...settings } }));
     const pieces = this.#pieces(question, signal, (summary) => Object.assign(reply, { summary }));
     /** @type {Api.Reply} */
     const reply = { [Symbol.asyncIterator]: () => pieces };
@@ -81,7 +84,13 @@ class Model {
     const id = this.#nextId++;
     /** @type {News[]} */
     const inbox = [];
+    const forget = () => {
+      signal?.removeEventListener("abort", forget);
+      if (this.#inboxes.delete(id) && this.#instance.isOpen) this.#instance.send({ forget: id });
+    };
     this.#inboxes.set(id, inbox);
+    // Nobody may come for the next piece.
+    signal?.addEventListener("abort", forget);
     try {
       this.#deliver(this.#instance.send({ ask: { id, question } }));
       for (;;) {
@@ -94,8 +103,7 @@ class Model {
         if (piece) yield piece;
       }
     } finally {
-      this.#inboxes.delete(id);
-      if (this.#instance.isOpen) this.#instance.send({ forget: id });
+      forget();
     }
   }
 

@@ -26,7 +26,7 @@ export interface LoadOptions {
   /** By default the fastest that the module has. */
   isa?: "simd128" | "portable";
   /** By default, the `shohin.wasm` beside the package's code. */
-  wasm?: URL | BufferSource | WebAssembly.Module;
+  wasm?: string | URL | BufferSource | WebAssembly.Module;
   onProgress?: (progress: Progress) => void;
   /** By default `console.warn`. */
   onWarning?: (text: string) => void;
@@ -48,12 +48,12 @@ export interface Settings {
   /** The same seed gives the same answer. By default a new one is drawn. */
   seed?: number;
   /** Texts that end the answer, and are left out of it. */
-  stop?: string[];
+  stop?: readonly string[];
   /** The chat template's `enable_thinking`. */
   thinking?: boolean;
   /** Whether pieces have `logprob`. */
   logprobs?: boolean;
-  /** Aborting it makes the reply throw its reason. */
+  /** Aborting it stops the answer, and makes the reply throw its reason. */
   signal?: AbortSignal;
 }
 
@@ -104,9 +104,9 @@ export interface ModelInfo {
 export interface Model {
   readonly info: ModelInfo;
   /** Give the whole chat each time: what earlier ones had in common with it is not read again. */
-  chat(messages: Message[], settings?: Settings): Reply;
+  chat(messages: readonly Message[], settings?: Settings): Reply;
   /** Continues a text or token ids, with no template. */
-  complete(prompt: string | number[], settings?: Settings): Reply;
+  complete(prompt: string | readonly number[], settings?: Settings): Reply;
   /** Lets go of its memory. Replies that are under way throw. */
   close(): void;
 }

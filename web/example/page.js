@@ -28,7 +28,9 @@ function start(source) {
   worker?.terminate();
   worker = new Worker(new URL("worker.js", import.meta.url), { type: "module" });
   worker.onmessage = ({ data }) => show(data);
+  worker.onerror = () => show({ error: "The worker could not start." });
   worker.postMessage({ source });
+  show({ progress: { stage: "reading", done: 0 } });
   [messages, answer] = [[], undefined];
   chat.replaceChildren();
   send.disabled = stop.disabled = true;
@@ -49,7 +51,9 @@ function show({ progress, info, piece, summary, error }) {
     answer?.text.append(piece.text);
   } else {
     status.textContent = summary ? describe(summary) : (error ?? "");
-    if (answer) messages.push({ role: "assistant", content: answer.text.textContent ?? "" });
+    // A turn that got no answer is left out of the chat, since it may be what was refused.
+    if (answer?.text.textContent) messages.push({ role: "assistant", content: answer.text.textContent });
+    else if (answer) messages.pop();
     [send.disabled, stop.disabled, answer] = [!answer, true, undefined];
   }
 }

@@ -74,13 +74,24 @@ test("an answer can be left or aborted", async () => {
   assert.equal((await collect(model.complete("Half a pair: \ud83c", { maxTokens: 1 }))).generatedTokens, 1);
 });
 
+test("aborted answers give up their places though nobody iterates them", async () => {
+  const stopper = new AbortController();
+  const settings = { temperature: 0, maxTokens: 300, signal: stopper.signal };
+  const left = [0, 1, 2, 3].map(() => model.complete("1, 2, 3, 4,", settings)[Symbol.asyncIterator]());
+  await Promise.all(left.map((pieces) => pieces.next()));
+  stopper.abort();
+  // It would start from their pages only if they had gone on.
+  const counting = `${Array.from({ length: 12 }, (_, index) => index + 1).join(", ")},`;
+  assert.ok((await collect(model.complete(counting, { maxTokens: 1 }))).readTokens > 10);
+});
+
 test("a model too large for 32-bit memory is refused", async () => {
   await assert.rejects(
-    load(zeros(3800)),
+    load(ReadableStream.from(zeros(3800))),
     /too large for WebAssembly's 32-bit memory: its weights take 3.7 GiB/,
   );
   await assert.rejects(
-    load(zeros(5000)),
+    load(ReadableStream.from(zeros(5000))),
     /too large for WebAssembly's 32-bit memory: its file is over 4 GiB/,
   );
 });
@@ -89,6 +100,8 @@ test("other faults name their cause, and leave the model usable", async () => {
   await assert.rejects(load(bytes.subarray(0, -1000)), /cut short/);
   await assert.rejects(load(Buffer.from("<!doctype html>")), /HTML page/);
   await assert.rejects(load(new Response("", { status: 404 })), /HTTP 404/);
+  await assert.rejects(load(createReadStream(`${path}.absent`)), /ENOENT/);
+  await assert.rejects(collect(model.complete("a", { maxTokens: -1 })), /maxTokens: /);
   await assert.rejects(load("model.gguf"), /await fetch/);
   await assert.rejects(load(bytes, { kvType: "q3" }), /kvType/);
   await assert.rejects(collect(model.chat(REPEAT, { max_tokens: 1 })), /unknown field `max_tokens`/);

@@ -8,7 +8,7 @@ mod system {
 
     use memmap2::{MmapOptions, MmapRaw};
 
-    /// Straight from the system, so it costs nothing until it is touched.
+    /// Straight from the system, so it takes no RAM until it is touched. Windows counts it against its commit limit at once.
     pub struct Pages(MmapRaw);
 
     impl Pages {

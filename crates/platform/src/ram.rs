@@ -8,7 +8,13 @@ use sysinfo::{MemoryRefreshKind, System};
 pub fn available_memory() -> Option<usize> {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    let bytes = usize::try_from(system.available_memory()).ok().filter(|&bytes| bytes > 0)?;
+    // On macOS, what is called available includes what programs are using.
+    let bytes = if cfg!(target_os = "macos") {
+        system.total_memory().saturating_sub(system.used_memory())
+    } else {
+        system.available_memory()
+    };
+    let bytes = usize::try_from(bytes).ok().filter(|&bytes| bytes > 0)?;
     Some(within_cgroups(bytes, |path| std::fs::read_to_string(path).ok()))
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use shohin_engine::{Event, Finish, Intake, Overrides, Request, Sampling, Summary, Ticket, Token};
 use shohin_text::{AnswerParser, Chat, Part, Specials};
 
-use crate::{Result, host};
+use crate::{Result, explain, host};
 
 #[derive(Deserialize)]
 pub struct Question {
@@ -117,7 +117,7 @@ impl Answer {
                 }
                 host::tell(&json!({"id": id, "summary": describe(&summary)}));
             }
-            Event::Failed(error) => host::tell(&json!({"id": id, "failure": error.to_string()})),
+            Event::Failed(error) => host::tell(&json!({"id": id, "failure": explain(&error)})),
             Event::Progress(_) | Event::PromptScores(_) => {}
         }
     }

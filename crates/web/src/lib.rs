@@ -11,7 +11,8 @@ mod session;
 use std::cell::RefCell;
 
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
+use serde_path_to_error::Segment;
 
 use self::answer::Question;
 use self::session::{Options, Session};
@@ -40,7 +41,11 @@ thread_local! {
 
 fn obey(command: &[u8]) -> Result<()> {
     // By way of a value, so that an error has no place in a text that the user never saw.
-    let command = serde_json::from_value(serde_json::from_slice(command)?)?;
+    let command =
+        serde_path_to_error::deserialize(serde_json::from_slice::<Value>(command)?).map_err(|error| {
+            let field = error.path().iter().rfind(|part| matches!(part, Segment::Map { .. }));
+            field.map_or_else(|| error.inner().to_string(), |field| format!("{field}: {}", error.inner()))
+        })?;
     SESSION.with_borrow_mut(|slot| {
         match (command, slot.as_mut()) {
             (Command::Load { bytes, options }, _) => *slot = Some(Session::load(bytes, &options)?),
@@ -55,6 +60,20 @@ fn obey(command: &[u8]) -> Result<()> {
 
 fn obey_or_refuse(command: &[u8]) {
     if let Err(error) = obey(command) {
-        host::tell(&json!({"refusal": error.to_string()}));
+        host::tell(&json!({"refusal": explain(&*error)}));
     }
+}
+
+/// The engine's advice names the command line's flags.
+fn explain(error: &dyn std::error::Error) -> String {
+    let changes = [
+        ("raise -c", "raise `context`"),
+        ("--cache-ram", "`cacheBytes`"),
+        ("--isa", "`isa`"),
+        (", or raise --max-queue", ""),
+        (", or use -hf", ""),
+        (", or fetch it with -hf", ""),
+        ("put a tokenizer.json beside it, name one with --tokenizer", "add one with `shohin convert`"),
+    ];
+    changes.into_iter().fold(error.to_string(), |text, (flag, option)| text.replace(flag, option))
 }

@@ -1,6 +1,7 @@
 //! A loaded model, and the answers that are under way.
 
 use std::collections::BTreeMap;
+use std::num::{NonZeroU64, NonZeroUsize};
 
 use serde::Deserialize;
 use serde_json::json;
@@ -16,7 +17,7 @@ const MEMORY_BYTES: u64 = 4 << 30;
 /// For the tokenizer, the buffers and some KV.
 const RESERVED_BYTES: u64 = 512 << 20;
 /// A module's memory never shrinks, so the cache is not given all that there is.
-const DEFAULT_CACHE_BYTES: usize = 1 << 30;
+const DEFAULT_CACHE_BYTES: u64 = 1 << 30;
 /// Nothing else on the thread runs during a step, so steps are short.
 const STEP_ROWS: usize = 16;
 
@@ -24,9 +25,9 @@ const STEP_ROWS: usize = 16;
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Options {
-    context: Option<usize>,
+    context: Option<NonZeroUsize>,
     kv_type: Option<String>,
-    cache_bytes: Option<usize>,
+    cache_bytes: Option<NonZeroU64>,
     speculation: Option<bool>,
     prefix_cache: Option<bool>,
     isa: Option<String>,
@@ -60,20 +61,17 @@ impl Session {
             Language::read(&file.metadata, blueprint.config.vocabulary)?,
             Sampling::recommended_by(&file.metadata)?,
         );
-        let context = options.context.unwrap_or(blueprint.config.trained_context);
-        if context == 0 {
-            return Err("context: it must be at least 1".into());
-        }
+        let context = options.context.map_or(blueprint.config.trained_context, usize::from);
         let model = blueprint.load(Cpu::new(isa, 1)?, context, STEP_ROWS)?;
 
-        let (info, kv_bytes) = (model.info(), options.cache_bytes.unwrap_or(DEFAULT_CACHE_BYTES));
-        if options.cache_bytes > Some(room) {
+        let (info, kv_bytes) = (model.info(), options.cache_bytes.map_or(DEFAULT_CACHE_BYTES, u64::from));
+        if options.cache_bytes.is_some() && kv_bytes > room {
             log::warn!("cacheBytes is cut to {room}, which is all that the model leaves");
         }
         let capacity = Capacity {
             parallel: 4,
             queue: 128,
-            kv_bytes: kv_bytes.min(room),
+            kv_bytes: kv_bytes.min(room) as usize,
             keeps_prefixes: options.prefix_cache.unwrap_or(true),
             chat_snapshots: 4,
         };
@@ -104,13 +102,13 @@ impl Session {
     }
 }
 
-fn room_for_kv(file: &ModelFile) -> Result<usize> {
+fn room_for_kv(file: &ModelFile) -> Result<u64> {
     // A tensor that is itself too large has no packed size in 32 bits.
     let sizes = file.tensors.values().map(|tensor| tensor.bytes().max(Cpu::packed_bytes(tensor) as u64));
     let (weights, limit, gibibytes) =
         (sizes.sum(), MEMORY_BYTES - RESERVED_BYTES, |bytes| bytes as f64 / f64::from(1 << 30));
     match limit.checked_sub(weights) {
-        Some(left) => Ok((left + RESERVED_BYTES / 4) as usize),
+        Some(left) => Ok(left + RESERVED_BYTES / 4),
         None => Err(format!(
             "the model is too large for WebAssembly's 32-bit memory: its weights take {:.1} GiB, and there is room for {:.1}; use a smaller model or its Q1_0 file",
             gibibytes(weights),

@@ -117,14 +117,15 @@ pub fn convert(args: &ConvertArgs) -> Result<()> {
         FileError::Output(cause) => anyhow!("cannot write {}: {cause}", output.display()),
         other => blame(&source)(other).into(),
     })?;
+    let is_verified = !force && !file.is_rounded && file.main_type().is_some_and(BlockType::is_low_bit);
+    let (bytes, packing) = (HumanBytes(file.tensor_bytes()), loading::packing(&file));
+    // The output may be the source, and Windows cannot replace a file that is open.
+    drop((file, unpacked));
     out.finish()?;
     let seconds = start.elapsed().as_secs_f64();
-    let is_verified = !force && !file.is_rounded && file.main_type().is_some_and(BlockType::is_low_bit);
     log::info!(
-        "wrote {}: {} of {}{}, in {seconds:.1} s ({:.0} MB read a second)",
+        "wrote {}: {bytes} of {packing}{}, in {seconds:.1} s ({:.0} MB read a second)",
         output.display(),
-        HumanBytes(file.tensor_bytes()),
-        loading::packing(&file),
         if is_verified { ", verified to be without loss" } else { "" },
         read_bytes as f64 / seconds / 1e6
     );

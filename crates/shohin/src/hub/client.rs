@@ -60,6 +60,7 @@ pub fn is_hash(text: &str) -> bool {
 impl Client {
     pub fn new(endpoint: &str, token: Option<String>) -> Self {
         #[cfg(feature = "ring")]
+        #[expect(deprecated, reason = "it has no post-quantum key exchange, but runs on any processor")]
         let provider = rustls::crypto::ring::default_provider();
         #[cfg(not(feature = "ring"))]
         let provider = rustls_graviola::default_provider();

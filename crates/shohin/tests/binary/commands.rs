@@ -1,7 +1,5 @@
 //! `run`, `inspect`, `bench` and `perplexity`.
 
-use std::io::{Read, Write};
-
 use serde_json::{Value, json};
 use shohin_formats::BlockType;
 use shohin_testkit::TinyModel;
@@ -83,6 +81,8 @@ fn a_chat_remembers_until_cleared_and_outlives_a_turn_that_is_too_long() {
 #[cfg(unix)]
 #[test]
 fn ctrl_c_stops_the_answer_and_not_the_chat() {
+    use std::io::{Read, Write};
+
     // Left alone, the answer would take hours.
     let sandbox = Sandbox::new();
     let mut child = sandbox.spawn("run -m model.gguf -cnv -c 10000000 -l 65+100");
