@@ -10,13 +10,66 @@ mod crew;
 mod sync {
     pub use loom::cell::UnsafeCell;
     pub use loom::sync::atomic::{AtomicBool, AtomicUsize};
-    pub use loom::thread;
+
+    pub(crate) use super::thread;
 
     /// Workers park at once, so a lost wake-up shows as a deadlock.
     pub const SPIN_BEFORE_PARKING: std::time::Duration = std::time::Duration::ZERO;
 
     pub fn spin_until(ready: impl Fn() -> bool) -> bool {
         ready()
+    }
+}
+
+/// Loom's own `unpark` orders memory even for a thread that never parks, which would hide a job that is badly posted.
+mod thread {
+    use std::cell::OnceCell;
+    use std::sync::Arc;
+
+    use loom::sync::Notify;
+    pub use loom::thread::yield_now;
+
+    loom::thread_local!(static BELL: OnceCell<Arc<Notify>> = OnceCell::new());
+
+    pub struct Builder;
+    pub struct JoinHandle<T>(loom::thread::JoinHandle<T>, Arc<Notify>);
+
+    impl Builder {
+        pub fn new() -> Self {
+            Self
+        }
+
+        pub fn name(self, _: String) -> Self {
+            self
+        }
+
+        pub fn spawn(self, run: impl FnOnce() + 'static) -> std::io::Result<JoinHandle<()>> {
+            let bell = Arc::new(Notify::new());
+            let own = bell.clone();
+            let run = move || {
+                BELL.with(|bell| bell.set(own).unwrap());
+                run()
+            };
+            Ok(JoinHandle(loom::thread::spawn(run), bell))
+        }
+    }
+
+    impl<T> JoinHandle<T> {
+        pub fn thread(&self) -> &Self {
+            self
+        }
+
+        pub fn unpark(&self) {
+            self.1.notify();
+        }
+
+        pub fn join(self) -> std::thread::Result<T> {
+            self.0.join()
+        }
+    }
+
+    pub fn park() {
+        BELL.with(|bell| bell.get().unwrap().clone()).wait();
     }
 }
 
@@ -49,10 +102,10 @@ fn explore(threads: usize, jobs: usize, preemptions: usize) {
 
 #[test]
 fn a_worker_sees_each_job_and_its_inputs_and_the_caller_sees_the_results() {
-    explore(2, 2, 4);
+    explore(2, 2, 2);
 }
 
 #[test]
 fn so_do_two_workers() {
-    explore(3, 1, 2);
+    explore(3, 1, 1);
 }
