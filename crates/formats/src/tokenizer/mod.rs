@@ -151,7 +151,7 @@ pub fn read_tokenizer(path: &Path, len: usize) -> Result<Metadata> {
     }
     let is_json = start.iter().find(|byte| !b"\xef\xbb\xbf\xff\xfe\0 \t\r\n".contains(byte)) == Some(&b'{');
     let mut table = if is_json { json::read(folder, &name)? } else { sentencepiece::read(path, &name)? };
-    if !is_json {
+    if !is_json && name != TOKENIZER_FILES[0] {
         table.add_neighbouring_tokens(folder)?;
     }
     table.apply_settings(folder)?;
