@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Estimates the speed of the Arm product kernels from their machine code, and prints a table.
 
-It needs Rust's aarch64-unknown-linux-gnu target, and llvm-cxxfilt and llvm-mca 18 or later. The loop over one tile is
-written out in full and given to llvm-mca, which takes every load to hit the first-level cache.
+It needs Rust's aarch64-unknown-linux-gnu target, and llvm-cxxfilt and llvm-mca 18 or later.
+The loop over one tile is written out and given to llvm-mca, which takes every load to hit the cache.
 """
 
 import argparse
