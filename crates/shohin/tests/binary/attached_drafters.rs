@@ -38,7 +38,8 @@ fn every_kind_is_recognised_and_gives_the_probabilities_of_a_cold_lone_plain_run
             "{}",
             server.log
         );
-        let answers = [at_once(&server), in_turn(&server)].concat();
+        // How much overlapping requests draft depends on when they arrive, so the others must reach the counts below.
+        let answers = [at_once(&server), in_turn(&server), in_turn(&server)].concat();
         for (index, (answer, plain)) in answers.iter().zip(plain.iter().cycle()).enumerate() {
             assert!(
                 answer["completion_probabilities"] == plain["completion_probabilities"],
