@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from support import SHARED, serve, talker
+from support import SHARED, serve, stand_in, talker
 from test_drafters import (
     CONTEXT,
     DFLASH_KEYS,
@@ -33,7 +33,10 @@ def test_a_published_command_line_serves_and_drafts_if_it_says_so(line, tmp_path
     cache_entry(tmp_path, "prism-ml/Ternary-Bonsai-8B-gguf", "Ternary-Bonsai-8B-Q2_0_g64.gguf")
     cache_entry(tmp_path, "TheCommonAI/common-flash-v0.1", "Qwen3-0.6B-bonsai-lora-Q4_0.gguf")
     model = drafter = talker()
-    if "27B" in line:
+    if "kvarn" in line:
+        # The drafters' model has heads that are too small for it.
+        model = stand_in("shaped", "tiny-hybrid", "--type", "q2_0", "--hadamard", "256")
+    elif "27B" in line:
         model = write(tmp_path / "model.gguf", "qwen35", HYBRID_KEYS, hybrid_shapes())
         kind = (
             ("qwen35", HYBRID_KEYS, TABLES | mtp_block())

@@ -1,6 +1,7 @@
 """What `convert` and `quantize` write, against transformers, PEFT, onnxruntime and llama.cpp."""
 
 import copy
+import enum
 import json
 import subprocess
 
@@ -26,8 +27,10 @@ TERNARY, BINARY_LEVELS = [-1, 0, 1], [-1, 1]
 @pytest.fixture(autouse=True)
 def teach_gguf_q2_0(monkeypatch):
     """This release of the package does not know type 42."""
-    known = gguf.GGMLQuantizationType
-    monkeypatch.setattr(gguf.gguf_reader, "GGMLQuantizationType", lambda id: 42 if id == 42 else known(id))
+    types = enum.IntEnum(
+        "Types", {kind.name: kind.value for kind in gguf.GGMLQuantizationType} | {"Q2_0": 42}
+    )
+    monkeypatch.setattr(gguf.gguf_reader, "GGMLQuantizationType", types)
     monkeypatch.setitem(gguf.GGML_QUANT_SIZES, 42, (64, 18))
 
 
