@@ -5,6 +5,7 @@
 //! the engine cut, merge and repeat steps freely. `docs/architecture.md` has the arithmetic rules.
 
 mod attention;
+mod candidate;
 mod kv;
 mod recurrence;
 
@@ -17,6 +18,7 @@ use shohin_formats::Tensor;
 pub use self::attention::{
     Attention, AttentionShape, Entries, OpenPage, PAGE_TOKENS, RotaryPairs, Segment, Sight,
 };
+pub use self::candidate::Candidate;
 pub use self::kv::{KV_TYPES, KvType, KvTypes, Panels, Scaling, Side};
 pub use self::recurrence::{Readout, Recurrence, RecurrenceShape, RecurrenceWeights, Run};
 
@@ -40,6 +42,9 @@ pub enum Error {
     /// The device cannot do what was asked; the text says what it can.
     #[error("{0}")]
     Unavailable(String),
+    /// The device has failed, and what it held is gone; the text says how.
+    #[error("the GPU has failed: {0}")]
+    Lost(String),
 }
 
 /// An RMS norm: `weight * x / sqrt(mean(x²) + epsilon)`.
@@ -106,7 +111,8 @@ pub trait Stored: Any + Send + Sync {
 /// A device that can run a model.
 ///
 /// An operation takes its number of rows from its input and gives its output the same number.
-/// Shapes that disagree are a bug of the caller, and panic.
+/// Shapes that disagree are a bug of the caller, and panic. A device may put operations off until a result is read. If it
+/// fails meanwhile, what is read means nothing, and [`health`](Self::health) says so.
 pub trait Backend: Sized + Send + 'static {
     /// Weights, packed however suits the device.
     type Matrix: Send;
@@ -123,12 +129,25 @@ pub trait Backend: Sized + Send + 'static {
     /// and the version of its arithmetic, and keeps caches on disk apart.
     fn arithmetic(&self) -> String;
 
+    /// The device.
+    fn name(&self) -> String;
+
     /// The device and the kernels in use, for the log.
     fn describe(&self) -> String;
+
+    /// Makes ready for attention of this shape, or says why it cannot.
+    fn prepare_attention(&mut self, _shape: AttentionShape) -> Result<()> {
+        Ok(())
+    }
 
     /// The rotation `H(signs * x)`, where `H` is the normalised Hadamard transform of each run of `block`
     /// values. `block` is a power of two that divides the number of signs.
     fn new_rotation(&mut self, block: usize, signs: &[f32]) -> Result<Self::Rotation>;
+
+    /// Says which tensors are about to be loaded, so that they can lie together. It may fail at once if they cannot fit.
+    fn expect<'a>(&mut self, _tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
+        Ok(())
+    }
 
     /// Reads and packs a matrix. If it is stored under a `rotation`, it behaves from here on as if it were
     /// not: products rotate their input, and a row that is looked up is rotated back.
@@ -154,6 +173,28 @@ pub trait Backend: Sized + Send + 'static {
 
     /// One row of a buffer.
     fn read<'a>(&'a self, buffer: &'a Self::Buffer, row: usize) -> &'a [f32];
+
+    /// Says that some of its rows are about to be read, which can save a round trip.
+    fn will_read(&mut self, _buffer: &mut Self::Buffer) {}
+
+    /// Says that the [`best`](Self::best) of its rows are about to be wanted.
+    fn rank(&mut self, _logits: &mut Self::Buffer) {}
+
+    /// The best of a row of logits that was [ranked](Self::rank), best first, if they are cheaper to get than the whole row.
+    /// Every other logit is below the last of them, and is not NaN.
+    fn best<'a>(&'a self, _logits: &'a Self::Buffer, _row: usize) -> Option<&'a [Candidate]> {
+        None
+    }
+
+    /// Does whatever has been put off, and waits for it.
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// An error once the device is [lost](Error::Lost).
+    fn health(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Copies each of `rows`, a buffer and a row of it, into a row of `out` from `column` on. The other
     /// columns stay.

@@ -24,6 +24,8 @@ use crate::recurrence::{Scratch, State};
 use crate::simd::LANES;
 use crate::{limits, repack};
 
+/// Its [name](Backend::name).
+pub const NAME: &str = "CPU";
 /// It must change with any bit of a result, or with the layout of a page or a state.
 const ARITHMETIC: &str = if cfg!(target_family = "wasm") { "wasm 1" } else { "cpu 1" };
 const MAX_THREADS: usize = 1024;
@@ -65,6 +67,11 @@ impl Cpu {
             Error::Unavailable(format!("cannot start {threads} threads ({error}); use fewer"))
         })?;
         Self::with_pool(isa, tier, pool)
+    }
+
+    /// One for another device to be checked against. It has nothing to say of the weights that it is given.
+    pub fn reference() -> Result<Self> {
+        Ok(Self { reported_unmerged_scales: true, ..Self::new(None, 1)? })
     }
 
     /// A back end for another model, on the same threads. Two sets would spin against each other.
@@ -124,6 +131,10 @@ impl Backend for Cpu {
 
     fn arithmetic(&self) -> String {
         ARITHMETIC.to_owned()
+    }
+
+    fn name(&self) -> String {
+        NAME.to_owned()
     }
 
     fn describe(&self) -> String {

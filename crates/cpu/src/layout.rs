@@ -10,6 +10,8 @@
 //! `i32` at which its sum starts, its `f32` scale, and for layouts with minimums the `f32` sum of its
 //! values. They are stored as **panels** of 8 tokens, span by span.
 
+#![expect(missing_docs, reason = "the names are those of the text above")]
+
 use shohin_formats::BlockType;
 
 use crate::simd::LANES;
@@ -20,7 +22,8 @@ pub const BAND_STRIPS: usize = 4;
 pub const BAND_ROWS: usize = BAND_STRIPS * LANES;
 pub const PANEL_TOKENS: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How a matrix is packed, here and on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Layout {
     /// A stored 1 reads as 2, which makes the weights the ternary ones without the zero.
     Binary,

@@ -25,5 +25,7 @@ mod recurrence;
 mod repack;
 mod simd;
 
-pub use backend::Cpu;
+pub use backend::{Cpu, NAME};
 pub use isa::Isa;
+pub use layout::Layout;
+pub use repack::Packing;

@@ -1,7 +1,6 @@
 //! From a file's blocks to tiles.
 
-use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
 use half::f16;
 use shohin_backend::Result;
@@ -13,10 +12,17 @@ use crate::memory::{Arena, Shared};
 use crate::pool::Pool;
 use crate::simd::LANES;
 
+/// How packing some strips ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Packing {
+    /// They are packed.
+    Done,
+    /// Two blocks that the layout gives one scale have different ones. The tensor needs [`Layout::Ternary64`].
+    ScalesDiffer,
+}
+
 enum Fault {
-    Unreadable(shohin_formats::Error),
     NotFinite,
-    /// Two blocks that the layout gives one scale have different ones.
     ScalesDiffer,
 }
 
@@ -27,39 +33,49 @@ pub fn repack(tensor: &Tensor, arena: &mut Arena, pool: &mut Pool) -> Result<Mat
     let mut layout = Layout::preferred(tensor.block_type, columns);
     loop {
         let mut tiles = arena.take(layout.matrix_bytes(rows, columns))?;
-        match fill(tensor, layout, tiles.as_mut_slice(), pool) {
-            Ok(()) => return Ok(Matrix { layout, rows, columns, tiles, rotation: None }),
-            Err(Fault::ScalesDiffer) => {
-                arena.give_back(tiles);
-                layout = Layout::Ternary64;
-            }
-            Err(Fault::NotFinite) => return Err(tensor.not_finite().into()),
-            Err(Fault::Unreadable(error)) => return Err(error.into()),
+        if fill(tensor, layout, tiles.as_mut_slice(), pool)? == Packing::Done {
+            return Ok(Matrix { layout, rows, columns, tiles, rotation: None });
         }
+        arena.give_back(tiles);
+        layout = Layout::Ternary64;
     }
 }
 
-/// Rows past the tensor's last stay zero, scales and all.
-fn fill(tensor: &Tensor, layout: Layout, tiles: &mut [u8], pool: &mut Pool) -> Packed {
+fn fill(tensor: &Tensor, layout: Layout, tiles: &mut [u8], pool: &mut Pool) -> Result<Packing> {
     let (tiles, strip_bytes) = (Shared::new(tiles), layout.strip_bytes(tensor.columns()));
-    let first_fault = OnceLock::new();
-    let fill_strips = |strips: Range<usize>| -> Packed {
-        let (mut rows, mut unpacked) = (Vec::new(), Unpacked::default());
-        for strip in strips.take_while(|_| first_fault.get().is_none()) {
-            let range = strip * LANES..tensor.rows().min((strip + 1) * LANES);
-            tensor.read_rows(range, &mut rows).map_err(Fault::Unreadable)?;
-            // SAFETY: the pool gives each strip to one thread.
-            let strip = unsafe { tiles.part(strip * strip_bytes, strip_bytes) };
-            fill_strip(tensor, layout, &rows, &mut unpacked, strip)?;
-        }
-        Ok(())
-    };
+    let setback = Mutex::new(None);
     pool.split(tensor.rows().div_ceil(LANES), BAND_STRIPS, |strips| {
-        if let Err(fault) = fill_strips(strips) {
-            first_fault.get_or_init(|| fault);
+        // SAFETY: the pool gives each strip to one thread.
+        let out = unsafe { tiles.part(strips.start * strip_bytes, strips.len() * strip_bytes) };
+        match layout.pack(tensor, strips.start, strip_bytes, out) {
+            Ok(Packing::Done) => {}
+            outcome => _ = setback.lock().expect("packing does not panic").get_or_insert(outcome),
         }
     });
-    first_fault.into_inner().map_or(Ok(()), Err)
+    setback.into_inner().expect("packing does not panic").unwrap_or(Ok(Packing::Done))
+}
+
+impl Layout {
+    /// Fills `out` with the strips of `tensor` from number `first` on, `strip_bytes` apart. What is between them stays as it
+    /// is, and so do rows past the tensor's last.
+    pub fn pack(self, tensor: &Tensor, first: usize, strip_bytes: usize, out: &mut [u8]) -> Result<Packing> {
+        let (mut rows, mut unpacked) = (Vec::new(), Unpacked::default());
+        for (strip, out) in (first..).zip(out.chunks_exact_mut(strip_bytes)) {
+            tensor.read_rows(strip * LANES..tensor.rows().min((strip + 1) * LANES), &mut rows)?;
+            match fill_strip(
+                tensor,
+                self,
+                &rows,
+                &mut unpacked,
+                &mut out[..self.strip_bytes(tensor.columns())],
+            ) {
+                Ok(()) => {}
+                Err(Fault::ScalesDiffer) => return Ok(Packing::ScalesDiffer),
+                Err(Fault::NotFinite) => return Err(tensor.not_finite().into()),
+            }
+        }
+        Ok(Packing::Done)
+    }
 }
 
 fn fill_strip(

@@ -55,6 +55,9 @@ pub enum Error {
     /// A step failed for all the requests in it; the text says why.
     #[error("{0}")]
     Step(String),
+    /// The device was lost; the text says how, and what is being done.
+    #[error("{0}")]
+    Interrupted(String),
     /// The engine's thread could not start, or has died.
     #[error("the engine is not running")]
     Stopped,

@@ -20,7 +20,7 @@ mod worker;
 
 pub use clock::Clock;
 pub use disk::{CacheFolder, DiskCache, Holdings, Identity};
-pub use engine::Engine;
+pub use engine::{Engine, Standby};
 pub use error::{Error, Result};
 pub use language::Language;
 pub use model::{

@@ -1,4 +1,4 @@
-//! Decoding must not allocate for each layer. The counter is global, so this test has a file to itself.
+//! Decoding on the CPU must not allocate for each layer. The counter is global, so this test has a file to itself.
 
 #![expect(unsafe_code, reason = "an allocator cannot be written without it")]
 
@@ -7,7 +7,8 @@ mod common;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use common::{load, logits_one_by_one};
+use common::{load_on, logits_one_by_one};
+use shohin_cpu::Cpu;
 use shohin_formats::BlockType;
 use shohin_testkit::TinyModel;
 
@@ -40,7 +41,7 @@ fn more_layers_take_no_more_allocations() {
             .gguf()
             .open()
             .unwrap();
-        let mut model = load(&file, None, 2);
+        let mut model = load_on(Cpu::new(None, 2).unwrap(), &file, Default::default());
         let count_one_run = |_| {
             let before = ALLOCATIONS.load(Ordering::Relaxed);
             logits_one_by_one(&mut *model, &[1; 20]);

@@ -1,6 +1,8 @@
 //! Damaged files may be refused, or may run, but must never panic.
 
-use shohin_cpu::Cpu;
+#[path = "common/device.rs"]
+mod device;
+
 use shohin_engine::{Ask, Blueprint, Language, Result, Sequence};
 use shohin_formats::{BlockType, ModelFile};
 use shohin_testkit::{Family, GgufFile, Random, TinyModel};
@@ -12,7 +14,7 @@ fn load_and_run(model: &ModelFile, drafter: Option<&ModelFile>) -> Result<()> {
     drafter.map(|drafter| blueprint.attach(drafter)).transpose()?;
     let tokens = Language::read(&model.metadata, blueprint.config.vocabulary)?
         .encode("hello there", Specials::Parse)?;
-    let (mut model, mut sequence) = (blueprint.load(Cpu::new(None, 1)?, 64, 8)?, Sequence::default());
+    let (mut model, mut sequence) = (device::load(blueprint, None, 1, 64, 8)?, Sequence::default());
     model.extend(&mut sequence, &tokens)?;
     model.draft(&mut [Ask { sequence: &mut sequence, tokens: &[1], width: 1 }], None).map(drop)
 }

@@ -2,9 +2,9 @@
 
 mod common;
 
-use common::{load, load_with, logits_in_steps, logits_one_by_one};
+use common::{device, load, load_on, load_with, logits_in_steps, logits_one_by_one};
 use shohin_backend::{KV_TYPES, KvType, KvTypes};
-use shohin_cpu::Isa;
+use shohin_cpu::{Cpu, Isa};
 use shohin_engine::{Model, Sequence, Span, Token};
 use shohin_formats::BlockType::{self, *};
 use shohin_testkit::{Random, TinyModel, bits};
@@ -145,27 +145,31 @@ fn hold_to_the_promise(models: Vec<(TinyModel, KvTypes)>, lengths: [usize; 2]) {
         let mut plain = load_with(&file, types, Some(Isa::Portable), 1);
         let expected = texts.each_ref().map(|tokens| logits_one_by_one(&mut *plain, tokens));
 
-        for isa in Isa::available() {
-            // The portable kernels are too slow to be tried three times.
-            for threads in [1, 2, 5].into_iter().filter(|&threads| isa != Isa::Portable || threads == 2) {
-                let mut model = load_with(&file, types, Some(isa), threads);
-                let mut readers = [0, 1].map(|i| Reader {
-                    tokens: &texts[i],
-                    expected: &expected[i],
-                    sequence: Sequence::default(),
-                    snapshot: Sequence::default(),
-                });
-                while readers[0].sequence.len() < texts[0].len() {
-                    random_step(
-                        &mut *model,
-                        &mut readers,
-                        &mut random,
-                        &format!("model {seed}, {isa}, {threads} threads"),
-                    );
-                }
+        for (isa, threads) in variants() {
+            let mut model = load_with(&file, types, Some(isa), threads);
+            let mut readers = [0, 1].map(|i| Reader {
+                tokens: &texts[i],
+                expected: &expected[i],
+                sequence: Sequence::default(),
+                snapshot: Sequence::default(),
+            });
+            while readers[0].sequence.len() < texts[0].len() {
+                random_step(
+                    &mut *model,
+                    &mut readers,
+                    &mut random,
+                    &format!("model {seed}, {isa}, {threads} threads"),
+                );
             }
         }
     }
+}
+
+/// Tiers and threads, which a GPU does not have. The portable kernels are too slow to be tried three times.
+fn variants() -> Vec<(Isa, usize)> {
+    let all = Isa::available().into_iter().flat_map(|isa| [1, 2, 5].map(|threads| (isa, threads)));
+    let all = all.filter(|&(isa, threads)| isa != Isa::Portable || threads == 2);
+    all.take(if device::is_gpu() { 1 } else { usize::MAX }).collect()
 }
 
 #[test]
@@ -192,7 +196,7 @@ fn tiers() -> Vec<Isa> {
 /// This ties together machines that can never run the test above side by side. It changes only when
 /// the arithmetic is changed on purpose, and the back end must then give that a new version.
 #[test]
-fn the_bits_are_the_same_on_every_machine() {
+fn the_cpu_s_bits_are_the_same_on_every_machine() {
     for (models, length, pinned) in [
         (exact(models()), 140, 0x21de_0069_09de_aec4),
         (exact(hybrids()), 140, 0xfe0f_4600_d266_58f9),
@@ -201,7 +205,8 @@ fn the_bits_are_the_same_on_every_machine() {
         let tokens = Random::new(0).tokens(length, TinyModel::VOCABULARY);
         for isa in tiers() {
             let logits = |(tiny, types): &(TinyModel, KvTypes)| {
-                let mut model = load_with(&tiny.gguf().open().unwrap(), *types, Some(isa), 2);
+                let mut model =
+                    load_on(Cpu::new(Some(isa), 2).unwrap(), &tiny.gguf().open().unwrap(), *types);
                 logits_in_steps(&mut *model, &tokens, [1, 2, 3, 4, 5, 6, 7, 8, 9, 27].into_iter().cycle())
             };
             let all: Vec<f32> = models.iter().flat_map(logits).flatten().collect();

@@ -1,6 +1,8 @@
 //! The sampler's cuts, penalties and randomness.
 
+use shohin_backend::Candidate;
 use shohin_engine::{Overrides, Sampler, Sampling, Token};
+use shohin_testkit::Random;
 
 const PROBABILITIES: [f32; 6] = [0.05, 0.4, 0.02, 0.3, 0.08, 0.15];
 const DRAWS: usize = 20_000;
@@ -123,4 +125,28 @@ fn a_draw_depends_on_the_seed_and_position_and_not_on_earlier_draws() {
     assert_eq!(draws(Some(7), vec![3, 3, 1]), [forwards[3], forwards[3], forwards[1]]);
     assert_ne!(draws(Some(8), vec![0, 1, 2, 3]), forwards);
     assert_ne!(draws(None, vec![0, 1, 2, 3]), draws(None, vec![0, 1, 2, 3]));
+}
+
+#[test]
+fn the_best_logits_give_the_same_token_or_none() {
+    let (mut random, mut answered) = (Random::new(0), 0);
+    for seed in 0..2000 {
+        let logits = Vec::from_iter((0..200).map(|_| random.between(-3.0, 3.0)));
+        let mut best = Vec::from_iter(Candidate::all(&logits));
+        best.sort_unstable();
+        best.truncate(24);
+        let history = random.tokens(60, 200);
+        let mut sampler = Sampler::new(settings(|s| {
+            (s.seed, s.temperature) = (Some(seed), [0.0, 1.5][random.below(2)]);
+            s.top_k = [0, 5, 20, 30][random.below(4)];
+            s.repeat_penalty = [1.0, 1.0, 1.5, 0.5][random.below(4)];
+            s.presence_penalty = [0.0, 0.0, 2.0, -2.0][random.below(4)];
+            s.logit_bias = vec![(random.below(200) as Token, [0.0, -9.0, 9.0][random.below(3)])];
+        }));
+        if let Some(token) = sampler.sample_from_best(&best, &history) {
+            assert_eq!(token, sampler.sample(&logits, &history), "seed {seed}");
+            answered += 1;
+        }
+    }
+    assert!((300..1000).contains(&answered), "{answered}");
 }

@@ -45,6 +45,15 @@ impl Tensor {
         })
     }
 
+    /// One whose rows are these `bytes`.
+    pub fn in_memory(name: &str, dims: Vec<usize>, block_type: BlockType, bytes: Vec<u8>) -> Self {
+        let row_bytes = block_type.bytes(dims[0]);
+        Self::new(name, dims, block_type, move |rows, out| {
+            out.copy_from_slice(&bytes[rows.start * row_bytes..rows.end * row_bytes]);
+            Ok(())
+        })
+    }
+
     /// The weights in one row.
     pub fn columns(&self) -> usize {
         self.dims[0]

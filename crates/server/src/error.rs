@@ -84,7 +84,7 @@ impl From<Error> for ApiError {
         match error {
             Error::ContextExceeded { tokens, context } => Self::too_long(tokens, true, context),
             Error::InvalidRequest(_) | Error::Text(_) | Error::MemoryExceeded { .. } => Self::invalid(error),
-            Error::Busy(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+            Error::Busy(_) | Error::Interrupted(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
             _ => {
                 log::error!("{error}");
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, error)

@@ -23,7 +23,7 @@ pub enum ErrorKind {
     Hub,
     /// The model's file is unreadable, damaged or not supported.
     Model,
-    /// The machine lacks the memory, disk, threads or instructions asked for.
+    /// The machine lacks the memory, disk, threads, instructions or GPU asked for, or the GPU has failed.
     Device,
     /// The prompt or a setting is not valid.
     Request,
@@ -51,7 +51,10 @@ impl Error {
             | EngineError::DrafterMismatch(_)
             | EngineError::InDrafter(_)
             | EngineError::NotFinite => ErrorKind::Model,
-            EngineError::Backend(_) | EngineError::Step(_) | EngineError::Stopped => ErrorKind::Device,
+            EngineError::Backend(_)
+            | EngineError::Step(_)
+            | EngineError::Interrupted(_)
+            | EngineError::Stopped => ErrorKind::Device,
             EngineError::InvalidRequest(_) | EngineError::Text(shohin_text::Error::Template(_)) => {
                 ErrorKind::Request
             }

@@ -2,7 +2,7 @@
 //!
 //! Speculation, the prefix cache and batching are on by default. For one model and prompt the logits are
 //! the same bits with them or without, on every instruction set and number of threads, and with a
-//! [seed](Sampling::seed) so is the text.
+//! [seed](Sampling::seed) so is the text. A [GPU](Device) has bits of its own, and keeps them likewise.
 //!
 //! ```no_run
 //! use shohin::{Message, Model, Options};
@@ -22,6 +22,7 @@
 
 #[doc(hidden)]
 pub mod cli;
+mod device;
 mod disk;
 mod error;
 mod hub;
@@ -35,7 +36,7 @@ mod starting;
 pub use error::{Error, ErrorKind, Result};
 pub use hub::pull;
 pub use model::{Message, Model, Settings};
-pub use options::{Options, WeightType};
+pub use options::{Device, Options, WeightType};
 pub use reply::Reply;
 pub use shohin_backend::KvType;
 pub use shohin_cpu::Isa;

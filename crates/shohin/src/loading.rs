@@ -1,13 +1,13 @@
-//! From a path to a model on the CPU.
+//! From a path to a model on its device.
 
 use std::path::Path;
 use std::time::Instant;
 
 use indicatif::HumanBytes;
-use shohin_cpu::{Cpu, Isa};
 use shohin_engine::{Blueprint, Language, Model, ModelInfo, is_attached_drafter};
 use shohin_formats::{BlockType, Container, ModelFile, Packing, read_tokenizer};
 
+use crate::device::Devices;
 use crate::{Error, ErrorKind, Options, Result, WeightType};
 
 /// Enough tokens to hide reading the weights, and few enough for their activations to stay cached.
@@ -20,8 +20,8 @@ pub struct Loaded {
     pub language: Language,
     /// The type that most of its weights have.
     pub packing: String,
-    /// The device it is on, for a drafter to share.
-    pub cpu: Cpu,
+    /// For a drafter to share.
+    pub devices: Devices,
 }
 
 /// The file as it is to be run.
@@ -144,15 +144,12 @@ fn build(
         log::info!("the model has no chat template, so chats will use ChatML");
     }
     options.chat_template.iter().try_for_each(|source| language.set_template(source))?;
-    let cpu = Cpu::new(options.isa, options.threads.unwrap_or_else(shohin_platform::default_threads))?;
-    if options.isa.is_none() && cpu.isa() == Isa::Portable {
-        log::warn!("there are no fast kernels for this processor, so the much slower portable ones will run");
-    }
+    let mut devices = Devices::open(options)?;
     let context = options.context.unwrap_or(blueprint.config.trained_context);
     Ok(Loaded {
-        model: blueprint.load(cpu.sibling()?, context, step_tokens)?,
+        model: devices.load_model(blueprint, context, step_tokens)?,
         language,
         packing: packing(file),
-        cpu,
+        devices,
     })
 }

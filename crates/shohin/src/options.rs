@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use shohin_backend::{KvType, KvTypes};
 use shohin_cpu::Isa;
 
-/// How to load and run a model. Only `weight_type`, `key_type`, `value_type`, `tokenizer` and `chat_template`
+/// How to load and run a model. Only `device`, `weight_type`, `key_type`, `value_type`, `tokenizer` and `chat_template`
 /// have any effect on its output.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -13,9 +13,11 @@ pub struct Options {
     /// The most tokens of prompt and answer together. By default, as many as the model was made for:
     /// memory is taken only as they are used.
     pub context: Option<usize>,
+    /// Where the model runs.
+    pub device: Device,
     /// By default, one for each physical performance core that the process may use.
     pub threads: Option<usize>,
-    /// By default, the fastest that the processor has.
+    /// By default, the fastest that the processor has. Naming one makes [`Device::Auto`] take the CPU.
     pub isa: Option<Isa>,
     /// The most prompt tokens to read in one step.
     pub step_tokens: Option<usize>,
@@ -34,6 +36,8 @@ pub struct Options {
     /// What guesses ahead: an MTP head, a DFlash or DSpark drafter, or a smaller model with the same tokens.
     /// The file says which.
     pub drafter: Option<PathBuf>,
+    /// Whether a smaller model that guesses ahead runs on the CPU, wherever the model does. Off by default.
+    pub drafter_on_cpu: bool,
     /// Whether an MTP head in the model's own file guesses ahead, if there is no `drafter`. On by default.
     pub own_drafter: bool,
     /// Whether to guess ahead from repeats in the prompt and the answer. On by default.
@@ -64,6 +68,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             context: None,
+            device: Device::Auto,
             threads: None,
             isa: None,
             step_tokens: None,
@@ -73,6 +78,7 @@ impl Default for Options {
             tokenizer: None,
             chat_template: None,
             drafter: None,
+            drafter_on_cpu: false,
             own_drafter: true,
             lookup: true,
             parallel: 8,
@@ -83,6 +89,19 @@ impl Default for Options {
             cache_dir_bytes: 16 << 30,
         }
     }
+}
+
+/// What a model runs on. Devices differ a little in their results, and each is always the same as itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// A GPU that passes its self-check and is faster than the CPU, or else the CPU. The choice is remembered.
+    #[default]
+    Auto,
+    /// The processor.
+    Cpu,
+    /// `cuda`, `vulkan` or `metal`; an id such as `Vulkan1`; or part of a GPU's name. If it cannot be used, that is an error.
+    Gpu(String),
 }
 
 /// A type that a checkpoint can be loaded as.

@@ -4,14 +4,15 @@ use std::path::Path;
 
 use indicatif::HumanBytes;
 use shohin_engine::{
-    Blueprint, Capacity, Clock, DrafterKind, Drafters, Engine, Error as EngineError, Model, ModelInfo,
-    Sampling, Scheduler, check_drafter_vocabulary,
+    Blueprint, Capacity, Clock, DrafterKind, Drafters, Engine, Error as EngineError, Intake, Model,
+    ModelInfo, Sampling, Scheduler, Standby, check_drafter_vocabulary,
 };
 use shohin_formats::ModelFile;
 
+use crate::device::Devices;
 use crate::disk::{Disk, Tenant};
 use crate::loading::{self, Loaded};
-use crate::{Error, ErrorKind, Options, Result};
+use crate::{Device, Error, ErrorKind, Options, Result};
 
 /// Of the memory that is available, by default. The rest is for the buffers, and for other programs.
 const CACHE_SHARE: f64 = 0.6;
@@ -31,6 +32,27 @@ pub fn start_if(
     options: &Options,
     approve: impl FnOnce(Option<DrafterKind>) -> Result<()>,
 ) -> Result<Engine> {
+    let Prepared { scheduler, sampling, has_standby } = prepare(path, options, approve)?;
+    let (path, options) = (path.to_owned(), Options { device: Device::Cpu, ..options.clone() });
+    let load_on_cpu = move || {
+        let prepared = prepare(&path, &options, |_| Ok(()));
+        prepared.inspect_err(|error| log::error!("{error}")).ok().map(|prepared| prepared.scheduler)
+    };
+    Engine::start(scheduler, sampling, has_standby.then(|| Box::new(load_on_cpu) as Standby))
+        .map_err(Error::of_engine)
+}
+
+struct Prepared {
+    scheduler: (Scheduler, Intake),
+    sampling: Sampling,
+    has_standby: bool,
+}
+
+fn prepare(
+    path: &Path,
+    options: &Options,
+    approve: impl FnOnce(Option<DrafterKind>) -> Result<()>,
+) -> Result<Prepared> {
     if options.parallel == 0 {
         return Err(Error::new(ErrorKind::Request, "at least one request must be able to run"));
     }
@@ -64,9 +86,14 @@ pub fn start_if(
 
     let loaded = loading::load_checked(&file, blueprint, options, explain)?;
     let small_file = drafter_file.as_ref().filter(|_| kind == Some(DrafterKind::Simple));
-    let model = small_file.map(|file| load_small_model(file, &loaded)).transpose().map_err(in_drafter)?;
-    let (capacity, drafters) =
-        (capacity(options, loaded.model.info()), Drafters { lookup: options.lookup, model });
+    let model =
+        small_file.map(|file| load_small_model(file, &loaded, options)).transpose().map_err(in_drafter)?;
+    if options.drafter_on_cpu && loaded.devices.has_gpu() && loaded.model.info().drafter.is_some() {
+        log::warn!(
+            "this drafter shares the model's hidden states, pages and head, so it stays on the GPU despite -ngld 0"
+        );
+    }
+    let (capacity, drafters) = (capacity(options, &loaded), Drafters { lookup: options.lookup, model });
     announce(&drafters, &capacity, loaded.model.info());
     let fitting = loaded.model.info().tokens_in(capacity.kv_bytes);
     if options.context > Some(fitting) {
@@ -85,25 +112,31 @@ pub fn start_if(
     let (mut scheduler, intake) =
         Scheduler::new(loaded.model, loaded.language, drafters, capacity, Clock::default());
     disk.into_iter().for_each(|disk| scheduler.use_disk(disk));
-    Engine::start((scheduler, intake), sampling).map_err(Error::of_engine)
+    Ok(Prepared { scheduler: (scheduler, intake), sampling, has_standby: loaded.devices.has_standby() })
 }
 
-fn load_small_model(file: &ModelFile, target: &Loaded) -> shohin_engine::Result<Box<dyn Model>> {
+fn load_small_model(
+    file: &ModelFile,
+    target: &Loaded,
+    options: &Options,
+) -> shohin_engine::Result<Box<dyn Model>> {
     let ModelInfo { context, step_rows, .. } = *target.model.info();
     let mut blueprint = Blueprint::new(file)?;
     let types = target.model.info().config.attention.types;
     blueprint.set_kv_types(types.for_drafter(blueprint.config.attention.head_size))?;
-    let model = blueprint.load(target.cpu.sibling()?, context, step_rows)?;
-    log::info!("loaded the drafter, {}", loading::describe(file, model.info()));
+    let load = if options.drafter_on_cpu { Devices::load_on_cpu } else { Devices::load_drafter };
+    let model = load(&target.devices, blueprint, context, step_rows)?;
+    log::info!("loaded the drafter, {}; {}", loading::describe(file, model.info()), model.info().device);
     Ok(model)
 }
 
-fn capacity(options: &Options, info: &ModelInfo) -> Capacity {
+fn capacity(options: &Options, loaded: &Loaded) -> Capacity {
+    let info = loaded.model.info();
     if options.parallel > info.step_rows {
         log::info!("a step has {0} rows (-ub), so at most {0} requests will run at once", info.step_rows);
     }
     let fitting = || {
-        shohin_platform::available_memory()
+        (loaded.devices.free_bytes().or_else(shohin_platform::available_memory))
             .map_or(FALLBACK_CACHE_BYTES, |bytes| (bytes as f64 * CACHE_SHARE) as usize)
     };
     Capacity {

@@ -1,7 +1,7 @@
 //! From a file to a model.
 
 use shohin_backend::{Backend, KvTypes};
-use shohin_formats::ModelFile;
+use shohin_formats::{ModelFile, Tensor};
 
 use super::attached::Plan;
 use super::reader::{Device, Nowhere, Reader};
@@ -13,6 +13,7 @@ use crate::{Error, Result};
 
 /// A file that holds exactly the tensors its metadata calls for. Making one reads no matrix, so a bad
 /// file is refused at once, and every size has been borne out before anything is allocated.
+#[derive(Clone)]
 pub struct Blueprint<'a> {
     file: &'a ModelFile,
     rotations: Rotations,
@@ -65,6 +66,12 @@ impl<'a> Blueprint<'a> {
         Ok(kind)
     }
 
+    /// Those of the files that it will load from.
+    fn tensors(&self) -> impl Iterator<Item = &'a Tensor> {
+        let drafter = self.drafter.as_ref().map(Plan::file).filter(|file| !std::ptr::eq(*file, self.file));
+        [self.file].into_iter().chain(drafter).flat_map(|file| file.tensors.values())
+    }
+
     /// Loads the weights. A sequence may then hold `context` tokens, and a step `step_rows`.
     pub fn load<B: Backend>(
         self,
@@ -72,6 +79,7 @@ impl<'a> Blueprint<'a> {
         context: usize,
         step_rows: usize,
     ) -> Result<Box<dyn Model>> {
+        backend.expect(self.tensors())?;
         let Self { file, rotations, drafter, config } = self;
         let mut reader =
             Reader::new(file, &rotations, config.norm_epsilon, Device::new(&mut backend, &rotations)?);
@@ -84,6 +92,7 @@ impl<'a> Blueprint<'a> {
             .unzip();
         let info = ModelInfo {
             config,
+            device_name: backend.name(),
             device: backend.describe(),
             arithmetic: backend.arithmetic(),
             context,

@@ -30,6 +30,7 @@ impl<B: Backend> Attender<B> {
         angles: Angles,
         rows: usize,
     ) -> Result<Self> {
+        backend.prepare_attention(shape)?;
         let mut buffer = |width| backend.new_buffer(rows, width);
         let [query_width, kv_width] = [shape.heads, shape.kv_heads].map(|heads| heads * shape.head_size);
         Ok(Self {

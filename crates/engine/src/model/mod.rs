@@ -16,7 +16,7 @@ mod transfer;
 mod transformer;
 mod weights;
 
-use shohin_backend::{AttentionShape, Limits, PAGE_TOKENS};
+use shohin_backend::{AttentionShape, Candidate, Limits, PAGE_TOKENS};
 
 pub use self::attached::{Ask, AttachedInfo, Scores, check_lone_drafter, upgrade_drafter};
 pub use self::blueprint::Blueprint;
@@ -43,7 +43,9 @@ pub struct Span<'a> {
 pub struct ModelInfo {
     /// Its shape.
     pub config: Config,
-    /// The device and kernels it runs on.
+    /// The device that it runs on.
+    pub device_name: String,
+    /// That, and the kernels in use.
     pub device: String,
     /// See [`Backend::arithmetic`](shohin_backend::Backend::arithmetic).
     pub arithmetic: String,
@@ -144,6 +146,16 @@ pub trait Model: Send {
     /// the spans, in order.
     fn logits(&self, row: usize) -> Result<&[f32]>;
 
+    /// The [best](shohin_backend::Backend::best) of that row, if the device has picked them out and they are all finite.
+    fn best_logits(&self, _row: usize) -> Option<&[Candidate]> {
+        None
+    }
+
+    /// An error once its device is lost.
+    fn health(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Keeps the first `count` of the tokens last run for `sequence`, and forgets the rest.
     fn accept(&mut self, sequence: &mut Sequence, count: usize);
 
@@ -169,6 +181,15 @@ pub trait Model: Send {
         }
         Ok(())
     }
+}
+
+/// A row of so many logits that has only its `best`, which is all that a drafter needs. The rest are negative infinity.
+pub(crate) fn spread_best(best: &[Candidate], len: usize) -> Vec<f32> {
+    let mut logits = vec![f32::NEG_INFINITY; len];
+    for candidate in best.iter().filter(|candidate| (candidate.token as usize) < len) {
+        logits[candidate.token as usize] = candidate.logit;
+    }
+    logits
 }
 
 /// Negative infinity does not count, since pruned logits have it.

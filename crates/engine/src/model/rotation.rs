@@ -36,7 +36,7 @@ pub enum Extent {
 }
 
 /// One file's rotations. The default has none.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Rotations {
     pub block: usize,
     /// By the width of the input. Only the widths that some matrix has.

@@ -1,6 +1,6 @@
 //! The forward pass. Prefill, decoding and verification are all this one, with more or fewer rows.
 
-use shohin_backend::{Backend, Limits, Run, Sight};
+use shohin_backend::{Backend, Candidate, Limits, Run, Sight};
 
 use super::attached::{Attached, Trunk};
 use super::layers::{Attender, Expander, Recurrer, project_head};
@@ -32,7 +32,7 @@ impl<B: Backend> Transformer<B> {
         drafter: Option<Attached<B>>,
     ) -> Result<Self> {
         let (config, rows) = (&info.config, info.step_rows);
-        Ok(Self {
+        let transformer = Self {
             attender: Attender::new(&mut backend, config, config.attention, angles, rows)?,
             recurrer: config.recurrence.map(|shape| Recurrer::new(&mut backend, shape, rows)).transpose()?,
             expander: Expander::new(&mut backend, config, rows)?,
@@ -43,7 +43,9 @@ impl<B: Backend> Transformer<B> {
             backend,
             weights,
             drafter,
-        })
+        };
+        transformer.backend.finish()?;
+        Ok(transformer)
     }
 
     /// Gives each span its rows, and returns all their tokens. If this fails, no sequence has changed.
@@ -124,10 +126,11 @@ impl<B: Backend> Model for Transformer<B> {
         }
         backend.gather(logit_rows.into_iter().map(|row| (&*residual, row)), 0, selected);
         project_head(backend, weights.output_norm.of(selected), weights.head(), groups, logits);
+        backend.rank(logits);
         if let Some(drafter) = drafter {
             drafter.record(Trunk { backend, weights }, residual, spans, &tokens);
         }
-        Ok(())
+        Ok(backend.finish()?)
     }
 
     fn reserve(&mut self, sequence: &mut Sequence, count: usize) -> Result<()> {
@@ -136,8 +139,19 @@ impl<B: Backend> Model for Transformer<B> {
 
     fn logits(&self, row: usize) -> Result<&[f32]> {
         let logits = self.backend.read(&self.logits, row);
+        self.health()?;
         // The first logit is never pruned.
         if logits[0].is_finite() && !has_overflowed(logits) { Ok(logits) } else { Err(Error::NotFinite) }
+    }
+
+    fn best_logits(&self, row: usize) -> Option<&[Candidate]> {
+        self.backend
+            .best(&self.logits, row)
+            .filter(|best| best.iter().all(|candidate| candidate.logit.is_finite()))
+    }
+
+    fn health(&self) -> Result<()> {
+        Ok(self.backend.health()?)
     }
 
     fn accept(&mut self, sequence: &mut Sequence, count: usize) {
@@ -172,7 +186,9 @@ impl<B: Backend> Model for Transformer<B> {
             self.info.check_tokens(ask.tokens, 0)?;
             ask.sequence.reserve(&mut self.backend, &self.info, info.reach(ask.tokens.len(), ask.width))?;
         }
-        Ok(drafter.draft(Trunk { backend: &mut self.backend, weights: &self.weights }, asks, groups))
+        let answers =
+            drafter.draft(Trunk { backend: &mut self.backend, weights: &self.weights }, asks, groups);
+        self.health().map(|()| answers)
     }
 
     fn measure_limits(&mut self) -> Limits {

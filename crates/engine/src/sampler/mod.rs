@@ -10,10 +10,10 @@ mod settings;
 
 use std::collections::BTreeMap;
 
+use shohin_backend::Candidate;
 use shohin_text::Allowed;
 
 pub use self::overrides::Overrides;
-use self::ranking::Candidate;
 pub(crate) use self::ranking::best;
 pub use self::ranking::{LogProbabilities, log_sum_exp};
 pub use self::settings::Sampling;
@@ -56,7 +56,7 @@ impl Sampler {
 
     /// As [`sample`](Self::sample), from the `allowed` tokens alone.
     pub fn sample_among(&mut self, logits: &[f32], history: &[Token], allowed: Option<&Allowed>) -> Token {
-        let count = if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k };
+        let count = self.top_k();
         let masked = allowed.map(|allowed| {
             let mut masked = self.adjust(logits, history).to_vec();
             allowed.apply(&mut masked);
@@ -72,6 +72,34 @@ impl Sampler {
         self.draw(candidates, history.len()).token
     }
 
+    /// What [`sample`](Self::sample) would choose, if the `best` of the logits are enough to tell. They are in order, and all
+    /// the others are lower.
+    pub fn sample_from_best(&self, best: &[Candidate], history: &[Token]) -> Option<Token> {
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, ref logit_bias, .. } =
+            self.settings;
+        let only_lowers = repeat_penalty >= 1.0
+            && presence_penalty.min(frequency_penalty) >= 0.0
+            && logit_bias.iter().all(|&(_, bias)| bias <= 0.0);
+        let (counts, mut candidates) = (self.recent_counts(history), best.to_vec());
+        for candidate in &mut candidates {
+            let biases = logit_bias.iter().filter(|&&(token, _)| token == candidate.token);
+            let biased = biases.fold(candidate.logit, |logit, (_, bias)| logit + bias);
+            let logit =
+                counts.get(&candidate.token).map_or(biased, |&count| penalise(&self.settings, biased, count));
+            *candidate = Candidate::new(candidate.token, logit);
+        }
+        candidates.sort_unstable();
+        let is_enough =
+            only_lowers && candidates.get(self.top_k().checked_sub(1)?)?.logit >= best.last()?.logit;
+        candidates.truncate(self.top_k());
+        is_enough.then(|| self.draw(candidates, history.len()).token)
+    }
+
+    /// 0 for all.
+    fn top_k(&self) -> usize {
+        if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k }
+    }
+
     /// What [`sample`](Self::sample) will choose, going by a drafter's logits under the same settings and
     /// the same noise, and how far that token leads its closest rivals, as a probability. At temperature 0
     /// this is what llama.cpp compares with its p-min.
@@ -79,8 +107,7 @@ impl Sampler {
         const RIVALS: usize = 10;
         /// A draw from further down is not going to be predicted anyway.
         const MOST_CANDIDATES: usize = 64;
-        let count = match self.settings.top_k {
-            _ if self.settings.temperature == 0.0 => 1,
+        let count = match self.top_k() {
             count @ 1..MOST_CANDIDATES => count,
             _ => MOST_CANDIDATES,
         };
@@ -108,10 +135,8 @@ impl Sampler {
 
     /// Applies the bias and the penalties. A drafter may have no logit for the last few tokens.
     fn adjust<'a>(&'a mut self, logits: &'a [f32], history: &[Token]) -> &'a [f32] {
-        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, penalty_window, .. } =
-            self.settings;
-        let penalises = (repeat_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0);
-        if !penalises && self.settings.logit_bias.is_empty() {
+        let counts = self.recent_counts(history);
+        if counts.is_empty() && self.settings.logit_bias.is_empty() {
             return logits;
         }
         logits.clone_into(&mut self.adjusted);
@@ -120,17 +145,30 @@ impl Sampler {
                 *logit += bias;
             }
         }
+        for (token, count) in counts {
+            if let Some(logit) = self.adjusted.get_mut(token as usize) {
+                *logit = penalise(&self.settings, *logit, count);
+            }
+        }
+        &self.adjusted
+    }
+
+    /// How often each token that is to be penalised has occurred.
+    fn recent_counts(&self, history: &[Token]) -> BTreeMap<Token, f32> {
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, penalty_window, .. } =
+            self.settings;
+        let penalises = (repeat_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0);
         let mut counts = BTreeMap::new();
         for &token in history.iter().rev().take(if penalises { penalty_window } else { 0 }) {
             *counts.entry(token).or_insert(0.0) += 1.0;
         }
-        for (token, count) in counts {
-            let Some(logit) = self.adjusted.get_mut(token as usize) else { continue };
-            *logit = if *logit > 0.0 { *logit / repeat_penalty } else { *logit * repeat_penalty };
-            *logit -= count * frequency_penalty + presence_penalty;
-        }
-        &self.adjusted
+        counts
     }
+}
+
+fn penalise(settings: &Sampling, logit: f32, count: f32) -> f32 {
+    let scaled = if logit > 0.0 { logit / settings.repeat_penalty } else { logit * settings.repeat_penalty };
+    scaled - (count * settings.frequency_penalty + settings.presence_penalty)
 }
 
 /// Top-p and min-p. Each keeps some number of the best candidates, so min-p can go first and spare

@@ -1,43 +1,10 @@
 //! The likeliest tokens of a row of logits, and their probabilities.
 
-use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 
+use shohin_backend::Candidate;
+
 use crate::Token;
-
-/// Ordered best first: by falling logit, then by rising id.
-#[derive(Clone, Copy, Debug)]
-pub struct Candidate {
-    pub token: Token,
-    pub logit: f32,
-}
-
-impl Candidate {
-    pub fn all(logits: &[f32]) -> impl Iterator<Item = Self> {
-        // Adding zero turns -0 into 0, which `total_cmp` would otherwise rank above it.
-        logits.iter().zip(0..).map(|(&logit, token)| Self { token, logit: logit + 0.0 })
-    }
-}
-
-impl Ord for Candidate {
-    fn cmp(&self, other: &Self) -> Ordering {
-        other.logit.total_cmp(&self.logit).then(self.token.cmp(&other.token))
-    }
-}
-
-impl PartialOrd for Candidate {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Candidate {
-    fn eq(&self, other: &Self) -> bool {
-        self.cmp(other).is_eq()
-    }
-}
-
-impl Eq for Candidate {}
 
 /// The `count` best candidates, best first.
 pub fn best(logits: &[f32], count: usize) -> Vec<Candidate> {

@@ -112,7 +112,11 @@ impl Answer {
         (self.remaining() == 0).then(|| self.limit.1.clone())
     }
 
-    /// Sends a token, chosen from `logits`, and says if it was the last.
+    pub fn wants_log_probabilities(&self) -> bool {
+        self.top_tokens.is_some()
+    }
+
+    /// Sends a token, and says if it was the last. The `logits` that it was chosen from are for its log-probabilities.
     pub fn push(
         &mut self,
         id: Token,

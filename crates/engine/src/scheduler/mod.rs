@@ -111,12 +111,14 @@ impl Scheduler {
         self.speculator.has_drafters()
     }
 
-    /// Steps while there is work and sleeps while there is none, until the intake is dropped.
-    pub fn serve(mut self) {
+    /// Steps while there is work and sleeps while there is none, until the intake is dropped or the device is lost.
+    pub fn serve(mut self) -> Result<()> {
         while let Ok(job) = self.jobs.recv() {
             self.enqueue(job);
             while self.step() {}
+            self.model.health()?;
         }
+        Ok(())
     }
 
     /// Takes one step, unless there is nothing to do. Says whether any request remains.
@@ -133,6 +135,7 @@ impl Scheduler {
             self.draft();
             self.run();
         }
+        self.notice_loss();
         self.retire();
         !(self.running.is_empty() && self.waiting.is_empty())
     }
@@ -146,6 +149,18 @@ impl Scheduler {
             _ => Window { tokens: in_memory, when_full: Finish::MemoryFull },
         };
         self.waiting.push_back(Task::new(job, &self.language, window, self.clock.clone()));
+    }
+
+    /// Another device would give other bits, so no request is carried over to one, and nothing of theirs is kept.
+    fn notice_loss(&mut self) {
+        let Err(error) = self.model.health() else { return };
+        while let Ok(job) = self.jobs.try_recv() {
+            self.enqueue(job);
+        }
+        for mut task in self.running.drain(..).chain(self.waiting.drain(..)) {
+            task.outcome.get_or_insert_with(|| Err(Error::Step(error.to_string())));
+            task.close();
+        }
     }
 
     fn retire(&mut self) {

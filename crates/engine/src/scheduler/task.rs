@@ -145,8 +145,8 @@ impl Task {
         let draft = self.tokens.split_off(self.tokens.len() - self.drafting.len());
         let mut right = 0;
         while right < sampled_rows && self.outcome.is_none() {
-            let (logits, guess) = (model.logits(first_row + scored_rows + right), draft.get(right).copied());
-            self.outcome = logits.and_then(|logits| self.emit(logits, guess, language)).transpose();
+            let guess = draft.get(right).copied();
+            self.outcome = self.emit(model, first_row + scored_rows + right, guess, language).transpose();
             if self.outcome.is_some() || guess != self.tokens.last().copied() {
                 break;
             }
@@ -180,13 +180,26 @@ impl Task {
         self.answer.close(self.outcome.unwrap_or(Ok(Finish::Cancelled)));
     }
 
-    fn emit(&mut self, logits: &[f32], guess: Option<Token>, language: &Language) -> Result<Option<Finish>> {
+    fn emit(
+        &mut self,
+        model: &dyn Model,
+        row: usize,
+        guess: Option<Token>,
+        language: &Language,
+    ) -> Result<Option<Finish>> {
         // A request may be for no tokens at all, only to fill the cache.
         if let Some(finish) = self.answer.limit_reached() {
             return Ok(Some(finish));
         }
         let allowed = self.guide.as_mut().map(Guide::allowed).transpose()?.flatten();
-        let token = self.sampler.sample_among(logits, &self.tokens, allowed.as_ref());
+        let best =
+            model.best_logits(row).filter(|_| allowed.is_none() && !self.answer.wants_log_probabilities());
+        let (token, logits) = match best.and_then(|best| self.sampler.sample_from_best(best, &self.tokens)) {
+            Some(token) => (token, &[][..]),
+            None => model
+                .logits(row)
+                .map(|logits| (self.sampler.sample_among(logits, &self.tokens, allowed.as_ref()), logits))?,
+        };
         let may_stop = self.guide.as_ref().is_none_or(Guide::admits_stops);
         self.guide.iter_mut().try_for_each(|guide| guide.advance(token))?;
         self.tokens.push(token);

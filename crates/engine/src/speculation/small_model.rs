@@ -5,6 +5,7 @@
 
 use super::draft::Draft;
 use super::guesser::{Guesser, Means, Outcome, Profile, Work};
+use crate::model::spread_best;
 use crate::{Model, ModelInfo, Result, Span, Token};
 
 pub struct SmallModel {
@@ -79,10 +80,13 @@ impl Guesser for SmallModel {
             outcome.rows += tokens.len();
             if catches_up {
                 // An overflow is a wrong guess like any other.
-                let predict =
+                let mut predict =
                     |logits: &[f32]| draft.sampler.predict(&logits[..self.vocabulary], draft.tokens);
-                let (token, confidence) =
-                    self.model.logits(outcome.predictions.len()).map_or((0, 0.0), predict);
+                let row = outcome.predictions.len();
+                let (token, confidence) = match self.model.best_logits(row) {
+                    Some(best) => predict(&spread_best(best, self.vocabulary)),
+                    None => self.model.logits(row).map_or((0, 0.0), predict),
+                };
                 outcome.predictions.push((index, token, confidence));
             }
         }

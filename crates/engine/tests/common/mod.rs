@@ -1,5 +1,9 @@
-use shohin_backend::KvTypes;
-use shohin_cpu::{Cpu, Isa};
+#![allow(dead_code, reason = "each test program uses some of it")]
+
+pub mod device;
+
+use shohin_backend::{Backend, KvTypes};
+use shohin_cpu::Isa;
 use shohin_engine::{Blueprint, Model, Sequence, Span, Token};
 use shohin_formats::ModelFile;
 use shohin_testkit::TinyModel;
@@ -9,9 +13,18 @@ pub fn load(file: &ModelFile, isa: Option<Isa>, threads: usize) -> Box<dyn Model
 }
 
 pub fn load_with(file: &ModelFile, types: KvTypes, isa: Option<Isa>, threads: usize) -> Box<dyn Model> {
+    device::load(blueprint(file, types), isa, threads, 2 * TinyModel::CONTEXT, TinyModel::CONTEXT).unwrap()
+}
+
+/// Whatever the device of the tests is.
+pub fn load_on(backend: impl Backend, file: &ModelFile, types: KvTypes) -> Box<dyn Model> {
+    blueprint(file, types).load(backend, 2 * TinyModel::CONTEXT, TinyModel::CONTEXT).unwrap()
+}
+
+fn blueprint(file: &ModelFile, types: KvTypes) -> Blueprint<'_> {
     let mut blueprint = Blueprint::new(file).unwrap();
     blueprint.set_kv_types(types).unwrap();
-    blueprint.load(Cpu::new(isa, threads).unwrap(), 2 * TinyModel::CONTEXT, TinyModel::CONTEXT).unwrap()
+    blueprint
 }
 
 /// Every token's logits, from a cold run of one token at a time.

@@ -1,11 +1,11 @@
 //! What the attached drafters predict. A wrong convention would only lower their acceptance, so equal
 //! output shows nothing here, and their own logits are checked.
 
-use shohin_cpu::Cpu;
 use shohin_engine::{Ask, Blueprint, Model, Scores, Sequence, Span, Token};
 use shohin_formats::Value;
 use shohin_testkit::{Family, GgufFile, Random, TinyModel, bits};
 
+use crate::common::device;
 use crate::models::small;
 use crate::plain::{Plain, gap};
 use crate::plain_drafters::{self, Answer, Question};
@@ -20,7 +20,7 @@ fn load(model: &GgufFile, drafter: Option<&GgufFile>) -> Box<dyn Model> {
         Some(drafter) => _ = blueprint.attach(drafter).unwrap(),
         None => assert!(blueprint.attach_own_head().unwrap()),
     }
-    blueprint.load(Cpu::new(None, 2).unwrap(), 512, 50).unwrap()
+    device::load(blueprint, None, 2, 512, 50).unwrap()
 }
 
 /// Two sequences side by side, one from the start and one over the edge of a page. Each round guesses some
@@ -56,6 +56,9 @@ fn check_rounds(tiny: &TinyModel, mut model: Box<dyn Model>, expected: impl Fn(&
                 });
                 let ties = answer.0.iter_mut().zip(&logits).filter(|(logit, _)| logit.is_nan());
                 assert!(ties.map(|(logit, &found)| *logit = found.into()).count() <= 3);
+                if device::is_gpu() {
+                    drop_the_worst(&mut answer.0, &logits);
+                }
                 let gaps = [gap(&logits, &answer.0), gap(confidence.as_slice(), answer.1.as_slice())];
                 assert!(
                     gaps[0] < 0.02 && gaps[1] < 0.005,
@@ -71,6 +74,15 @@ fn check_rounds(tiny: &TinyModel, mut model: Box<dyn Model>, expected: impl Fn(&
             .collect();
         model.run(&mut spans).unwrap();
         sequences.iter_mut().zip(right).for_each(|(sequence, right)| model.accept(sequence, 1 + right));
+    }
+}
+
+/// A GPU gives a drafter only the best of its logits.
+fn drop_the_worst(expected: &mut [f64], found: &[f32]) {
+    let mut sorted = expected.to_vec();
+    sorted.sort_by(|a, b| b.total_cmp(a));
+    for (logit, _) in expected.iter_mut().zip(found).filter(|(_, found)| **found == f32::NEG_INFINITY) {
+        *logit = if *logit < sorted[64] { f64::NEG_INFINITY } else { *logit };
     }
 }
 
@@ -150,6 +162,12 @@ fn a_pruned_head_gives_the_whole_one_s_logits_however_its_map_is_written() {
                 if tokens.contains(&(id as Token)) { whole[id] } else { f32::NEG_INFINITY.to_bits() }
             }))
         };
+    // Of the whole head, a GPU gives only the best.
+    let agrees = |found: Vec<u32>, expected: Vec<u32>| {
+        let known = found.iter().zip(&expected).filter(|(_, bits)| f32::from_bits(**bits).is_finite());
+        found == expected
+            || device::is_gpu() && known.clone().count() > 10 && known.clone().all(|(a, b)| a == b)
+    };
     let pruned = |mut file: GgufFile, name: &str, tokens: &[Token]| {
         file.tensors.push(tiny.pruned_head(name, tokens));
         tiny.gguf()
@@ -185,7 +203,7 @@ fn a_pruned_head_gives_the_whole_one_s_logits_however_its_map_is_written() {
     for (index, (tokens, map)) in maps.iter().enumerate() {
         let mut file = spoilt(tokens);
         file.add_integers("blk.2.nextn.any_name", [8, 4][index % 2], map);
-        assert!(guess(&file) == expected(tokens), "map {index}");
+        assert!(agrees(guess(&file), expected(tokens)), "map {index}");
     }
     let mut file = spoilt(&shuffled);
     assert!(guess(&file) == whole);
@@ -193,13 +211,13 @@ fn a_pruned_head_gives_the_whole_one_s_logits_however_its_map_is_written() {
         "qwen35.nextn.draft_vocab_ids",
         Value::Array(maps[0].1.iter().copied().map(Value::Int).collect()),
     );
-    assert!(guess(&file) == expected(&shuffled));
+    assert!(agrees(guess(&file), expected(&shuffled)));
 
     let mut file = pruned(tiny.mtp_block(), head, &shuffled);
     file.add_integers("d2t", 8, &Vec::from_iter(0..70));
-    assert!(guess(&file) == kept_of(&whole, &shuffled), "a wrong map");
+    assert!(agrees(guess(&file), kept_of(&whole, &shuffled)), "a wrong map");
 
     let mut file = pruned(tiny.dflash(Family::Dflash), "output.weight", &shuffled);
     file.add_integers("d2t", 8, &maps[0].1);
-    assert!(guess(&file) == kept_of(&guess(&tiny.dflash(Family::Dflash)), &shuffled));
+    assert!(agrees(guess(&file), kept_of(&guess(&tiny.dflash(Family::Dflash)), &shuffled)));
 }

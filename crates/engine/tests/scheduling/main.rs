@@ -2,6 +2,8 @@
 
 mod batching;
 mod cache;
+#[path = "../common/device.rs"]
+mod device;
 mod disk;
 mod pacing;
 mod promise;

@@ -260,12 +260,15 @@ fn random_session(seed: u64, folder: Option<&Path>, texts: &mut Vec<Vec<Token>>,
 #[test]
 fn drafters_caches_neighbours_and_cancellations_change_no_bit() {
     let mut seen = Seen::new();
-    for seed in 0..720 {
+    // A GPU in software is too slow for them all.
+    let sessions = std::env::var("SHOHIN_TEST_SESSIONS").map_or(720, |count| count.parse().unwrap());
+    for seed in 0..sessions {
         let (folder, mut texts) = ((seed % 3 == 0).then(|| tempfile::tempdir().unwrap()), Vec::new());
         for _ in 0..1 + usize::from(folder.is_some()) {
             random_session(seed, folder.as_ref().map(|folder| folder.path()), &mut texts, &mut seen);
         }
     }
     println!("{seen:#?}");
-    assert!(seen.values().all(|&count| count >= 20), "too little was exercised: {seen:#?}");
+    let missed = seen.values().filter(|&&count| count < (sessions as usize / 36).max(1)).count();
+    assert!(missed <= if sessions < 720 { seen.len() / 3 } else { 0 }, "too little was exercised: {seen:#?}");
 }

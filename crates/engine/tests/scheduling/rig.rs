@@ -4,8 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use shohin_backend::{KvTypes, Limits};
-use shohin_cpu::Cpu;
+use shohin_backend::{Candidate, KvTypes, Limits};
 use shohin_engine::*;
 use shohin_testkit::{GgufFile, Random, TinyModel, bits};
 
@@ -23,7 +22,7 @@ pub fn load(
     let mut blueprint = Blueprint::new(&file).unwrap();
     blueprint.set_kv_types(types).unwrap();
     attached.iter().for_each(|file| assert_ne!(blueprint.attach(file).unwrap(), DrafterKind::Simple));
-    blueprint.load(Cpu::new(None, 1).unwrap(), context, step_rows).unwrap()
+    crate::device::load(blueprint, None, 1, context, step_rows).unwrap()
 }
 
 /// The seconds that a step of so many rows takes.
@@ -83,6 +82,10 @@ impl Model for Watched {
 
     fn logits(&self, row: usize) -> Result<&[f32]> {
         self.model.logits(row).inspect(|logits| self.record.lock().unwrap().last_logits = bits(logits))
+    }
+
+    fn best_logits(&self, row: usize) -> Option<&[Candidate]> {
+        self.model.best_logits(row).filter(|_| self.logits(row).is_ok())
     }
 
     fn accept(&mut self, sequence: &mut Sequence, count: usize) {

@@ -12,6 +12,12 @@ use crate::state::{Served, fresh_id, unix_time};
 
 pub const BUILD: &str = concat!("shohin-", env!("CARGO_PKG_VERSION"));
 
+/// Devices differ in their bits.
+fn fingerprint(device: &str) -> String {
+    let words = device.split(|letter: char| !letter.is_alphanumeric()).filter(|word| !word.is_empty());
+    Vec::from_iter([BUILD].into_iter().chain(words)).join("-")
+}
+
 /// What OpenAI's two completion routes put around their choices.
 pub struct Envelope {
     pub served: Served,
@@ -33,7 +39,7 @@ impl Envelope {
             "object": object,
             "created": self.created,
             "model": self.served.model.name,
-            "system_fingerprint": BUILD,
+            "system_fingerprint": fingerprint(&self.served.engine().info().device_name),
             "choices": Vec::from_iter(choices),
         })
     }

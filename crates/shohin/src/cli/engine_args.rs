@@ -107,6 +107,7 @@ impl EngineArgs {
         let mut engine = starting::start_if(&source.path, &self.options(&source.path)?, |kind| {
             self.speculation.approve(kind)
         })?;
+        self.model.device.give_notice(engine.info());
         let flags = self.sampling;
         let overrides = Overrides {
             temperature: flags.temp,

@@ -5,15 +5,9 @@ use clap::Args;
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Accepted for llama.cpp's sake")]
 pub struct IgnoredArgs {
-    /// [-ngl] There is no GPU back end
-    #[arg(long, aliases = ["ngl", "gpu-layers"], value_name = "N")]
-    n_gpu_layers: Option<String>,
-    /// [-ngld] The same, for the drafter
-    #[arg(long, aliases = ["ngld", "gpu-layers-draft", "spec-draft-ngl"], value_name = "N")]
-    n_gpu_layers_draft: Option<String>,
-    /// [-td, -tbd, -cd, -devd, -ctkd, -ctvd] The drafter has the model's threads, context and device, and q8_0 KV if the model's is quantised
+    /// [-td, -tbd, -cd, -ctkd, -ctvd] The drafter has the model's threads and context, and q8_0 KV if the model's is quantised
     #[arg(long, value_name = "VALUE", aliases = [
-        "td", "threads-batch-draft", "tbd", "ctx-size-draft", "cd", "device-draft", "devd",
+        "td", "threads-batch-draft", "tbd", "ctx-size-draft", "cd",
         "cache-type-k-draft", "ctkd", "cache-type-v-draft", "ctvd",
     ])]
     threads_draft: Option<String>,
@@ -60,7 +54,7 @@ pub struct IgnoredArgs {
     /// There is no warm-up
     #[arg(long)]
     no_warmup: bool,
-    /// [-bs] Sampling always runs on the CPU
+    /// [-bs] A GPU always picks out the best tokens, and the CPU draws one
     #[arg(long, alias = "bs")]
     backend_sampling: bool,
     /// Chats always use a Jinja template
@@ -78,15 +72,12 @@ pub struct IgnoredArgs {
     /// [-ctxcp] Snapshots are bounded in bytes, by --cache-ram
     #[arg(long, aliases = ["ctxcp", "swa-checkpoints"], value_name = "N")]
     ctx_checkpoints: Option<String>,
-    /// [-dev] There is only the CPU
-    #[arg(long, alias = "dev", value_name = "DEVICES")]
-    device: Option<String>,
-    /// [-sm, -mg, -ts] With no GPU there is nothing to split. Nor do --numa, --prio, --keep and -lv do anything
+    /// [-sm, -mg, -ts] A model is never split. Nor do --numa, --prio, --keep and -lv do anything
     #[arg(long, value_name = "VALUE", aliases = [
         "sm", "main-gpu", "mg", "tensor-split", "ts", "numa", "prio", "keep", "lv", "log-verbosity",
     ])]
     split_mode: Option<String>,
-    /// [-nkvo] KV is in main memory anyway, and is whole (--swa-full)
+    /// [-nkvo] KV is always on the model's device, and is whole (--swa-full)
     #[arg(long, aliases = ["nkvo", "swa-full"])]
     no_kv_offload: bool,
     /// [-fit] Memory is taken as used, so there is nothing to fit; nor has HTTP any use for --threads-http
@@ -103,12 +94,6 @@ pub struct IgnoredArgs {
 
 impl IgnoredArgs {
     pub fn give_notice(&self) {
-        let mut gpu_layers = [&self.n_gpu_layers, &self.n_gpu_layers_draft].into_iter().flatten();
-        if gpu_layers.any(|layers| layers != "0" && layers != "auto") {
-            log::warn!(
-                "there is no GPU back end, so -ngl and -ngld have no effect and everything runs on the CPU"
-            );
-        }
         let notices = [
             (self.mlock, "--mlock has no effect, so the system may swap the weights out"),
             (
@@ -130,10 +115,6 @@ impl IgnoredArgs {
             (
                 self.cache_reuse > Some(0),
                 "--cache-reuse has no effect: only prefixes are reused, which changes no output",
-            ),
-            (
-                self.device.as_ref().is_some_and(|device| device != "none"),
-                "--device has no effect: everything runs on the CPU",
             ),
             (
                 self.samplers.is_some(),

@@ -3,6 +3,8 @@
 mod bench;
 mod cache;
 mod convert;
+mod device_args;
+mod doctor;
 mod engine_args;
 mod flags;
 mod ignored_args;
@@ -24,17 +26,20 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use log::LevelFilter;
 
 use self::model_args::SourceArgs;
 
 /// Runs the 1-bit and ternary Bonsai language models. Faster, never different.
 #[derive(Parser)]
-#[command(name = "shohin", version)]
+#[command(name = "shohin", version, arg_required_else_help = true)]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
+    /// List the GPUs that --device can name, and do nothing else
+    #[arg(long, global = true)]
+    list_devices: bool,
     /// Print errors and warnings only
     #[arg(short, long, global = true, help_heading = "Log")]
     quiet: bool,
@@ -69,6 +74,8 @@ enum Command {
     Tokenizer(tokenizer::Command),
     /// List or clear a prefix cache on disk
     Cache(cache::Args),
+    /// Check and time the CPU and every GPU, in a form to paste into a bug report
+    Doctor,
 }
 
 #[derive(clap::Args)]
@@ -80,6 +87,24 @@ struct PullArgs {
     source: SourceArgs,
 }
 
+impl Command {
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Run(args) => run::main(*args),
+            Self::Serve(args) => serve::main(*args),
+            Self::Bench(args) => bench::main(&args),
+            Self::Perplexity(args) => perplexity::main(&args),
+            Self::Inspect(args) => inspect::main(args),
+            Self::Pull(args) => pull(args),
+            Self::Convert(args) => convert::convert(&args),
+            Self::Quantize(args) => convert::quantize(args),
+            Self::Tokenizer(command) => tokenizer::main(command),
+            Self::Cache(args) => cache::main(&args),
+            Self::Doctor => doctor::main(),
+        }
+    }
+}
+
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
     let cli: Cli = flags::parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
@@ -88,18 +113,12 @@ pub fn main() -> ExitCode {
         (_, true) => LevelFilter::Debug,
         _ => LevelFilter::Info,
     });
-    let outcome = cli.log_file.as_deref().map_or(Ok(()), logger::copy_to).and_then(|()| match cli.command {
-        Command::Run(args) => run::main(*args),
-        Command::Serve(args) => serve::main(*args),
-        Command::Bench(args) => bench::main(&args),
-        Command::Perplexity(args) => perplexity::main(&args),
-        Command::Inspect(args) => inspect::main(args),
-        Command::Pull(args) => pull(args),
-        Command::Convert(args) => convert::convert(&args),
-        Command::Quantize(args) => convert::quantize(args),
-        Command::Tokenizer(command) => tokenizer::main(command),
-        Command::Cache(args) => cache::main(&args),
-    });
+    let command = cli.command.filter(|_| !cli.list_devices);
+    if command.is_none() && !cli.list_devices {
+        Cli::command().error(clap::error::ErrorKind::MissingSubcommand, "a command is needed").exit();
+    }
+    let outcome = cli.log_file.as_deref().map_or(Ok(()), logger::copy_to);
+    let outcome = outcome.and_then(|()| command.map_or_else(doctor::list_devices, Command::run));
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has seen enough, as in `shohin inspect | head`.

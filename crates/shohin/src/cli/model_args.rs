@@ -7,6 +7,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use shohin_engine::DrafterKind;
 
+use super::device_args::DeviceArgs;
 use super::ignored_args::IgnoredArgs;
 use super::kv_args::KvArgs;
 use crate::hub::{Hub, Role, Wanted};
@@ -116,7 +117,9 @@ pub struct ModelArgs {
     pub weight_type: Option<WeightType>,
     #[command(flatten)]
     pub kv: KvArgs,
-    /// Force a set of kernels: avx512, avxvnni, avx512bw, avx2 or portable
+    #[command(flatten)]
+    pub device: DeviceArgs,
+    /// Force the CPU, and a set of its kernels: avx512, avxvnni, avx512bw, avx2 or portable
     #[arg(long)]
     isa: Option<Isa>,
     /// [-ub] The most prompt tokens in one step [default: 256]
@@ -131,7 +134,7 @@ impl ModelArgs {
     pub fn options(&self, threads: i64, context: usize) -> Result<Options> {
         self.ignored.give_notice();
         let types = self.kv.types();
-        Ok(Options {
+        let mut options = Options {
             tokenizer: self.source.tokenizer()?,
             context: (context > 0).then_some(context),
             threads: Some(thread_count(threads)),
@@ -141,11 +144,15 @@ impl ModelArgs {
             key_type: types.keys,
             value_type: types.values,
             ..Options::default()
-        })
+        };
+        self.device.apply(&mut options);
+        Ok(options)
     }
 
     pub fn load(&self, source: &Source, threads: i64, context: usize) -> Result<Loaded> {
-        Ok(loading::load(&source.path, &self.options(threads, context)?)?)
+        let loaded = loading::load(&source.path, &self.options(threads, context)?)?;
+        self.device.give_notice(loaded.model.info());
+        Ok(loaded)
     }
 
     /// These flags, with those of `base` for whatever they leave open.
@@ -167,6 +174,7 @@ impl ModelArgs {
             },
             weight_type: self.weight_type.or(base.weight_type.filter(|_| same_model)),
             kv: self.kv.over(&base.kv),
+            device: self.device.over(&base.device),
             isa: self.isa.or(base.isa),
             ubatch_size: self.ubatch_size.or(base.ubatch_size),
             ignored: self.ignored,

@@ -111,6 +111,7 @@ fn engine(script: Arc<Mutex<Script>>) -> Engine {
     Engine::start(
         Scheduler::new(actor, language(), Drafters::default(), capacity, Clock::default()),
         sampling,
+        None,
     )
     .unwrap()
 }

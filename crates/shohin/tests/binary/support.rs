@@ -61,7 +61,11 @@ impl Sandbox {
         .concat();
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).current_dir(&self.folder);
-        command.env_clear().env("HF_HOME", self.path("hf")).envs(self.variables.clone());
+        command
+            .env_clear()
+            .env("HF_HOME", self.path("hf"))
+            .env("XDG_CACHE_HOME", self.path("cache"))
+            .envs(self.variables.clone());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }
 

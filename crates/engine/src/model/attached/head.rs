@@ -3,10 +3,10 @@
 
 use shohin_backend::{Backend, Input};
 
-use crate::model::Config;
 use crate::model::layers::project_head;
 use crate::model::reader::{Reader, Store};
 use crate::model::weights::Weights;
+use crate::model::{Config, spread_best};
 use crate::{Result, Token};
 
 /// Those that a drafter's file has.
@@ -85,10 +85,10 @@ impl<B: Backend> Ends<B> {
         model: &Weights<B::Matrix, B::Buffer>,
         input: Input<'_, B::Buffer>,
         groups: Option<&[usize]>,
-    ) -> &B::Buffer {
+    ) -> &mut B::Buffer {
         let groups = self.usable(groups);
         project_head(backend, input, self.head.as_ref().unwrap_or(model.head()), groups, &mut self.logits);
-        &self.logits
+        &mut self.logits
     }
 
     /// From the head's rows to token ids.
@@ -98,4 +98,11 @@ impl<B: Backend> Ends<B> {
         tokens.iter().zip(by_row).for_each(|(&token, logit)| by_token[token as usize] = logit);
         by_token
     }
+}
+
+/// A row of so many `logits` that were [ranked](Backend::rank). Only the best are read, if the device has picked them out.
+pub fn read_best<B: Backend>(backend: &B, logits: &B::Buffer, row: usize, len: usize) -> Vec<f32> {
+    backend
+        .best(logits, row)
+        .map_or_else(|| backend.read(logits, row).to_vec(), |best| spread_best(best, len))
 }

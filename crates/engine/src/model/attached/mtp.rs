@@ -6,7 +6,7 @@
 
 use shohin_backend::{AttentionShape, Backend, Norm, Sight};
 
-use super::head::{Ends, OwnEnds};
+use super::head::{Ends, OwnEnds, read_best};
 use super::{Ask, Scores, Trunk, segments_of, token_map};
 use crate::model::layers::{Attender, Expander};
 use crate::model::reader::{Reader, Store};
@@ -130,6 +130,7 @@ impl<B: Backend> Mtp<B> {
         tokens: &[Token],
     ) {
         trunk.backend.normalize(output, &trunk.weights.output_norm, &mut self.hidden);
+        trunk.backend.will_read(&mut self.hidden);
         let filled = || spans.iter().filter(|span| !span.tokens.is_empty());
         let (mut carried, mut sources) = (Vec::new(), Vec::new());
         filled().for_each(|span| append_carried(span.sequence, self.width, &mut carried));
@@ -170,8 +171,10 @@ impl<B: Backend> Mtp<B> {
         while self.advance(&mut trunk, asks) {}
         let last_outputs = asks.iter().flat_map(|ask| &ask.sequence.sketch[ask.tokens.len() - 1].hidden);
         trunk.backend.write(&last_outputs.copied().collect::<Vec<_>>(), &mut self.normed);
+        let len = self.ends.rows;
         let logits = self.ends.project(trunk.backend, trunk.weights, (&self.normed).into(), groups);
-        let logits: Vec<_> = (0..asks.len()).map(|row| trunk.backend.read(logits, row).to_vec()).collect();
+        trunk.backend.rank(logits);
+        let logits: Vec<_> = (0..asks.len()).map(|row| read_best(trunk.backend, logits, row, len)).collect();
         logits
             .into_iter()
             .map(|logits| Some(Scores { logits: self.ends.spread(logits), confidence: None }))
@@ -206,6 +209,7 @@ impl<B: Backend> Mtp<B> {
         backend.project_add(attended, &block.attention.output, residual);
         expander.add_to(backend, &block.feed_forward, residual);
         backend.normalize(residual, block.output_norm.as_ref().unwrap_or(&trunk.weights.output_norm), normed);
+        backend.will_read(normed);
         for (row, ask) in behind.into_iter().enumerate() {
             ask.sequence
                 .sketch

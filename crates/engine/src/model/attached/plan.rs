@@ -18,6 +18,7 @@ const TABLES: [&str; 4] =
     ["token_embd.weight", "markov_w1.weight", "dspark.markov_head_a.weight", "selector_successor.weight"];
 
 /// A drafter that has been checked against its model.
+#[derive(Clone)]
 pub struct Plan<'a> {
     file: &'a ModelFile,
     kind: DrafterKind,
@@ -46,6 +47,10 @@ pub fn check_lone_drafter(file: &ModelFile) -> Result<()> {
 }
 
 impl<'a> Plan<'a> {
+    pub fn file(&self) -> &'a ModelFile {
+        self.file
+    }
+
     /// The MTP block in a model's own file.
     pub fn in_model(file: &'a ModelFile, config: &Config) -> Result<Self> {
         let rotations = Rotations::read(file, Extent::Whole)?;

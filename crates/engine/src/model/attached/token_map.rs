@@ -82,6 +82,7 @@ impl<B: Backend> Rows<'_, B> {
         let mut all = Vec::with_capacity(rows.len());
         for rows in rows.chunks(SAMPLES) {
             self.backend.embed(head, rows, &mut self.buffer);
+            self.backend.will_read(&mut self.buffer);
             all.extend((0..rows.len()).map(|row| change(self.backend.read(&self.buffer, row))));
         }
         all

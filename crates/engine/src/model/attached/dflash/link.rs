@@ -27,11 +27,16 @@ impl<B: Backend> Linker<B> {
         Ok(Self { link, codes, bigrams: backend.new_buffer(1, head_rows)? })
     }
 
+    /// Whether any token may come to the top, and not only the best few.
+    pub fn needs_all_logits(&self) -> bool {
+        matches!(self.link, Link::Markov(_))
+    }
+
     /// What it will need of the stack's outputs.
-    pub fn digest<'a>(&'a mut self, backend: &mut B, outputs: &'a B::Buffer) -> &'a B::Buffer {
+    pub fn digest<'a>(&'a mut self, backend: &mut B, outputs: &'a mut B::Buffer) -> &'a mut B::Buffer {
         let Link::Selector(selector) = &self.link else { return outputs };
-        backend.project(outputs.into(), [(&selector.hidden, &mut self.codes)]);
-        &self.codes
+        backend.project((&*outputs).into(), [(&selector.hidden, &mut self.codes)]);
+        &mut self.codes
     }
 
     pub fn score(
@@ -55,6 +60,7 @@ impl<B: Backend> Linker<B> {
                     &Vec::from_iter(candidates.iter().map(|candidate| candidate.token)),
                     codes,
                 );
+                backend.will_read(codes);
                 logits.fill(f32::NEG_INFINITY);
                 for (row, candidate) in candidates.into_iter().enumerate() {
                     logits[candidate.token as usize] =

@@ -18,7 +18,7 @@ pub use self::schema::upgrade_drafter;
 pub use self::settings::Settings;
 pub use self::weights::DflashWeights;
 use self::weights::{Block, Convolutions, Stack};
-use super::head::Ends;
+use super::head::{Ends, read_best};
 use super::{Ask, Scores, Trunk, segments_of};
 use crate::model::layers::{Attender, Expander};
 use crate::model::rope::Angles;
@@ -179,11 +179,19 @@ impl<B: Backend> Dflash<B> {
         let (Self { stack, ends, linker, stream, .. }, backend) = (self, &mut *trunk.backend);
         backend.gather(guess_rows.into_iter().map(|row| (&stream.residual, row)), 0, &mut stream.convolved);
         backend.normalize(&stream.convolved, &stack.output_norm, &mut stream.plain);
+        let (len, needs_all) = (ends.rows, linker.as_ref().is_some_and(Linker::needs_all_logits));
         let logits = ends.project(backend, trunk.weights, (&stream.plain).into(), groups);
-        let hidden = linker.as_mut().map_or(&stream.plain, |linker| linker.digest(backend, &stream.plain));
+        if !needs_all {
+            backend.rank(logits);
+        }
+        let hidden = match linker {
+            Some(linker) => linker.digest(backend, &mut stream.plain),
+            None => &mut stream.plain,
+        };
+        backend.will_read(hidden);
         let mut sketches = (0..).map(|row| Sketch {
             hidden: backend.read(hidden, row).to_vec(),
-            logits: backend.read(logits, row).to_vec(),
+            logits: read_best(backend, logits, row, len),
         });
         asks.iter_mut().for_each(|ask| ask.sequence.sketch.extend(sketches.by_ref().take(ask.width)));
     }

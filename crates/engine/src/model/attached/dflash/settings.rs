@@ -18,6 +18,7 @@ const UNIMPLEMENTED_SETTINGS: [(&str, f32); 6] = [
     ("attention.value_scale", 1.0),
 ];
 
+#[derive(Clone)]
 pub struct Settings {
     pub kind: DrafterKind,
     pub schema: &'static Schema,

@@ -1,0 +1,44 @@
+//! The tests run on the CPU, or on the GPU that `SHOHIN_TEST_DEVICE` names: `vulkan`, `metal` or `cuda`.
+
+use std::sync::LazyLock;
+
+use shohin_cpu::{Cpu, Isa};
+use shohin_engine::{Blueprint, Model, Result};
+use shohin_gpu::{Adapter, Api, Gpu};
+
+static ADAPTER: LazyLock<Option<Adapter>> = LazyLock::new(|| {
+    let name = std::env::var("SHOHIN_TEST_DEVICE").ok()?;
+    let api = Api::ALL.into_iter().find(|api| api.to_string().eq_ignore_ascii_case(&name));
+    Some(
+        Adapter::all(api.as_slice())
+            .into_iter()
+            .next()
+            .unwrap_or_else(|| panic!("there is no {name} device")),
+    )
+});
+
+pub fn is_gpu() -> bool {
+    ADAPTER.is_some()
+}
+
+/// With every fast path, and no self-check that could hide a fault in one.
+pub fn open_gpu() -> Gpu {
+    let adapter = ADAPTER.as_ref().expect("SHOHIN_TEST_DEVICE names a GPU");
+    adapter.open(&shohin_platform::cache_home().join("shohin"), 2).unwrap()
+}
+
+/// `isa` and `threads` are for the CPU.
+pub fn load(
+    blueprint: Blueprint<'_>,
+    isa: Option<Isa>,
+    threads: usize,
+    context: usize,
+    step_rows: usize,
+) -> Result<Box<dyn Model>> {
+    // It is never dropped, since a driver may need thread-local values of its own for that.
+    thread_local!(static GPU: &'static Gpu = Box::leak(Box::new(open_gpu())));
+    match is_gpu() {
+        true => blueprint.load(GPU.with(|gpu| gpu.sibling()), context, step_rows),
+        false => blueprint.load(Cpu::new(isa, threads)?, context, step_rows),
+    }
+}

@@ -1,0 +1,75 @@
+//! A GPU sums in its own order, and must stay near the CPU.
+
+use shohin_backend::{KV_TYPES, KvTypes};
+use shohin_cpu::Cpu;
+use shohin_engine::Model;
+use shohin_formats::BlockType::{self, *};
+use shohin_gpu::Report;
+use shohin_testkit::{Random, TinyModel, bits};
+
+use crate::common::device::open_gpu;
+use crate::common::{load_on, load_with, logits_in_steps};
+
+/// The length of their difference over that of `expected`.
+pub fn distance(found: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(found.len(), expected.len());
+    let squares: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    (squares / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
+}
+
+fn logits(mut model: Box<dyn Model>, count: usize) -> Vec<f32> {
+    let tokens = Random::new(0).tokens(count, TinyModel::VOCABULARY);
+    logits_in_steps(&mut *model, &tokens, [1, 3, 8, 64].into_iter().cycle()).concat()
+}
+
+fn distance_from_cpu(tiny: &TinyModel, types: KvTypes, count: usize) -> f32 {
+    let file = tiny.gguf().open().unwrap();
+    let on_cpu = load_on(Cpu::new(None, 1).unwrap(), &file, types);
+    distance(&logits(load_with(&file, types, None, 1), count), &logits(on_cpu, count))
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_self_check_gives_up_nothing() {
+    let (gpu, report) = Report::make(|| Ok(open_gpu())).unwrap();
+    assert_eq!(gpu.paths(), open_gpu().paths(), "{report:#?}");
+}
+
+/// A code that rounds the other way moves everything after it, so quantised models are as far apart as their rounding is coarse.
+#[test]
+#[ignore = "needs a GPU"]
+fn logits_are_close_for_every_type_of_weights() {
+    for block_type in BlockType::ALL {
+        let distance = distance_from_cpu(&TinyModel::new(block_type), KvTypes::default(), 76);
+        println!("{block_type}: {distance}");
+        assert!(
+            distance < if matches!(block_type, F32 | F16 | BF16) { 0.001 } else { 0.02 },
+            "{block_type}: {distance}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn and_for_every_type_of_kv_in_a_rotated_hybrid() {
+    let tiny = TinyModel { types: vec![F32], rotation: Some(64), ..TinyModel::narrow().hybrid() };
+    for (kind, ..) in KV_TYPES {
+        let distance = distance_from_cpu(&tiny, KvTypes::both(kind), 450);
+        println!("{kind}: {distance}");
+        assert!(distance < 0.01, "{kind}: {distance}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn matrices_that_are_split_to_fit_give_the_same_bits() {
+    let file = TinyModel { width: 512, ffn_width: 1024, ..TinyModel::new(F16) }.gguf().open().unwrap();
+    let run = |most_bytes| {
+        let gpu = open_gpu();
+        gpu.limit_buffers(most_bytes);
+        let model = shohin_engine::Blueprint::new(&file).unwrap().load(gpu.sibling(), 128, 64).unwrap();
+        (bits(&logits(model, 76)), gpu.traffic().launches)
+    };
+    let (whole, split) = (run(usize::MAX), run(400 << 10));
+    assert!(whole.0 == split.0 && split.1 > whole.1);
+}

@@ -1,0 +1,46 @@
+//! The kernels as PTX, for where NVRTC is missing or cannot target the card. `.ci/embed_ptx` makes the file.
+//!
+//! It is a hash of the sources, and then, deflated, each kernel's PTX with a zero at its end.
+
+use std::sync::LazyLock;
+
+use miniz_oxide::{deflate, inflate};
+use twox_hash::XxHash3_128;
+
+use super::{Nvrtc, Target, translate};
+use crate::Kernel;
+
+const BUNDLE: &[u8] = include_bytes!("kernels.ptx.deflate");
+const HASH_BYTES: usize = size_of::<u128>();
+/// The first with `dp4a`, and the first with tensor cores that take 32 bytes at a time.
+pub const OLDEST_CARD: i32 = 61;
+pub const OLDEST_TENSOR_CORES: i32 = 80;
+
+pub fn ptx(kernel: Kernel) -> Option<&'static [u8]> {
+    static TEXTS: LazyLock<Vec<u8>> =
+        LazyLock::new(|| inflate::decompress_to_vec(&BUNDLE[HASH_BYTES..]).unwrap_or_default());
+    TEXTS
+        .split_inclusive(|&byte| byte == 0)
+        .zip(Kernel::all())
+        .find(|&(_, other)| other == kernel)
+        .map(|(text, _)| text)
+}
+
+/// The contents of the file. A driver takes no PTX that is newer than itself, so `nvrtc` should be as old as can be.
+pub fn bundle(nvrtc: &Nvrtc) -> Result<Vec<u8>, String> {
+    let mut texts = Vec::new();
+    for kernel in Kernel::all() {
+        let capability = if kernel.wants_tensor_cores() { OLDEST_TENSOR_CORES } else { OLDEST_CARD };
+        texts.extend(nvrtc.compile(kernel, Target::Ptx(capability))?.image);
+    }
+    Ok([&sources_hash()[..], &deflate::compress_to_vec(&texts, 10)].concat())
+}
+
+/// Whether it was made from the kernels as they are now.
+pub fn is_bundle_current() -> bool {
+    BUNDLE.starts_with(&sources_hash()) && Kernel::all().pop().and_then(ptx).is_some()
+}
+
+fn sources_hash() -> [u8; HASH_BYTES] {
+    XxHash3_128::oneshot(String::from_iter(Kernel::all().into_iter().map(translate)).as_bytes()).to_le_bytes()
+}

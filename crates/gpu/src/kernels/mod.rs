@@ -1,0 +1,190 @@
+//! The list of kernels, and the WGSL that each is made of.
+
+use std::fmt::Write;
+use std::sync::LazyLock;
+
+use shohin_cpu::Layout;
+use twox_hash::XxHash3_128;
+
+/// The tokens that [`Kernel::FewRows`] can take at once.
+pub const FEW_TOKENS: [usize; 3] = [1, 4, 8];
+/// The heads that [`Kernel::Delta`] is made for. Each serves any smaller one.
+pub const DELTA_HEADS: [usize; 3] = [32, 128, 256];
+/// The largest head of attention.
+pub const LARGEST_HEAD: usize = 256;
+/// The largest block of a rotation.
+pub const LARGEST_BLOCK: usize = 4096;
+/// The workgroups that share a row in [`Kernel::Rank`].
+pub const RANK_SHARES: usize = 32;
+/// What it leaves for a row.
+pub const FOUND_WORDS: usize = 512;
+
+macro_rules! wgsl {
+    ($($name:literal),*) => { &[$(include_str!(concat!($name, ".wgsl"))),*] };
+}
+
+/// A kernel, with its compile-time settings. Its main file says what it does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "see their files")]
+pub enum Kernel {
+    Gather,
+    Initialise,
+    Prepare,
+    Embed(Layout),
+    FewRows(Layout, usize),
+    ManyRows(Layout),
+    TensorRows(Layout),
+    Rope,
+    Store,
+    Seal,
+    Attend,
+    Merge,
+    ShortConvolution,
+    Delta(usize),
+    Convolve,
+    Rank,
+    Probe,
+    TensorProbe,
+}
+
+impl Kernel {
+    /// Every one.
+    pub fn all() -> Vec<Self> {
+        use Kernel::*;
+        let mut all = vec![Gather, Initialise, Prepare, Rope, Store, Seal, Attend, Merge, ShortConvolution];
+        all.extend([Convolve, Rank, Probe, TensorProbe].into_iter().chain(DELTA_HEADS.map(Delta)));
+        for layout in Layout::ALL {
+            all.extend([Embed(layout), ManyRows(layout)]);
+            all.extend(FEW_TOKENS.map(|tokens| FewRows(layout, tokens)));
+            all.extend((!layout.is_float()).then_some(TensorRows(layout)));
+        }
+        all
+    }
+
+    /// Changes with the source of any.
+    pub(crate) fn version() -> u64 {
+        static VERSION: LazyLock<u64> = LazyLock::new(|| {
+            XxHash3_128::oneshot(String::from_iter(Kernel::all().into_iter().map(Kernel::source)).as_bytes())
+                as u64
+        });
+        *VERSION
+    }
+
+    /// Something like `few_rows_ternary_4`.
+    pub fn name(self) -> String {
+        let mut name = String::new();
+        for letter in format!("{self:?}").chars().filter(|letter| !"(,)".contains(*letter)) {
+            let starts_word = letter.is_uppercase() || letter == ' ';
+            name.extend((starts_word && !name.is_empty()).then_some('_'));
+            name.extend(letter.is_alphanumeric().then(|| letter.to_ascii_lowercase()));
+        }
+        name
+    }
+
+    /// Whether it is worth running only on tensor cores.
+    pub fn wants_tensor_cores(self) -> bool {
+        matches!(self, Self::TensorRows(_) | Self::TensorProbe)
+    }
+
+    /// Those of a workgroup.
+    pub fn threads(self) -> usize {
+        use Kernel::*;
+        match self {
+            Store | Merge | ShortConvolution => LARGEST_HEAD / 4,
+            FewRows(..) | ManyRows(_) | TensorRows(_) | Seal | Attend => 128,
+            Delta(head) => (2 * head).min(256),
+            Gather | Initialise | Prepare | Embed(_) | Rope | Convolve | Rank | Probe | TensorProbe => 256,
+        }
+    }
+
+    /// The whole of it, as WGSL.
+    pub fn source(self) -> String {
+        let mut source = String::new();
+        for (name, value) in self.constants() {
+            writeln!(source, "const {name} = {value};").expect("a string takes any text");
+        }
+        source.extend(wgsl!["common/entry", "common/intrinsics"].iter().chain(self.files()).copied());
+        source
+    }
+
+    fn files(self) -> &'static [&'static str] {
+        match self {
+            Self::Gather => wgsl!["gather"],
+            Self::Initialise => wgsl!["initialise"],
+            Self::Prepare => wgsl!["common/sum", "common/hadamard", "product/prepare"],
+            Self::Embed(_) => wgsl!["product/tiles", "product/embed"],
+            Self::FewRows(..) => {
+                wgsl!["product/tiles", "product/targets", "product/dots", "product/few_rows"]
+            }
+            Self::ManyRows(_) => {
+                wgsl![
+                    "product/tiles",
+                    "product/targets",
+                    "product/dots",
+                    "product/by_threads",
+                    "product/many_rows"
+                ]
+            }
+            Self::TensorRows(_) => wgsl![
+                "common/warp_product",
+                "product/tiles",
+                "product/targets",
+                "product/by_tensor_cores",
+                "product/many_rows"
+            ],
+            Self::Rope => wgsl!["common/sum", "attention/rope"],
+            Self::Store => wgsl!["common/hadamard", "attention/pages", "attention/codes", "attention/store"],
+            Self::Seal => wgsl!["attention/pages", "attention/codes", "attention/seal"],
+            Self::Attend => wgsl!["attention/pages", "attention/attend"],
+            Self::Merge => wgsl!["common/hadamard", "attention/merge"],
+            Self::ShortConvolution => wgsl!["common/sum", "recurrence/short_convolution"],
+            Self::Delta(_) => wgsl!["recurrence/delta"],
+            Self::Convolve => wgsl!["convolve"],
+            Self::Rank => wgsl!["rank"],
+            Self::Probe | Self::TensorProbe => wgsl!["common/warp_product", "probe"],
+        }
+    }
+
+    fn constants(self) -> Vec<(&'static str, String)> {
+        let mut constants = vec![size("THREADS", self.threads())];
+        match self {
+            Self::Prepare => constants.push(size("STAGED_VECTORS", LARGEST_BLOCK / 4)),
+            Self::Store | Self::Merge => constants.push(size("STAGED_VECTORS", LARGEST_HEAD / 4)),
+            Self::Embed(layout) => constants.extend(describe(layout)),
+            Self::FewRows(layout, tokens) => {
+                constants.extend(describe(layout).into_iter().chain([size("TOKENS", tokens)]))
+            }
+            Self::ManyRows(layout) | Self::TensorRows(layout) => {
+                constants.extend(describe(layout).into_iter().chain([size("TOKENS", 8)]))
+            }
+            Self::Delta(head) => constants.push(size("LARGEST_HEAD", head)),
+            Self::Rank => constants.extend([size("SHARES", RANK_SHARES), size("FOUND_WORDS", FOUND_WORDS)]),
+            Self::Probe | Self::TensorProbe => {
+                constants.push(("USES_TENSOR_CORES", self.wants_tensor_cores().to_string()))
+            }
+            _ => {}
+        }
+        constants
+    }
+}
+
+/// The columns of a tile. The CPU's float tiles are single columns, and a GPU takes 16 words of them together.
+pub fn span(layout: Layout) -> usize {
+    if layout.is_float() { 16 * 32 / layout.bits() } else { layout.span() }
+}
+
+fn size(name: &'static str, value: usize) -> (&'static str, String) {
+    (name, format!("{value}u"))
+}
+
+fn describe(layout: Layout) -> [(&'static str, String); 6] {
+    let zero = if layout.bits() < 8 { layout.records().zero } else { 0 };
+    [
+        size("BITS", layout.bits()),
+        size("SPAN", span(layout)),
+        size("SCALE_BYTES", layout.scale_bytes()),
+        ("ZERO", format!("{zero}i")),
+        ("HAS_MINIMUM", layout.records().has_minimum.to_string()),
+        ("IS_BRAIN_FLOAT", (layout == Layout::Bf16).to_string()),
+    ]
+}

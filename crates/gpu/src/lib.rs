@@ -1,0 +1,30 @@
+//! The GPU back end.
+//!
+//! One executor turns each operation into launches of the [kernels], and queues them until a result is wanted. Under it
+//! a thin [device] layer allocates, copies and launches: through [wgpu](wgpu_device) for Vulkan and Metal, or through
+//! [CUDA](cuda). The kernels are written once, in WGSL, and translated for CUDA.
+
+#![expect(rustdoc::private_intra_doc_links, reason = "the crate is read, not published")]
+
+mod adapter;
+mod attention;
+mod backend;
+mod buffer;
+mod check;
+pub mod cuda;
+mod device;
+mod kernels;
+mod limits;
+mod pool;
+mod products;
+mod queue;
+mod ranking;
+mod recurrence;
+mod weights;
+mod wgpu_device;
+
+pub use adapter::{Adapter, Api};
+pub use backend::{Gpu, Paths};
+pub use check::{Finding, Report, measure_sample, time_sample};
+pub use kernels::Kernel;
+pub use queue::Traffic;

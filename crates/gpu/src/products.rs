@@ -1,0 +1,275 @@
+//! Matrix products, and the forms that an input takes on its way to them.
+
+use shohin_backend::{GROUP_ROWS, Input, Norm};
+use shohin_cpu::Layout;
+
+use crate::Kernel;
+use crate::backend::Paths;
+use crate::buffer::{Buffer, stride};
+use crate::device::Id;
+use crate::kernels::{FEW_TOKENS, span};
+use crate::queue::{Memory, NONE, Queue, TABLE, UNUSED, bits};
+use crate::weights::{Matrix, Part, Rotation};
+
+/// Those of a workgroup for prefill.
+const TILE_STRIPS: usize = 8;
+const TILE_TOKENS: usize = 32;
+const PANEL_TOKENS: usize = 8;
+/// The most tokens for the kernel that decodes: with tensor cores, and without.
+const MOST_FEW_TOKENS: [usize; 2] = [16, 32];
+const TARGETS: usize = UNUSED.len();
+
+/// What becomes of a product. The numbers are the kernels'.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Finish {
+    Store = 0,
+    Add = 1,
+    /// The output holds a gate already.
+    Gate = 2,
+    /// Two products, of which the first gates the second.
+    Fused = 3,
+}
+
+/// Rows on the device, which need not be a [`Buffer`]'s.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub id: Id,
+    pub count: usize,
+    pub width: usize,
+}
+
+impl From<&Buffer> for Rows {
+    fn from(buffer: &Buffer) -> Self {
+        Self { id: buffer.id(), count: buffer.rows, width: buffer.width }
+    }
+}
+
+/// What is done to each row, in this order.
+#[derive(Default)]
+pub struct Preparation<'a> {
+    pub norm: Option<&'a Norm<Buffer>>,
+    pub rotation: Option<&'a Rotation>,
+    pub is_inverse: bool,
+    /// What the result is to be multiplied by. With none, it is plain rows.
+    pub layout: Option<Layout>,
+}
+
+impl Preparation<'_> {
+    pub fn launch(&self, queue: &mut Queue, input: Rows, out: Id) {
+        assert!(self.norm.is_none_or(|norm| norm.weight.width == input.width));
+        let block = self.rotation.map_or(0, |rotation| rotation.block);
+        let (vectors, piece) = (stride(input.width) / 4, Kernel::Prepare.threads().max(block / 4));
+        let (norm, epsilon) = self.norm.map_or((UNUSED[0], 0.0), |norm| (norm.weight.id(), norm.epsilon));
+        let factors = self.rotation.map_or(UNUSED[0], |rotation| rotation.factors.id());
+        let (span, scale_group) = self.layout.map_or((0, 0), records);
+        queue.launch(
+            Kernel::Prepare,
+            [vectors.div_ceil(piece), input.count, 1],
+            &[input.id, norm, factors, out],
+            &[
+                input.width,
+                vectors,
+                piece,
+                self.norm.is_some().into(),
+                bits(epsilon),
+                block,
+                self.is_inverse.into(),
+                span,
+                scale_group,
+            ],
+        );
+    }
+}
+
+/// The columns of a record, and those that share a scale if it is not of floats.
+fn records(layout: Layout) -> (usize, usize) {
+    (span(layout), if layout.is_float() { 0 } else { layout.records().group })
+}
+
+/// Whether they want their input in the same form.
+fn are_alike(a: &Matrix, b: &Matrix) -> bool {
+    records(a.layout) == records(b.layout) && a.rotation == b.rotation
+}
+
+/// A matrix, and the buffer for its product.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    matrix: &'a Matrix,
+    out: Id,
+}
+
+impl<'a> Target<'a> {
+    pub fn new(matrix: &'a Matrix, input: &Buffer, out: &mut Buffer) -> Self {
+        assert!(input.width == matrix.columns && out.width == matrix.rows);
+        Self { matrix, out: out.output(input.rows) }
+    }
+}
+
+/// What one launch does with its parts.
+#[derive(Clone, Copy)]
+struct Job {
+    tokens: usize,
+    records: Id,
+    finish: Finish,
+    gated_tile: usize,
+    wanted: usize,
+}
+
+pub struct Multiplier {
+    pub paths: Paths,
+    records: Option<Memory>,
+    rotated: Option<Memory>,
+}
+
+impl Multiplier {
+    pub fn new(paths: Paths) -> Self {
+        Self { paths, records: None, rotated: None }
+    }
+
+    /// Neighbouring targets share what they can: the prepared input, and a launch. With `groups`, only those are computed.
+    pub fn multiply(
+        &mut self,
+        queue: &mut Queue,
+        input: &Input<'_, Buffer>,
+        targets: &[Target<'_>],
+        finish: Finish,
+        groups: Option<&[usize]>,
+    ) {
+        let wanted = groups.map_or(NONE, |groups| {
+            let mut mask = vec![0; targets[0].matrix.rows.div_ceil(32 * GROUP_ROWS)];
+            groups.iter().for_each(|group| mask[group / 32] |= 1 << (group % 32));
+            queue.tabulate(mask)
+        });
+        for targets in targets.chunk_by(|a, b| are_alike(a.matrix, b.matrix)) {
+            let job = Job { wanted, ..self.prepare(queue, input, targets[0].matrix, finish) };
+            let parts: Vec<_> = targets
+                .iter()
+                .flat_map(|&target| target.matrix.parts.iter().map(move |part| (target, part)))
+                .collect();
+            let can_share = |(a, a_part): &(Target<'_>, &Part), (b, b_part): &(Target<'_>, &Part)| {
+                a.out != b.out && a.matrix.layout == b.matrix.layout && a_part.slab.id == b_part.slab.id
+            };
+            parts
+                .chunk_by(can_share)
+                .flat_map(|parts| parts.chunks(TARGETS))
+                .for_each(|parts| self.launch(queue, job, parts));
+        }
+    }
+
+    pub fn multiply_gated(
+        &mut self,
+        queue: &mut Queue,
+        input: &Input<'_, Buffer>,
+        gate: Target<'_>,
+        up: &Matrix,
+    ) {
+        assert!((gate.matrix.rows, gate.matrix.columns) == (up.rows, up.columns));
+        if let ([gate_part], [up_part]) = (&gate.matrix.parts[..], &up.parts[..])
+            && gate.matrix.layout == up.layout
+            && are_alike(gate.matrix, up)
+            && gate_part.slab.id == up_part.slab.id
+        {
+            let job =
+                Job { gated_tile: up_part.words.start / 4, ..self.prepare(queue, input, up, Finish::Fused) };
+            return self.launch(queue, job, &[(gate, gate_part)]);
+        }
+        self.multiply(queue, input, &[gate], Finish::Store, None);
+        self.multiply(queue, input, &[Target { matrix: up, ..gate }], Finish::Gate, None);
+    }
+
+    pub fn embed(&mut self, queue: &mut Queue, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
+        assert!(out.width == table.columns && tokens.iter().all(|&token| (token as usize) < table.rows));
+        let (kernel, stride, out) = (Kernel::Embed(table.layout), out.stride(), out.output(tokens.len()));
+        let stored = if table.rotation.is_some() {
+            queue.scratch(&mut self.rotated, tokens.len() * stride)
+        } else {
+            out
+        };
+        let listed = queue.tabulate(tokens.iter().map(|&token| token as usize));
+        for Part { slab, words, strips } in &table.parts {
+            let params = [
+                listed,
+                words.start / 4,
+                strips.start * GROUP_ROWS,
+                strips.len() * GROUP_ROWS,
+                table.columns,
+                stride,
+            ];
+            queue.launch(
+                kernel,
+                [stride.div_ceil(kernel.threads()), tokens.len(), 1],
+                &[slab.id, TABLE, stored],
+                &params,
+            );
+        }
+        if let Some(rotation) = &table.rotation {
+            let unrotate =
+                Preparation { rotation: Some(rotation), is_inverse: true, ..Preparation::default() };
+            unrotate.launch(queue, Rows { id: stored, count: tokens.len(), width: table.columns }, out);
+        }
+    }
+
+    fn prepare(
+        &mut self,
+        queue: &mut Queue,
+        input: &Input<'_, Buffer>,
+        matrix: &Matrix,
+        finish: Finish,
+    ) -> Job {
+        let (tokens, layout) = (input.rows.rows, matrix.layout);
+        let record_words = PANEL_TOKENS * (span(layout) / if layout.is_float() { 1 } else { 4 } + 2);
+        let panels = tokens.next_multiple_of(TILE_TOKENS) / PANEL_TOKENS;
+        let records = queue.scratch(&mut self.records, panels * matrix.spans() * record_words);
+        let preparation = Preparation {
+            norm: input.norm,
+            rotation: matrix.rotation.as_ref(),
+            is_inverse: false,
+            layout: Some(layout),
+        };
+        preparation.launch(queue, input.rows.into(), records);
+        Job { tokens, records, finish, gated_tile: 0, wanted: NONE }
+    }
+
+    fn launch(&self, queue: &mut Queue, job: Job, parts: &[(Target<'_>, &Part)]) {
+        let (mut outs, mut by_target, mut strips) = (UNUSED, [[0; TARGETS]; 4], 0);
+        for index in 0..TARGETS {
+            if let Some((Target { matrix, out }, part)) = parts.get(index) {
+                (outs[index], strips) = (*out, strips + part.strips.len());
+                by_target[1][index] = part.words.start / 4;
+                by_target[2][index] = part.strips.start * GROUP_ROWS / 4;
+                by_target[3][index] = stride(matrix.rows) / 4;
+            }
+            by_target[0][index] = strips;
+        }
+        let (matrix, slab) = (parts[0].0.matrix, parts[0].1.slab.id);
+        let (kernel, groups) = self.choose(matrix.layout, job, strips);
+        let params = [
+            by_target.as_flattened(),
+            &[matrix.spans(), job.tokens, job.finish as usize, job.gated_tile, job.wanted],
+        ];
+        queue.launch(
+            kernel,
+            groups,
+            &[slab, TABLE, job.records, outs[0], outs[1], outs[2], outs[3]],
+            &params.concat(),
+        );
+    }
+
+    fn choose(&self, layout: Layout, Job { tokens, wanted, .. }: Job, strips: usize) -> (Kernel, [usize; 3]) {
+        let few = |at_once: usize| (Kernel::FewRows(layout, at_once), [strips, tokens.div_ceil(at_once), 1]);
+        let uses_tensor_cores = self.paths.tensor_cores && !layout.is_float();
+        // A tile has one thread where the other kernel has 32, and a narrow matrix would leave the device idle.
+        let is_for_tiles = tokens > MOST_FEW_TOKENS[usize::from(!uses_tensor_cores)]
+            && strips >= TILE_STRIPS
+            && wanted == NONE;
+        if !self.paths.kernels_by_rows {
+            few(FEW_TOKENS[1])
+        } else if is_for_tiles {
+            let kernel =
+                if uses_tensor_cores { Kernel::TensorRows(layout) } else { Kernel::ManyRows(layout) };
+            (kernel, [tokens.div_ceil(TILE_TOKENS), strips.div_ceil(TILE_STRIPS), 1])
+        } else {
+            few(FEW_TOKENS.into_iter().find(|&at_once| tokens <= at_once).unwrap_or(PANEL_TOKENS))
+        }
+    }
+}

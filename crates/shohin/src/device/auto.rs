@@ -1,0 +1,111 @@
+//! `--device auto`. Devices differ in their bits, so once it has chosen it keeps to its choice.
+
+use std::time::Duration;
+
+use shohin_backend::Error;
+use shohin_cpu::Cpu;
+use shohin_gpu::{Adapter, Api, Gpu, time_sample};
+
+use super::notes::{Choice, Notes};
+use super::{Result, open_checked};
+
+/// The times of one sample.
+pub struct Race {
+    pub gpu: Duration,
+    pub cpu: Duration,
+}
+
+impl Race {
+    /// The CPU gets all its threads, whatever `-t` says today.
+    pub fn run(gpu: &Gpu) -> Result<Self> {
+        let cpu = time_sample(&mut Cpu::new(None, shohin_platform::default_threads())?)?;
+        Ok(Self { gpu: time_sample(&mut gpu.sibling())?, cpu })
+    }
+
+    pub fn speed_up(&self) -> f64 {
+        self.cpu.as_secs_f64() / self.gpu.as_secs_f64()
+    }
+}
+
+pub fn choose(threads: usize) -> Option<Gpu> {
+    let adapters = candidates();
+    if adapters.is_empty() {
+        return None;
+    }
+    let choice = Notes::read().choices.remove(&key(&adapters)).unwrap_or_else(|| decide(&adapters, threads));
+    let Some(adapter) = adapters.iter().find(|adapter| Some(adapter.id()) == choice.gpu) else {
+        log::warn!("the CPU is used, since {}; `shohin doctor` chooses again", choice.reason);
+        return None;
+    };
+    open_checked(adapter, threads)
+        .inspect_err(|error| log::warn!("cannot use {adapter}, so the CPU is used: {error}"))
+        .ok()
+}
+
+/// Forgets the last choice, and says what the new one is.
+pub fn choose_afresh(threads: usize) -> String {
+    let adapters = candidates();
+    if adapters.is_empty() {
+        return "the CPU, since there is no GPU".to_owned();
+    }
+    let Choice { gpu, reason } = decide(&adapters, threads);
+    format!("{}, since {reason}", gpu.as_deref().unwrap_or("the CPU"))
+}
+
+fn candidates() -> Vec<Adapter> {
+    Adapter::all(&Api::ALL).into_iter().filter(|adapter| !adapter.is_software).collect()
+}
+
+/// A new driver is no reason to choose again.
+fn key(adapters: &[Adapter]) -> String {
+    Vec::from_iter(adapters.iter().map(Adapter::to_string)).join(", ")
+}
+
+fn decide(adapters: &[Adapter], threads: usize) -> Choice {
+    let race = |adapter| Race::run(&open_checked(adapter, threads)?).map(|race| race.speed_up());
+    let (choice, is_lasting) = first_winner(adapters.iter().map(|adapter| (adapter.id(), race(adapter))));
+    if is_lasting {
+        Notes::update(|notes| _ = notes.choices.insert(key(adapters), choice.clone()));
+    }
+    choice
+}
+
+/// The first GPU that beats the CPU. The choice does not last if a lack of memory had a part in it, since that may pass.
+fn first_winner(speed_ups: impl Iterator<Item = (String, Result<f64>)>) -> (Choice, bool) {
+    let (mut reasons, mut is_lasting) = (Vec::new(), true);
+    for (id, speed_up) in speed_ups {
+        match speed_up {
+            Ok(ratio) if ratio > 1.0 => {
+                return (
+                    Choice { gpu: Some(id), reason: format!("it has {ratio:.1} times the CPU's speed") },
+                    is_lasting,
+                );
+            }
+            Ok(ratio) => reasons.push(format!("{id} has {ratio:.2} times its speed")),
+            Err(error) => {
+                log::warn!("cannot use {id}: {error}");
+                is_lasting &= !matches!(error, Error::OutOfMemory(_));
+                reasons.push(format!("{id} failed ({error})"));
+            }
+        }
+    }
+    (Choice { gpu: None, reason: reasons.join(" and ") }, is_lasting)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn winner(speed_ups: Vec<Result<f64>>) -> (Option<String>, bool) {
+        let (choice, is_lasting) = first_winner((0..).map(|index| format!("GPU{index}")).zip(speed_ups));
+        (choice.gpu, is_lasting)
+    }
+
+    #[test]
+    fn the_first_gpu_that_works_and_beats_the_cpu_is_taken() {
+        let failed = || Err(Error::Unavailable("its bits differ".to_owned()));
+        assert_eq!(winner(vec![failed(), Ok(0.5), Ok(3.0), Ok(9.0)]), (Some("GPU2".to_owned()), true));
+        assert_eq!(winner(vec![Ok(0.9), failed()]), (None, true));
+        assert_eq!(winner(vec![Err(Error::OutOfMemory(1))]), (None, false));
+    }
+}
