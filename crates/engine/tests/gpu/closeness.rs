@@ -63,13 +63,14 @@ fn and_for_every_type_of_kv_in_a_rotated_hybrid() {
 #[test]
 #[ignore = "needs a GPU"]
 fn matrices_that_are_split_to_fit_give_the_same_bits() {
-    let file = TinyModel { width: 512, ffn_width: 1024, ..TinyModel::new(F16) }.gguf().open().unwrap();
+    let file =
+        TinyModel { width: 1024, ffn_width: 1280, layers: 1, ..TinyModel::new(F16) }.gguf().open().unwrap();
     let run = |most_bytes| {
         let gpu = open_gpu();
         gpu.limit_buffers(most_bytes);
         let model = shohin_engine::Blueprint::new(&file).unwrap().load(gpu.sibling(), 128, 64).unwrap();
         (bits(&logits(model, 76)), gpu.traffic().launches)
     };
-    let (whole, split) = (run(usize::MAX), run(400 << 10));
+    let (whole, split) = (run(usize::MAX), run(2 << 20));
     assert!(whole.0 == split.0 && split.1 > whole.1);
 }

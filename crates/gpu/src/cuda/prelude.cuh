@@ -15,6 +15,9 @@ template <class T> INLINE T most(T a, T b) { return b > a ? b : a; }
 INLINE f32 least(f32 a, f32 b) { return fminf(a, b); }
 INLINE f32 most(f32 a, f32 b) { return fmaxf(a, b); }
 
+// No kernel lets such a sum pass 2^31. A compiler that knows it can fold a constant into an address.
+INLINE u32 add_indices(u32 a, u32 b) { return (i32)a + (i32)b; }
+
 template <class To, class From> INLINE To bitcast(From value) {
     union { From from; To to; } both = {value};
     return both.to;
@@ -39,7 +42,7 @@ INLINE u32 pack_halves(Vector<f32, 2> two) {
 
 INLINE Vector<u32, 4> load_once(const void* address) {
     Vector<u32, 4> four;
-    asm("ld.global.cs.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.cs.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
         : "=r"(four.v[0]), "=r"(four.v[1]), "=r"(four.v[2]), "=r"(four.v[3]) : "l"(address));
     return four;
 }

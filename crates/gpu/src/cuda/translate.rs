@@ -20,7 +20,7 @@ const PRELUDE: &str = include_str!("prelude.cuh");
 const INTRINSICS: [(&str, &str, &str); 5] = [
     ("add_byte_products", "1", "return __dp4a((i32)a0, (i32)a1, a2);"),
     ("await_inputs", "1", "await_inputs();"),
-    ("load_weights", "1", "return load_once(&weights_.v[a0]);"),
+    ("load_weights", "1", "return load_once(&weights_.v[(i32)a0]);"),
     ("prefetch_weights", "1", "prefetch(&weights_.v[a0]);"),
     ("warp_product", "defined(HAS_TENSOR_CORES)", "return warp_product(a0, a1, a2);"),
 ];
@@ -72,14 +72,24 @@ pub fn translate(kernel: Kernel) -> String {
     }
     put!(
         out,
-        "}};\nextern \"C\" __global__ void __launch_bounds__({}) {}(const Arguments arguments) {{",
+        "}};\nextern \"C\" __global__ void __launch_bounds__({}, {}) {}(const Arguments arguments) {{",
         kernel.threads(),
+        resident_blocks(kernel),
         kernel.name()
     );
     put!(out, "Kernel k = {{}};\n{start}k.params_ = arguments.params;");
     put!(out, "k.thread_ = threadIdx.x;\nk.group_ = {{{{blockIdx.x, blockIdx.y, blockIdx.z}}}};");
     put!(out, "let_next_start();\n{}k.run_();\n}}", if awaits_itself { "" } else { "await_inputs();\n" });
     out
+}
+
+/// How many must fit a multiprocessor. It sets the registers that each may have, where the compiler would guess, and spill.
+fn resident_blocks(kernel: Kernel) -> usize {
+    match kernel {
+        Kernel::FewRows(_, 1) => 6,
+        Kernel::FewRows(_, 4) | Kernel::Attend | Kernel::Prepare => 4,
+        _ => 1,
+    }
 }
 
 /// With a mark that keeps it apart from the prelude's names, and from keywords.
@@ -333,7 +343,7 @@ impl Writer<'_> {
         };
         match self.function.expressions[handle] {
             Expression::Load { pointer } => name(pointer),
-            Expression::Access { base, index } => format!("{}.v[{}]", name(base), name(index)),
+            Expression::Access { base, index } => format!("{}.v[(i32){}]", name(base), name(index)),
             Expression::AccessIndex { base, index } if self.is_struct(base) => {
                 format!("{}.m{index}", name(base))
             }
@@ -363,6 +373,11 @@ impl Writer<'_> {
                     UnaryOperator::BitwiseNot => '~',
                 };
                 each(&|index| format!("{sign}{}", part(expr, index)))
+            }
+            Expression::Binary { op: BinaryOperator::Add, left, right }
+                if *self.type_of(handle) == TypeInner::Scalar(Scalar::U32) =>
+            {
+                format!("add_indices({}, {})", name(left), name(right))
             }
             Expression::Binary { op, left, right } => {
                 each(&|index| format!("{} {} {}", part(left, index), operator(op), part(right, index)))

@@ -17,7 +17,7 @@ fn run() {
     var sums: array<vec4<i32>, CHAINS>;
     for (var turn = 0u; turn < params.rounds; turn++) {
         for (var chain = 0u; chain < CHAINS; chain++) {
-            let operand = seen.x + turn + chain;
+            let operand = seen.x ^ (CHAINS * turn + chain);
             if USES_TENSOR_CORES {
                 sums[chain] = warp_product(seen, vec2(operand), sums[chain]);
             } else {

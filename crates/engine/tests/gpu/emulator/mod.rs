@@ -56,7 +56,10 @@ fn compile(source: &str, flags: &[&str]) -> PathBuf {
         std::fs::write(scratch.path().join("source.cpp"), source).unwrap();
         let mut command = Command::new("g++");
         command.args(["source.cpp", "-std=c++17", "-O1", "-w", "-ffp-contract=off", "-fno-strict-aliasing"]);
-        command.args(["-fsanitize=address,alignment,bounds,shift-exponent", "-fno-sanitize-recover"]);
+        command.args([
+            "-fsanitize=address,alignment,bounds,shift-exponent,signed-integer-overflow",
+            "-fno-sanitize-recover",
+        ]);
         assert!(command.args(flags).current_dir(&scratch).status().unwrap().success());
         std::fs::rename(scratch.path().join("a.out"), &path).unwrap();
     }

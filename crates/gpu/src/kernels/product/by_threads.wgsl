@@ -13,5 +13,6 @@ fn own_token(index: u32) -> u32 {
 }
 
 fn sum_own_slice(first_tile: u32, first_span: u32) {
+    start_slice(first_tile, own_quad(), first_span);
     sum_slice(first_tile, own_quad(), own_token(0u), first_span);
 }

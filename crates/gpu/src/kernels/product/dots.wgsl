@@ -1,10 +1,25 @@
 // One thread's product of a quad of rows and a few tokens of one panel. The weights are read and unpacked once for them all.
 
-fn add_floats(tile: u32, quad: u32, first_chunk: u32) {
-    var words: array<vec4<u32>, WORDS>;
+// With one token, unpacking costs more than multiplying. So codes stay where they are in their nibble, and each place in a
+// nibble has a sum of its own, which is shifted down at the end.
+const PLACES = select(1u, max(4u / BITS, 1u), TOKENS == 1u);
+
+// The tile that comes next. A compiler would put off each load until it is needed, were they not a step apart.
+var<private> words: array<vec4<u32>, WORDS>;
+var<private> scales: vec4<f32>;
+var<private> minimums: vec4<f32>;
+
+fn load_tile(tile: u32, quad: u32) {
     for (var i = 0u; i < WORDS; i++) {
-        words[i] = load_weights(tile + 4u * i + quad);
+        words[i] = load_weights(tile + quad + 4u * i);
     }
+    if !IS_FLOAT {
+        scales = scales_of(tile, quad);
+        minimums = minimums_of(tile, quad);
+    }
+}
+
+fn add_floats(first_chunk: u32) {
     for (var chunk = 0u; chunk < CHUNKS; chunk++) {
         var columns: array<vec4<f32>, 4>;
         for (var k = 0u; k < 4u; k++) {
@@ -19,6 +34,13 @@ fn add_floats(tile: u32, quad: u32, first_chunk: u32) {
     }
 }
 
+fn codes_in_place(word: vec4<u32>, field: u32) -> vec4<u32> {
+    if PLACES == 1u {
+        return codes_of(word, field);
+    }
+    return (word >> vec4(field / PLACES * 4u)) & vec4(CODE_MASK << (field % PLACES * BITS));
+}
+
 fn add_column_products(codes: vec4<u32>, x: u32, sums: vec4<i32>) -> vec4<i32> {
     return vec4(
         add_byte_products(codes.x, x, sums.x),
@@ -28,38 +50,41 @@ fn add_column_products(codes: vec4<u32>, x: u32, sums: vec4<i32>) -> vec4<i32> {
     );
 }
 
-fn add_codes(tile: u32, quad: u32, record: u32, place: u32) {
-    var words: array<vec4<u32>, WORDS>;
-    for (var i = 0u; i < WORDS; i++) {
-        words[i] = load_weights(tile + 4u * i + quad);
-    }
-    let scales = scales_of(tile, quad);
-    let minimums = minimums_of(tile, quad);
-    var factors: array<vec2<u32>, TOKENS>;
-    var sums: array<vec4<i32>, TOKENS>;
-    for (var token = 0u; token < TOKENS; token++) {
-        let two = records[record + 8u * CHUNKS + place / 2u + token / 2u];
-        factors[token] = select(two.xy, two.zw, token % 2u == 1u);
-        sums[token] = vec4(start_of_sum(factors[token]));
-    }
+fn add_codes(record: u32, place: u32) {
+    var sums: array<vec4<i32>, TOKENS * PLACES>;
     for (var chunk = 0u; chunk < CHUNKS; chunk++) {
         var codes: array<vec4<u32>, 4>;
         for (var k = 0u; k < 4u; k++) {
             let field = 4u * chunk + k;
-            codes[k] = codes_of(words[field / FIELDS], field % FIELDS);
+            codes[k] = codes_in_place(words[field / FIELDS], field % FIELDS);
         }
         for (var token = 0u; token < TOKENS; token++) {
-            let x = records[record + 8u * chunk + place + token];
-            let first_two = add_column_products(codes[1], x.y, add_column_products(codes[0], x.x, sums[token]));
-            sums[token] = add_column_products(codes[3], x.w, add_column_products(codes[2], x.z, first_two));
+            let x = records[record + place + 8u * chunk + token];
+            for (var k = 0u; k < 4u; k++) {
+                sums[token + k % PLACES] = add_column_products(codes[k], x[k], sums[token + k % PLACES]);
+            }
         }
     }
+    for (var other = 1u; other < PLACES; other++) {
+        sums[0] += sums[other] >> vec4(other * BITS);
+    }
+    if PLACES > 1u && BITS == 1u {
+        sums[0] *= 2;
+    }
     for (var token = 0u; token < TOKENS; token++) {
-        partial[token] = add_term(partial[token], sums[token], factors[token], scales, minimums);
+        let two = records[record + place / 2u + 8u * CHUNKS + token / 2u];
+        let factors = select(two.xy, two.zw, token % 2u == 1u);
+        partial[token] = add_term(partial[token], sums[token] + start_of_sum(factors), factors, scales, minimums);
     }
 }
 
-// Leaves one slice's sums in `partial`. The first token is even.
+fn start_slice(first_tile: u32, quad: u32, first_span: u32) {
+    if first_span < params.spans {
+        load_tile(first_tile + first_span * TILE, quad);
+    }
+}
+
+// Leaves the sums of a slice that has been started in `partial`. The first token is even.
 fn sum_slice(first_tile: u32, quad: u32, first_token: u32, first_span: u32) {
     for (var token = 0u; token < TOKENS; token++) {
         partial[token] = vec4(0.0);
@@ -68,9 +93,12 @@ fn sum_slice(first_tile: u32, quad: u32, first_token: u32, first_span: u32) {
     for (var span = first_span; span < end; span++) {
         let record = (first_token / 8u * params.spans + span) * RECORD;
         if IS_FLOAT {
-            add_floats(first_tile + span * TILE, quad, record + first_token % 8u);
+            add_floats(record + first_token % 8u);
         } else {
-            add_codes(first_tile + span * TILE, quad, record, first_token % 8u);
+            add_codes(record, first_token % 8u);
+        }
+        if span + 1u < end {
+            load_tile(first_tile + (span + 1u) * TILE, quad);
         }
     }
 }

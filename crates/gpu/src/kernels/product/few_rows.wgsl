@@ -2,12 +2,18 @@
 
 // Of each strip, the part that is fetched while the input is still being made.
 const PREFETCHED = 2048u;
+const PREFETCHED_GATED = 0u;
 
 var<workgroup> slices: array<vec4<f32>, THREADS * TOKENS>;
 
+fn prefetch_strip(first_tile: u32, most: u32) {
+    for (var i = 8u * thread; i < min(params.spans * TILE, most); i += 8u * THREADS) {
+        prefetch_weights(first_tile + i);
+    }
+}
+
 // The whole sum for one quad and token, in the first threads.
-fn product(first_tile: u32) -> vec4<f32> {
-    sum_slice(first_tile, thread % 4u, group.y * TOKENS, thread / 4u * divide_up(params.spans, SLICES));
+fn add_slices() -> vec4<f32> {
     for (var token = 0u; token < TOKENS; token++) {
         slices[token * THREADS + thread] = partial[token];
     }
@@ -15,49 +21,56 @@ fn product(first_tile: u32) -> vec4<f32> {
     var total = vec4(0.0);
     if thread < 4u * TOKENS {
         for (var slice = 0u; slice < SLICES; slice++) {
-            total += slices[thread / 4u * THREADS + 4u * slice + thread % 4u];
+            total += slices[thread / 4u * THREADS + thread % 4u + 4u * slice];
         }
     }
     return total;
 }
 
 fn is_wanted(strip: Strip) -> bool {
+    if params.wanted == NONE {
+        return true;
+    }
+    await_inputs();
     let number = strip.column / 4u;
-    return params.wanted == NONE || ((table[params.wanted + number / 32u] >> (number % 32u)) & 1u) == 1u;
+    return ((table[params.wanted + number / 32u] >> (number % 32u)) & 1u) == 1u;
 }
 
 fn run() {
     let strip = locate(group.x);
-    if params.wanted == NONE {
-        for (var i = 8u * thread; i < min(params.spans * TILE, PREFETCHED); i += 8u * THREADS) {
-            prefetch_weights(strip.first_tile + i);
-        }
-    }
-    await_inputs();
+    let quad = thread % 4u;
+    let first_span = thread / 4u * divide_up(params.spans, SLICES);
     let token = group.y * TOKENS + thread / 4u;
     let has_output = thread < 4u * TOKENS && token < params.tokens;
     if !is_wanted(strip) {
         if has_output {
             // Not a constant, which may not be infinite.
-            store(strip, token, thread % 4u, vec4(bitcast<f32>(0xff800000u | params.finish)));
+            store(strip, token, quad, vec4(bitcast<f32>(0xff800000u | params.finish)));
         }
         return;
     }
+    prefetch_strip(strip.first_tile, PREFETCHED);
+    if params.finish == FUSED {
+        prefetch_strip(strip.gated_tile, PREFETCHED_GATED);
+    }
+    start_slice(strip.first_tile, quad, first_span);
+    await_inputs();
     var before = vec4(0.0);
     if has_output {
-        before = earlier(strip, token, thread % 4u);
+        before = earlier(strip, token, quad);
     }
-    var first_tile = strip.first_tile;
     var total = vec4(0.0);
     for (var turn = 0u; turn <= u32(params.finish == FUSED); turn++) {
+        sum_slice(select(strip.first_tile, strip.gated_tile, turn == 1u), quad, group.y * TOKENS, first_span);
         if turn == 1u {
             before = total;
-            first_tile = strip.gated_tile;
             workgroupBarrier();
+        } else if params.finish == FUSED {
+            start_slice(strip.gated_tile, quad, first_span);
         }
-        total = product(first_tile);
+        total = add_slices();
     }
     if has_output {
-        finish(strip, token, thread % 4u, before, total);
+        finish(strip, token, quad, before, total);
     }
 }

@@ -7,6 +7,7 @@ const IS_FLOAT = SCALE_BYTES == 0u;
 const WORDS = SPAN * BITS / 32u;
 // What a word holds: floats, or fours of codes.
 const FIELDS = select(8u, 32u, IS_FLOAT) / BITS;
+const CODE_MASK = 0x01010101u * ((1u << min(BITS, 8u)) - 1u);
 const TILE = 4u * WORDS + SCALE_BYTES * (1u + u32(HAS_MINIMUM));
 
 // Four neighbouring columns of each row, as bytes.
@@ -14,7 +15,7 @@ fn codes_of(word: vec4<u32>, field: u32) -> vec4<u32> {
     if BITS == 1u {
         return select(word >> vec4(max(field, 1u) - 1u), word << vec4(1u), field == 0u) & vec4(0x02020202u);
     }
-    return (word >> vec4(field * BITS)) & vec4(0x01010101u * ((1u << min(BITS, 8u)) - 1u));
+    return (word >> vec4(field * BITS)) & vec4(CODE_MASK);
 }
 
 fn floats_of(word: vec4<u32>, field: u32) -> vec4<f32> {
