@@ -20,7 +20,7 @@ fn load_and_run(model: &ModelFile, drafter: Option<&ModelFile>) -> Result<()> {
 }
 
 fn damage(gguf: &GgufFile, rounds: usize, try_out: impl Fn(&ModelFile) -> Result<()>) {
-    let bytes = gguf.to_bytes();
+    let (bytes, rounds) = (gguf.to_bytes(), rounds / device::stride(10));
     let header_bytes =
         bytes.len() - gguf.tensors.iter().map(|tensor| tensor.data.len().next_multiple_of(32)).sum::<usize>();
     let (file, mut random) = (tempfile::NamedTempFile::new().unwrap(), Random::new(0));

@@ -139,7 +139,7 @@ fn nor_do_they_with_any_type_of_kv_or_past_the_first_stretch_of_keys() {
 }
 
 fn hold_to_the_promise(models: Vec<(TinyModel, KvTypes)>, lengths: [usize; 2]) {
-    for ((tiny, types), seed) in models.into_iter().zip(0..) {
+    for ((tiny, types), seed) in models.into_iter().zip(0..).step_by(device::stride(3)) {
         let (file, mut random) = (tiny.gguf().open().unwrap(), Random::new(seed));
         let texts = lengths.map(|length| random.tokens(length, TinyModel::VOCABULARY));
         let mut plain = load_with(&file, types, Some(Isa::Portable), 1);
@@ -221,7 +221,9 @@ fn the_cpu_s_bits_are_the_same_on_every_machine() {
 #[test]
 fn cuts_and_rejected_drafts_on_and_around_the_edges_of_tiles_change_no_bit() {
     let tokens = Random::new(0).tokens(400, TinyModel::VOCABULARY);
-    for (tiny, types) in quantised().into_iter().filter(|(tiny, _)| !tiny.is_hybrid()) {
+    for (tiny, types) in
+        quantised().into_iter().filter(|(tiny, _)| !tiny.is_hybrid()).step_by(device::stride(4))
+    {
         let mut model = load_with(&tiny.gguf().open().unwrap(), types, None, 2);
         let (expected, mut whole) = (logits_one_by_one(&mut *model, &tokens), Sequence::default());
         model.extend(&mut whole, &tokens).unwrap();

@@ -6,11 +6,13 @@ use shohin_backend::Candidate;
 
 use crate::Kernel;
 use crate::buffer::{Buffer, kept};
-use crate::kernels::{FOUND_WORDS, RANK_SHARES};
+use crate::kernels::{FOUND_WORDS, MOST_RANK_SHARES};
 use crate::queue::{Memory, Promised, Queue, SharedQueue};
 
 /// More rows than this are a prompt that is being scored, which needs all their logits.
 const MOST_ROWS: usize = 128;
+/// What a workgroup loads at once.
+const SHARE_TOKENS: usize = 2048;
 
 pub struct Ranking {
     found: Promised,
@@ -33,11 +35,12 @@ impl Ranker {
         {
             return;
         }
-        let maxima = queue.scratch(&mut self.maxima, rows * RANK_SHARES * Kernel::Rank.threads());
+        let shares = logits.width.div_ceil(SHARE_TOKENS).min(MOST_RANK_SHARES);
+        let maxima = queue.scratch(&mut self.maxima, rows * shares * Kernel::Rank.threads());
         let found = queue.scratch(&mut self.found, rows * FOUND_WORDS);
         for collects in [0, 1] {
-            let params = [logits.width, logits.stride(), collects];
-            queue.launch(Kernel::Rank, [RANK_SHARES, rows, 1], &[logits.id(), maxima, found], &params);
+            let params = [logits.width, logits.stride(), shares, collects];
+            queue.launch(Kernel::Rank, [shares, rows, 1], &[logits.id(), maxima, found], &params);
         }
         let found = self.last.insert(queue.promise((found, 0..rows * FOUND_WORDS))).clone();
         logits.seen.ranking = Some(Ranking { found, by_row: OnceLock::new() });

@@ -1,5 +1,7 @@
 //! The tests run on the CPU, or on the GPU that `SHOHIN_TEST_DEVICE` names: `vulkan`, `metal` or `cuda`.
 
+#![allow(dead_code, reason = "each test program uses some of it")]
+
 use std::sync::LazyLock;
 
 use shohin_cpu::{Cpu, Isa};
@@ -19,6 +21,11 @@ static ADAPTER: LazyLock<Option<Adapter>> = LazyLock::new(|| {
 
 pub fn is_gpu() -> bool {
     ADAPTER.is_some()
+}
+
+/// A GPU in software is too slow for all the cases of a long test. With `SHOHIN_TEST_BRIEF` it takes one in so many.
+pub fn stride(when_brief: usize) -> usize {
+    if std::env::var_os("SHOHIN_TEST_BRIEF").is_some() { when_brief } else { 1 }
 }
 
 /// With every fast path, and no self-check that could hide a fault in one.

@@ -1,5 +1,3 @@
-#![allow(dead_code, reason = "each test program uses some of it")]
-
 pub mod device;
 
 use shohin_backend::{Backend, KvTypes};
@@ -8,6 +6,7 @@ use shohin_engine::{Blueprint, Model, Sequence, Span, Token};
 use shohin_formats::ModelFile;
 use shohin_testkit::TinyModel;
 
+#[allow(dead_code, reason = "not every test program uses it")]
 pub fn load(file: &ModelFile, isa: Option<Isa>, threads: usize) -> Box<dyn Model> {
     load_with(file, KvTypes::default(), isa, threads)
 }
@@ -17,6 +16,7 @@ pub fn load_with(file: &ModelFile, types: KvTypes, isa: Option<Isa>, threads: us
 }
 
 /// Whatever the device of the tests is.
+#[allow(dead_code, reason = "not every test program uses it")]
 pub fn load_on(backend: impl Backend, file: &ModelFile, types: KvTypes) -> Box<dyn Model> {
     blueprint(file, types).load(backend, 2 * TinyModel::CONTEXT, TinyModel::CONTEXT).unwrap()
 }
@@ -28,6 +28,7 @@ fn blueprint(file: &ModelFile, types: KvTypes) -> Blueprint<'_> {
 }
 
 /// Every token's logits, from a cold run of one token at a time.
+#[allow(dead_code, reason = "not every test program uses it")]
 pub fn logits_one_by_one(model: &mut dyn Model, tokens: &[Token]) -> Vec<Vec<f32>> {
     logits_in_steps(model, tokens, std::iter::repeat(1))
 }

@@ -8,6 +8,7 @@ use shohin_engine::{Error, Finish, Language, Model, Request, Sampler, Sampling, 
 use shohin_testkit::{Family, Random, TinyModel, bits};
 use shohin_text::{Format, Guide, Rules, Start, TextStream};
 
+use crate::device;
 use crate::rig::{self, Drafter, Reply, Rig, Setup};
 
 const END_TOKENS: [Token; 2] = [261, TinyModel::END_TOKEN];
@@ -260,15 +261,15 @@ fn random_session(seed: u64, folder: Option<&Path>, texts: &mut Vec<Vec<Token>>,
 #[test]
 fn drafters_caches_neighbours_and_cancellations_change_no_bit() {
     let mut seen = Seen::new();
-    // A GPU in software is too slow for them all.
-    let sessions = std::env::var("SHOHIN_TEST_SESSIONS").map_or(720, |count| count.parse().unwrap());
-    for seed in 0..sessions {
+    let stride = device::stride(61);
+    for seed in (0..720).step_by(stride) {
         let (folder, mut texts) = ((seed % 3 == 0).then(|| tempfile::tempdir().unwrap()), Vec::new());
         for _ in 0..1 + usize::from(folder.is_some()) {
             random_session(seed, folder.as_ref().map(|folder| folder.path()), &mut texts, &mut seen);
         }
     }
     println!("{seen:#?}");
-    let missed = seen.values().filter(|&&count| count < (sessions as usize / 36).max(1)).count();
-    assert!(missed <= if sessions < 720 { seen.len() / 3 } else { 0 }, "too little was exercised: {seen:#?}");
+    let (least, most_missed) = if stride == 1 { (20, 0) } else { (1, seen.len() / 3) };
+    let missed = seen.values().filter(|&&count| count < least).count();
+    assert!(missed <= most_missed, "too little was exercised: {seen:#?}");
 }

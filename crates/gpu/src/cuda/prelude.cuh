@@ -15,9 +15,6 @@ template <class T> INLINE T most(T a, T b) { return b > a ? b : a; }
 INLINE f32 least(f32 a, f32 b) { return fminf(a, b); }
 INLINE f32 most(f32 a, f32 b) { return fmaxf(a, b); }
 
-// No kernel lets such a sum pass 2^31. A compiler that knows it can fold a constant into an address.
-INLINE u32 add_indices(u32 a, u32 b) { return (i32)a + (i32)b; }
-
 template <class To, class From> INLINE To bitcast(From value) {
     union { From from; To to; } both = {value};
     return both.to;
@@ -25,6 +22,9 @@ template <class To, class From> INLINE To bitcast(From value) {
 
 // The test that runs kernels on CPU threads brings its own versions of the rest.
 #ifdef __CUDA_ARCH__
+
+// No kernel lets such a sum pass 2^31. A compiler that knows it can fold a constant into an address.
+INLINE u32 add_indices(u32 a, u32 b) { return (i32)a + (i32)b; }
 
 INLINE Vector<f32, 2> unpack_halves(u32 word) {
     Vector<f32, 2> two;

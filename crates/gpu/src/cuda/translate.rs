@@ -86,8 +86,8 @@ pub fn translate(kernel: Kernel) -> String {
 /// How many must fit a multiprocessor. It sets the registers that each may have, where the compiler would guess, and spill.
 fn resident_blocks(kernel: Kernel) -> usize {
     match kernel {
-        Kernel::FewRows(_, 1) => 6,
-        Kernel::FewRows(_, 4) | Kernel::Attend | Kernel::Prepare => 4,
+        Kernel::FewRows(layout, 1) if layout.bits() <= 2 => 5,
+        Kernel::FewRows(_, ..=4) | Kernel::Attend | Kernel::Prepare => 3,
         _ => 1,
     }
 }

@@ -14,8 +14,8 @@ pub const DELTA_HEADS: [usize; 3] = [32, 128, 256];
 pub const LARGEST_HEAD: usize = 256;
 /// The largest block of a rotation.
 pub const LARGEST_BLOCK: usize = 4096;
-/// The workgroups that share a row in [`Kernel::Rank`].
-pub const RANK_SHARES: usize = 32;
+/// The most workgroups that share a row in [`Kernel::Rank`].
+pub const MOST_RANK_SHARES: usize = 32;
 /// What it leaves for a row.
 pub const FOUND_WORDS: usize = 512;
 
@@ -158,7 +158,9 @@ impl Kernel {
                 constants.extend(describe(layout).into_iter().chain([size("TOKENS", 8)]))
             }
             Self::Delta(head) => constants.push(size("LARGEST_HEAD", head)),
-            Self::Rank => constants.extend([size("SHARES", RANK_SHARES), size("FOUND_WORDS", FOUND_WORDS)]),
+            Self::Rank => {
+                constants.extend([size("MOST_SHARES", MOST_RANK_SHARES), size("FOUND_WORDS", FOUND_WORDS)])
+            }
             Self::Probe | Self::TensorProbe => {
                 constants.push(("USES_TENSOR_CORES", self.wants_tensor_cores().to_string()))
             }

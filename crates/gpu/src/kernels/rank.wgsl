@@ -1,7 +1,7 @@
 // The best logits of each row, in two launches. The first finds the maximum of each of 256 interleaved sets of tokens.
 // The second collects every logit that reaches the 96th of those: at least 96, and seldom more than 150.
 
-struct Params { width: u32, stride: u32, collects: u32 }
+struct Params { width: u32, stride: u32, shares: u32, collects: u32 }
 var<immediate> params: Params;
 @group(0) @binding(0) var<storage, read> logits: array<u32>;
 @group(0) @binding(1) var<storage, read_write> maxima: array<u32>;
@@ -25,7 +25,7 @@ fn key_of(bits: u32) -> u32 {
 fn load_batch(first: u32) -> array<u32, BATCH> {
     var batch: array<u32, BATCH>;
     for (var i = 0u; i < BATCH; i++) {
-        let token = first + i * SHARES * THREADS;
+        let token = first + i * params.shares * THREADS;
         batch[i] = select(~PRUNED, logits[group.y * params.stride + min(token, params.width - 1u)], token < params.width);
     }
     return batch;
@@ -33,13 +33,13 @@ fn load_batch(first: u32) -> array<u32, BATCH> {
 
 fn find_maxima() {
     var most = PRUNED;
-    for (var first = group.x * THREADS + thread; first < params.width; first += BATCH * SHARES * THREADS) {
+    for (var first = group.x * THREADS + thread; first < params.width; first += BATCH * params.shares * THREADS) {
         var batch = load_batch(first);
         for (var i = 0u; i < BATCH; i++) {
             most = max(most, key_of(batch[i]));
         }
     }
-    maxima[(group.y * SHARES + group.x) * THREADS + thread] = most;
+    maxima[(group.y * params.shares + group.x) * THREADS + thread] = most;
     if group.x == 0u && thread == 0u {
         atomicStore(&found[group.y * FOUND_WORDS], 0u);
     }
@@ -47,8 +47,8 @@ fn find_maxima() {
 
 fn find_bar() {
     var own = 0u;
-    for (var share = 0u; share < SHARES; share++) {
-        own = max(own, maxima[(group.y * SHARES + share) * THREADS + thread]);
+    for (var share = 0u; share < MOST_SHARES; share++) {
+        own = max(own, maxima[(group.y * params.shares + min(share, params.shares - 1u)) * THREADS + thread]);
     }
     set_maxima[thread] = own;
     workgroupBarrier();
@@ -66,13 +66,13 @@ fn find_bar() {
 fn collect() {
     find_bar();
     let row = group.y * FOUND_WORDS;
-    for (var first = group.x * THREADS + thread; first < params.width; first += BATCH * SHARES * THREADS) {
+    for (var first = group.x * THREADS + thread; first < params.width; first += BATCH * params.shares * THREADS) {
         var batch = load_batch(first);
         for (var i = 0u; i < BATCH; i++) {
             if key_of(batch[i]) >= max(bar, PRUNED + 1u) {
                 let place = 2u + 2u * atomicAdd(&found[row], 1u);
                 if place < FOUND_WORDS {
-                    atomicStore(&found[row + place], first + i * SHARES * THREADS);
+                    atomicStore(&found[row + place], first + i * params.shares * THREADS);
                     atomicStore(&found[row + place + 1u], batch[i]);
                 }
             }

@@ -18,6 +18,12 @@ inline int __dp4a(int a, int b, int total) {
     return total;
 }
 
+inline unsigned add_indices(int a, int b) {
+    int sum;
+    if (__builtin_add_overflow(a, b, &sum)) __builtin_trap();
+    return sum;
+}
+
 // Threads take turns only at barriers.
 inline unsigned atomicAdd(unsigned* place, unsigned addend) { return (*place += addend) - addend; }
 

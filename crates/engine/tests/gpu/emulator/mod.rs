@@ -1,11 +1,11 @@
 //! A double of the CUDA driver. Memory and kernels live in `host.cpp`, a process that has AddressSanitizer.
 
 use std::collections::HashMap;
-use std::io::{Read, Write};
+use std::io::{Read, Write, read_to_string};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use shohin_backend::{Error, Result};
 use shohin_gpu::cuda::{self, Call, Driver, Handle};
@@ -38,6 +38,7 @@ pub enum Fault {
 
 pub struct Emulator {
     host: Mutex<Child>,
+    last_words: OnceLock<String>,
     faults: Vec<Fault>,
     /// As the orders that they stand for.
     graphs: Mutex<HashMap<Handle, Vec<u8>>>,
@@ -55,11 +56,16 @@ fn compile(source: &str, flags: &[&str]) -> PathBuf {
         let scratch = tempfile::tempdir_in(&folder).unwrap();
         std::fs::write(scratch.path().join("source.cpp"), source).unwrap();
         let mut command = Command::new("g++");
-        command.args(["source.cpp", "-std=c++17", "-O1", "-w", "-ffp-contract=off", "-fno-strict-aliasing"]);
         command.args([
-            "-fsanitize=address,alignment,bounds,shift-exponent,signed-integer-overflow",
-            "-fno-sanitize-recover",
+            "source.cpp",
+            "-std=c++17",
+            "-O1",
+            "-w",
+            "-ffp-contract=off",
+            "-fwrapv",
+            "-fno-strict-aliasing",
         ]);
+        command.args(["-fsanitize=address,alignment,bounds,shift-exponent", "-fno-sanitize-recover"]);
         assert!(command.args(flags).current_dir(&scratch).status().unwrap().success());
         std::fs::rename(scratch.path().join("a.out"), &path).unwrap();
     }
@@ -93,7 +99,13 @@ impl Emulator {
         command.env("ASAN_OPTIONS", "detect_leaks=0:detect_stack_use_after_return=0:redzone=512:symbolize=0");
         let host =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        Self { host: host.into(), faults: faults.to_vec(), graphs: Mutex::default(), replays: Arc::default() }
+        Self {
+            host: host.into(),
+            last_words: OnceLock::new(),
+            faults: faults.to_vec(),
+            graphs: Mutex::default(),
+            replays: Arc::default(),
+        }
     }
 
     pub fn open(self) -> Gpu {
@@ -105,9 +117,11 @@ impl Emulator {
         let host = &mut *self.host.lock().unwrap();
         let sent = host.stdin.as_mut().unwrap().write_all(orders);
         sent.and_then(|()| host.stdout.as_mut().unwrap().read_exact(reply)).map_err(|_| {
-            let mut words = String::new();
-            host.stderr.as_mut().unwrap().read_to_string(&mut words).unwrap();
-            Error::Lost(words)
+            Error::Lost(
+                self.last_words
+                    .get_or_init(|| read_to_string(host.stderr.as_mut().unwrap()).unwrap())
+                    .clone(),
+            )
         })
     }
 

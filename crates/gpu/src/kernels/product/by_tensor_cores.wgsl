@@ -45,7 +45,7 @@ fn add_span(tile: u32, span: u32) {
     for (var i = 0u; i < OWN_WORDS; i++) {
         words[i] = load_weights(tile + 4u * (thread % 4u * OWN_WORDS + i) + own_quad());
     }
-    let scales = scales_of(tile, own_quad());
+    let scales = scales_of(load_scales(tile, own_quad()), own_quad());
     let minimums = minimums_of(tile, own_quad());
     var tokens: array<array<vec2<u32>, STEPS>, 4>;
     var factors: array<vec4<u32>, 4>;

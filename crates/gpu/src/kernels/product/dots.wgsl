@@ -4,9 +4,14 @@
 // nibble has a sum of its own, which is shifted down at the end.
 const PLACES = select(1u, max(4u / BITS, 1u), TOKENS == 1u);
 
+// One token's chunks are fetched together by the four threads of a slice, into each of two places in turn.
+const IS_STAGED = TOKENS == 1u;
+var<workgroup> staged: array<vec4<u32>, select(1u, 2u * SLICES * (CHUNKS + 1u), IS_STAGED)>;
+var<private> own_stage: u32;
+
 // The tile that comes next. A compiler would put off each load until it is needed, were they not a step apart.
 var<private> words: array<vec4<u32>, WORDS>;
-var<private> scales: vec4<f32>;
+var<private> loaded_scales: vec4<u32>;
 var<private> minimums: vec4<f32>;
 
 fn load_tile(tile: u32, quad: u32) {
@@ -14,9 +19,30 @@ fn load_tile(tile: u32, quad: u32) {
         words[i] = load_weights(tile + quad + 4u * i);
     }
     if !IS_FLOAT {
-        scales = scales_of(tile, quad);
+        loaded_scales = load_scales(tile, quad);
         minimums = minimums_of(tile, quad);
     }
+}
+
+fn stage_input(record: u32, quad: u32, step: u32) {
+    own_stage = (step % 2u * SLICES + thread / 4u) * (CHUNKS + 1u);
+    var own: array<vec4<u32>, CHUNKS / 4u + 1u>;
+    for (var i = 0u; i < CHUNKS / 4u + 1u; i++) {
+        own[i] = records[record + 8u * min(4u * i + quad, CHUNKS)];
+    }
+    for (var i = 0u; i < CHUNKS / 4u + 1u; i++) {
+        if 4u * i + quad <= CHUNKS {
+            staged[own_stage + quad + 4u * i] = own[i];
+        }
+    }
+}
+
+// After the chunks come the factors.
+fn input(first: u32, chunk: u32) -> vec4<u32> {
+    if IS_STAGED {
+        return staged[own_stage + chunk];
+    }
+    return records[first + 8u * chunk];
 }
 
 fn add_floats(first_chunk: u32) {
@@ -27,7 +53,7 @@ fn add_floats(first_chunk: u32) {
             columns[k] = floats_of(words[column / FIELDS], column % FIELDS);
         }
         for (var token = 0u; token < TOKENS; token++) {
-            let x = bitcast<vec4<f32>>(records[first_chunk + 8u * chunk + token]);
+            let x = bitcast<vec4<f32>>(input(first_chunk + token, chunk));
             let first_two = fma(columns[1], x.yyyy, fma(columns[0], x.xxxx, partial[token]));
             partial[token] = fma(columns[3], x.wwww, fma(columns[2], x.zzzz, first_two));
         }
@@ -50,7 +76,7 @@ fn add_column_products(codes: vec4<u32>, x: u32, sums: vec4<i32>) -> vec4<i32> {
     );
 }
 
-fn add_codes(record: u32, place: u32) {
+fn add_codes(quad: u32, record: u32, place: u32) {
     var sums: array<vec4<i32>, TOKENS * PLACES>;
     for (var chunk = 0u; chunk < CHUNKS; chunk++) {
         var codes: array<vec4<u32>, 4>;
@@ -59,7 +85,7 @@ fn add_codes(record: u32, place: u32) {
             codes[k] = codes_in_place(words[field / FIELDS], field % FIELDS);
         }
         for (var token = 0u; token < TOKENS; token++) {
-            let x = records[record + place + 8u * chunk + token];
+            let x = input(record + place + token, chunk);
             for (var k = 0u; k < 4u; k++) {
                 sums[token + k % PLACES] = add_column_products(codes[k], x[k], sums[token + k % PLACES]);
             }
@@ -71,8 +97,9 @@ fn add_codes(record: u32, place: u32) {
     if PLACES > 1u && BITS == 1u {
         sums[0] *= 2;
     }
+    let scales = scales_of(loaded_scales, quad);
     for (var token = 0u; token < TOKENS; token++) {
-        let two = records[record + place / 2u + 8u * CHUNKS + token / 2u];
+        let two = input(record + place / 2u + token / 2u, CHUNKS);
         let factors = select(two.xy, two.zw, token % 2u == 1u);
         partial[token] = add_term(partial[token], sums[token] + start_of_sum(factors), factors, scales, minimums);
     }
@@ -89,15 +116,24 @@ fn sum_slice(first_tile: u32, quad: u32, first_token: u32, first_span: u32) {
     for (var token = 0u; token < TOKENS; token++) {
         partial[token] = vec4(0.0);
     }
-    let end = min(first_span + divide_up(params.spans, SLICES), params.spans);
-    for (var span = first_span; span < end; span++) {
+    let steps = divide_up(params.spans, SLICES);
+    for (var step = 0u; step < steps; step++) {
+        let span = first_span + step;
         let record = (first_token / 8u * params.spans + span) * RECORD;
-        if IS_FLOAT {
-            add_floats(record + first_token % 8u);
-        } else {
-            add_codes(record, first_token % 8u);
+        if IS_STAGED {
+            if span < params.spans {
+                stage_input(record, quad, step);
+            }
+            workgroupBarrier();
         }
-        if span + 1u < end {
+        if span < params.spans {
+            if IS_FLOAT {
+                add_floats(record + first_token % 8u);
+            } else {
+                add_codes(quad, record, first_token % 8u);
+            }
+        }
+        if (step + 1u < steps) & (span + 1u < params.spans) {
             load_tile(first_tile + (span + 1u) * TILE, quad);
         }
     }

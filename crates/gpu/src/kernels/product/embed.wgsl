@@ -12,7 +12,7 @@ fn column_of_quad(tile: u32, quad: u32, column: u32) -> vec4<f32> {
     }
     let bytes = codes_of(word, column / 4u % FIELDS) << vec4(24u - column % 4u * 8u);
     let codes = (bitcast<vec4<i32>>(bytes) >> vec4(24u)) - ZERO;
-    return fma(vec4<f32>(codes), scales_of(tile, quad), minimums_of(tile, quad));
+    return fma(vec4<f32>(codes), scales_of(load_scales(tile, quad), quad), minimums_of(tile, quad));
 }
 
 fn run() {

@@ -28,12 +28,15 @@ fn floats_of(word: vec4<u32>, field: u32) -> vec4<f32> {
     return vec4(unpack_half(word.x, field), unpack_half(word.y, field), unpack_half(word.z, field), unpack_half(word.w, field));
 }
 
-fn scales_of(tile: u32, quad: u32) -> vec4<f32> {
+fn load_scales(tile: u32, quad: u32) -> vec4<u32> {
+    return weights[tile + 4u * WORDS + select(quad / 2u, quad, SCALE_BYTES == 4u)];
+}
+
+fn scales_of(loaded: vec4<u32>, quad: u32) -> vec4<f32> {
     if SCALE_BYTES == 4u {
-        return bitcast<vec4<f32>>(weights[tile + 4u * WORDS + quad]);
+        return bitcast<vec4<f32>>(loaded);
     }
-    let eight = weights[tile + 4u * WORDS + quad / 2u];
-    let four = select(eight.xy, eight.zw, quad % 2u == 1u);
+    let four = select(loaded.xy, loaded.zw, quad % 2u == 1u);
     return vec4(unpack2x16float(four.x), unpack2x16float(four.y));
 }
 
