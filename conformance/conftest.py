@@ -4,6 +4,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+# The suite is about the CPU, unless a test says otherwise.
+os.environ["SHOHIN_DEVICE"] = "cpu"
 expect.set_options(timeout=60_000)
 
 

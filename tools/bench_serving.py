@@ -15,7 +15,6 @@ import random
 import statistics
 import sys
 import time
-import tomllib
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,7 +22,11 @@ from typing import Any
 
 Json = dict[str, Any]
 
-PROMPTS: dict[str, list[str]] = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text())
+# Those of `shohin draft eval`, twelve of each kind.
+PROMPT_FILE = Path(__file__).parent.parent / "crates/shohin/src/cli/draft/prompts.jsonl"
+PROMPTS: dict[str, list[str]] = {}
+for entry in map(json.loads, PROMPT_FILE.read_text("utf-8").splitlines()):
+    PROMPTS.setdefault(entry["kind"], []).append(entry["prompt"])
 GREEDY: Json = {"temperature": 0}
 # The settings under which common-flash-v0.1, the drafter for Ternary Bonsai 8B, was published.
 SAMPLED: Json = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5, "seed": 1}

@@ -24,6 +24,8 @@ pub struct Request {
     pub log_probabilities: Option<usize>,
     /// Whether to report those for the prompt's tokens too. The whole prompt is then read.
     pub scores_prompt: bool,
+    /// Whether to report the [hidden states](crate::Model::states) of every token that is run. The whole prompt is then read.
+    pub reports_states: bool,
     /// Which of several answers to one prompt and seed this is.
     pub choice: usize,
     /// What the answer is held to.
@@ -45,6 +47,7 @@ impl Request {
             ignore_end: false,
             log_probabilities: None,
             scores_prompt: false,
+            reports_states: false,
             choice: 0,
             guide: None,
             reuse_prefix: true,
@@ -60,6 +63,8 @@ pub enum Event {
     Progress(Summary),
     /// The [scores](Request::scores_prompt) of the prompt's next token, from the second on.
     PromptScores(LogProbabilities),
+    /// The [states](Request::reports_states) after the next token, from the prompt's first on. The answer's last has none.
+    States(Vec<f32>),
     /// A token was generated.
     Token(GeneratedToken),
     /// The answer is complete.

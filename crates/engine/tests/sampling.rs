@@ -1,7 +1,7 @@
 //! The sampler's cuts, penalties and randomness.
 
 use shohin_backend::Candidate;
-use shohin_engine::{Overrides, Sampler, Sampling, Token};
+use shohin_engine::{Overrides, Sampler, Sampling, Token, log_sum_exp};
 use shohin_testkit::Random;
 
 const PROBABILITIES: [f32; 6] = [0.05, 0.4, 0.02, 0.3, 0.08, 0.15];
@@ -149,4 +149,15 @@ fn the_best_logits_give_the_same_token_or_none() {
         }
     }
     assert!((300..1000).contains(&answered), "{answered}");
+}
+
+#[test]
+fn the_normaliser_of_log_probabilities_is_that_of_the_formula() {
+    let mut random = Random::new(0);
+    for (len, spread) in [(1, 1.0), (15, 3.0), (267, 0.1), (5000, 10.0), (5000, 200.0)] {
+        let mut logits = Vec::from_iter((0..len).map(|_| random.between(-spread, spread)));
+        logits.insert(0, f32::NEG_INFINITY);
+        let expected = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        assert!((log_sum_exp(&logits) - expected).abs() < 1e-6, "{len} logits within {spread}");
+    }
 }

@@ -116,6 +116,7 @@ impl Choice {
         let mut changes = Vec::new();
         Ok(Some(match event {
             Event::Failed(error) => return Err(error.into()),
+            Event::States(_) => return Ok(None),
             Event::PromptScores(scores) => {
                 self.prompt_scores.push(scores);
                 return Ok(None);

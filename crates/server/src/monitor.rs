@@ -197,7 +197,7 @@ impl Watch {
             Event::Token(_) if !std::mem::replace(&mut self.has_spoken, true) => {
                 return self.monitor.first_token_time.observe(elapsed);
             }
-            Event::Token(_) | Event::PromptScores(_) => return,
+            Event::Token(_) | Event::PromptScores(_) | Event::States(_) => return,
             Event::Done(summary) => {
                 log::info!("{summary}");
                 self.show(summary);

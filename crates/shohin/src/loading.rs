@@ -139,6 +139,7 @@ fn build(
     step_tokens: usize,
 ) -> shohin_engine::Result<Loaded> {
     blueprint.set_kv_types(options.kv_types())?;
+    options.taps.iter().try_for_each(|taps| blueprint.record_states(taps))?;
     let mut language = Language::read(&file.metadata, blueprint.config.vocabulary)?;
     if options.chat_template.is_none() && !file.metadata.has("tokenizer.chat_template") {
         log::info!("the model has no chat template, so chats will use ChatML");

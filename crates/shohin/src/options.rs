@@ -56,6 +56,8 @@ pub struct Options {
     pub cache_dir: Option<PathBuf>,
     /// The most that the folder may hold; by default 16 GiB.
     pub cache_dir_bytes: u64,
+    /// Set if hidden states are to be recorded.
+    pub(crate) taps: Option<Vec<usize>>,
 }
 
 impl Options {
@@ -81,6 +83,7 @@ impl Default for Options {
             drafter_on_cpu: false,
             own_drafter: true,
             lookup: true,
+            taps: None,
             parallel: 8,
             queue: 128,
             cache_bytes: None,

@@ -40,7 +40,7 @@ impl<'model> Reply<'model> {
         let Some(events) = &self.events else { return Poll::Ready(None) };
         let failure = match events.recv_timeout(patience) {
             Ok(Event::Token(token)) if !token.text.is_empty() => return Poll::Ready(Some(Ok(token.text))),
-            Ok(Event::Token(_) | Event::Progress(_) | Event::PromptScores(_))
+            Ok(Event::Token(_) | Event::Progress(_) | Event::PromptScores(_) | Event::States(_))
             | Err(RecvTimeoutError::Timeout) => return Poll::Pending,
             Ok(Event::Done(summary)) => {
                 self.summary = Some(summary);

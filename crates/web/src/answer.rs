@@ -118,7 +118,7 @@ impl Answer {
                 host::tell(&json!({"id": id, "summary": describe(&summary)}));
             }
             Event::Failed(error) => host::tell(&json!({"id": id, "failure": explain(&error)})),
-            Event::Progress(_) | Event::PromptScores(_) => {}
+            Event::Progress(_) | Event::PromptScores(_) | Event::States(_) => {}
         }
     }
 }

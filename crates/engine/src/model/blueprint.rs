@@ -4,12 +4,12 @@ use shohin_backend::{Backend, KvTypes};
 use shohin_formats::{ModelFile, Tensor};
 
 use super::attached::Plan;
-use super::reader::{Device, Nowhere, Reader};
+use super::reader::{Device, Nowhere, Reader, Store};
 use super::rotation::{Extent, Rotations};
 use super::transformer::Transformer;
 use super::weights::{Weights, take_angles};
 use super::{Config, DrafterKind, KvMeter, Model, ModelInfo};
-use crate::{Error, Result};
+use crate::{Error, Result, Token};
 
 /// A file that holds exactly the tensors its metadata calls for. Making one reads no matrix, so a bad
 /// file is refused at once, and every size has been borne out before anything is allocated.
@@ -18,6 +18,7 @@ pub struct Blueprint<'a> {
     file: &'a ModelFile,
     rotations: Rotations,
     drafter: Option<Plan<'a>>,
+    recorded: Option<Vec<usize>>,
     /// The model's shape.
     pub config: Config,
 }
@@ -31,7 +32,7 @@ impl<'a> Blueprint<'a> {
         take_angles(&config, &mut reader)?;
         reader.skip(|name| config.is_in_mtp_block(name));
         reader.finish(&format!("a {} model of {} blocks", config.architecture, config.blocks))?;
-        Ok(Self { file, rotations, drafter: None, config })
+        Ok(Self { file, rotations, drafter: None, recorded: None, config })
     }
 
     /// Chooses how keys and values are stored.
@@ -66,6 +67,37 @@ impl<'a> Blueprint<'a> {
         Ok(kind)
     }
 
+    /// Has the model keep its [states](Model::states): the input of each of these blocks, and then what the output head
+    /// multiplies. One past the last block stands for that one's output.
+    pub fn record_states(&mut self, taps: &[usize]) -> Result<()> {
+        if let Some(tap) = taps.iter().find(|&&tap| tap > self.config.blocks) {
+            return Err(Error::InvalidRequest(format!(
+                "the model has {} blocks, so there is no tap {tap}",
+                self.config.blocks
+            )));
+        }
+        self.recorded = Some(taps.to_vec());
+        Ok(())
+    }
+
+    /// Gives each row of the embedding or the output head to `take`, with any rotation undone.
+    pub fn read_table<B: Backend, E: From<Error>>(
+        &self,
+        backend: &mut B,
+        table: &Tensor,
+        mut take: impl FnMut(&[f32]) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        const AT_ONCE: usize = 64;
+        let matrix =
+            Device::new(backend, &self.rotations)?.matrix(table, self.rotations.covers(&table.name))?;
+        let mut buffer = backend.new_buffer(AT_ONCE, table.columns()).map_err(Error::from)?;
+        for tokens in Vec::from_iter(0..table.rows() as Token).chunks(AT_ONCE) {
+            backend.embed(&matrix, tokens, &mut buffer);
+            (0..tokens.len()).try_for_each(|row| take(backend.read(&buffer, row)))?;
+        }
+        Ok(())
+    }
+
     /// Those of the files that it will load from.
     fn tensors(&self) -> impl Iterator<Item = &'a Tensor> {
         let drafter = self.drafter.as_ref().map(Plan::file).filter(|file| !std::ptr::eq(*file, self.file));
@@ -80,7 +112,7 @@ impl<'a> Blueprint<'a> {
         step_rows: usize,
     ) -> Result<Box<dyn Model>> {
         backend.expect(self.tensors())?;
-        let Self { file, rotations, drafter, config } = self;
+        let Self { file, rotations, drafter, recorded, config } = self;
         let mut reader =
             Reader::new(file, &rotations, config.norm_epsilon, Device::new(&mut backend, &rotations)?);
         let (weights, angles) = (Weights::take(&config, &mut reader)?, take_angles(&config, &mut reader)?);
@@ -103,6 +135,6 @@ impl<'a> Blueprint<'a> {
             drafter: drafter_info,
             kv_meter: KvMeter::default(),
         };
-        Ok(Box::new(Transformer::new(backend, info, weights, angles, drafter)?))
+        Ok(Box::new(Transformer::new(backend, info, weights, angles, drafter, recorded)?))
     }
 }

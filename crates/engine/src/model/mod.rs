@@ -12,6 +12,7 @@ mod reader;
 mod rope;
 mod rotation;
 mod sequence;
+mod taps;
 mod transfer;
 mod transformer;
 mod weights;
@@ -149,6 +150,11 @@ pub trait Model: Send {
     /// The [best](shohin_backend::Backend::best) of that row, if the device has picked them out and they are all finite.
     fn best_logits(&self, _row: usize) -> Option<&[Candidate]> {
         None
+    }
+
+    /// The [hidden states](Blueprint::record_states) after one of the tokens last run for `sequence`, until they are accepted.
+    fn states(&self, _sequence: &Sequence, _offset: usize) -> &[f32] {
+        &[]
     }
 
     /// An error once its device is lost.

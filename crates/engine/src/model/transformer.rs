@@ -6,15 +6,20 @@ use super::attached::{Attached, Trunk};
 use super::layers::{Attender, Expander, Recurrer, project_head};
 use super::rope::Angles;
 use super::sequence::Pending;
+use super::taps::Taps;
 use super::weights::{Mixer, Weights};
 use super::{Ask, Model, ModelInfo, Scores, Sequence, Span, has_overflowed};
 use crate::{Error, Result, Token};
+
+/// As a tap: what the output head multiplies.
+const FINAL_STATE: usize = usize::MAX;
 
 pub struct Transformer<B: Backend> {
     info: ModelInfo,
     backend: B,
     weights: Weights<B::Matrix, B::Buffer>,
     drafter: Option<Attached<B>>,
+    recorded: Option<Taps<B>>,
     attender: Attender<B>,
     recurrer: Option<Recurrer<B>>,
     expander: Expander<B>,
@@ -30,9 +35,14 @@ impl<B: Backend> Transformer<B> {
         weights: Weights<B::Matrix, B::Buffer>,
         angles: Angles,
         drafter: Option<Attached<B>>,
+        recorded: Option<Vec<usize>>,
     ) -> Result<Self> {
         let (config, rows) = (&info.config, info.step_rows);
+        let taps = |blocks: Vec<usize>| {
+            Taps::new(&mut backend, [blocks, vec![FINAL_STATE]].concat(), config.width, rows)
+        };
         let transformer = Self {
+            recorded: recorded.map(taps).transpose()?,
             attender: Attender::new(&mut backend, config, config.attention, angles, rows)?,
             recurrer: config.recurrence.map(|shape| Recurrer::new(&mut backend, shape, rows)).transpose()?,
             expander: Expander::new(&mut backend, config, rows)?,
@@ -72,7 +82,11 @@ impl<B: Backend> Transformer<B> {
 
     /// Leaves the last block's output in `residual`.
     fn run_blocks(&mut self, spans: &mut [Span<'_>], tokens: &[Token]) {
-        let Self { backend, weights, drafter, attender, recurrer, expander, residual, .. } = self;
+        let Self { backend, weights, drafter, recorded, attender, recurrer, expander, residual, .. } = self;
+        let mut tap = |backend: &mut B, block: usize, input: &B::Buffer| {
+            drafter.iter_mut().for_each(|drafter| drafter.tap(backend, block, input, tokens.len()));
+            recorded.iter_mut().for_each(|taps| taps.offer(backend, block, input, tokens.len()));
+        };
         let (mut segments, runs): (Vec<_>, Vec<_>) =
             spans.iter_mut().map(|span| span.sequence.lend()).unzip();
         let mut runs: Vec<_> = runs.into_iter().flatten().collect();
@@ -81,7 +95,7 @@ impl<B: Backend> Transformer<B> {
 
         let mut attention_layers = 0;
         for (index, block) in weights.blocks.iter().enumerate() {
-            drafter.iter_mut().for_each(|drafter| drafter.tap(backend, index, residual, tokens.len()));
+            tap(backend, index, residual);
             let (mixed, output) = match &block.mixer {
                 Mixer::Attention(weights) => {
                     let layer = (attention_layers, Sight::default());
@@ -103,9 +117,7 @@ impl<B: Backend> Transformer<B> {
             backend.project_add(mixed, output, residual);
             expander.add_to(backend, &block.feed_forward, residual);
         }
-        drafter
-            .iter_mut()
-            .for_each(|drafter| drafter.tap(backend, weights.blocks.len(), residual, tokens.len()));
+        tap(backend, weights.blocks.len(), residual);
     }
 }
 
@@ -118,7 +130,12 @@ impl<B: Backend> Model for Transformer<B> {
         let tokens = self.lay_out(spans)?;
         self.run_blocks(spans, &tokens);
 
-        let Self { backend, weights, drafter, residual, selected, logits, .. } = self;
+        let Self { backend, weights, drafter, recorded, residual, selected, logits, .. } = self;
+        if let Some(taps) = recorded {
+            backend.normalize(residual, &weights.output_norm, selected);
+            taps.offer(backend, FINAL_STATE, selected, tokens.len());
+            backend.will_read(&mut taps.rows);
+        }
         let (mut logit_rows, mut end) = (Vec::new(), 0);
         for span in &*spans {
             end += span.tokens.len();
@@ -148,6 +165,11 @@ impl<B: Backend> Model for Transformer<B> {
         self.backend
             .best(&self.logits, row)
             .filter(|best| best.iter().all(|candidate| candidate.logit.is_finite()))
+    }
+
+    fn states(&self, sequence: &Sequence, offset: usize) -> &[f32] {
+        let row = sequence.pending.as_ref().expect("it was run").rows.start + offset;
+        self.recorded.as_ref().map_or(&[], |taps| self.backend.read(&taps.rows, row))
     }
 
     fn health(&self) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The likeliest tokens of a row of logits, and their probabilities.
 
+use std::array::from_fn;
 use std::collections::BinaryHeap;
 
 use shohin_backend::Candidate;
@@ -18,10 +19,37 @@ pub fn best(logits: &[f32], count: usize) -> Vec<Candidate> {
     kept.into_sorted_vec()
 }
 
-/// What to subtract from a logit to make it a log-probability.
+/// What to subtract from a logit to make it a log-probability. The sum has one order, whatever a compiler makes of the lanes.
 pub fn log_sum_exp(logits: &[f32]) -> f64 {
-    let top = logits.iter().fold(f32::NEG_INFINITY, |top, &logit| if logit > top { logit } else { top });
-    f64::from(top) + libm::log(logits.iter().map(|logit| f64::from(libm::expf(logit - top))).sum())
+    const LANES: usize = 16;
+    /// So many terms are added as f32.
+    const RUN: usize = 16;
+    let (whole, rest) = logits.as_chunks::<LANES>();
+    let larger = |top: f32, logit: f32| if logit > top { logit } else { top };
+    let tops = whole
+        .iter()
+        .fold([f32::NEG_INFINITY; LANES], |tops, lanes| from_fn(|lane| larger(tops[lane], lanes[lane])));
+    let top = tops.iter().chain(rest).copied().fold(f32::NEG_INFINITY, larger);
+    let add =
+        |sums: [f32; LANES], lanes: &[f32; LANES]| from_fn(|lane| sums[lane] + decay(lanes[lane] - top));
+    let sums = whole.chunks(RUN).flat_map(|run| run.iter().fold([0.0; LANES], add));
+    f64::from(top) + libm::log(sums.chain(rest.iter().map(|logit| decay(logit - top))).map(f64::from).sum())
+}
+
+/// `exp` of a number that is at most 0, with no branch, so that it is vectorised. It bottoms out near 1e-35.
+#[inline(always)]
+fn decay(exponent: f32) -> f32 {
+    /// Adding this leaves the nearest integer in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    /// The first has few enough digits to be multiplied exactly.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let exponent = if exponent < -80.0 { -80.0 } else { exponent };
+    let shifted = exponent * std::f32::consts::LOG2_E + ROUNDER;
+    let rest = exponent - (shifted - ROUNDER) * LN_2[0] - (shifted - ROUNDER) * LN_2[1];
+    let series = [120.0, 24.0, 6.0, 2.0, 1.0, 1.0]
+        .into_iter()
+        .fold(1.0 / 720.0, |sum, factorial: f32| sum * rest + 1.0 / factorial);
+    series * f32::from_bits((shifted.to_bits() << 23).wrapping_add(1f32.to_bits()))
 }
 
 /// The model's own log-probabilities at one position, before any sampling setting.

@@ -96,6 +96,10 @@ impl Answer {
         )));
     }
 
+    pub fn report_states(&mut self, states: &[f32]) {
+        (self.listener)(Event::States(states.to_vec()));
+    }
+
     fn figures(&self) -> Summary {
         let now = self.clock.now();
         let first_token_at = self.first_token_at.unwrap_or(now);

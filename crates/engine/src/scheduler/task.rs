@@ -31,6 +31,8 @@ pub struct Task {
     prompt_len: usize,
     /// If the prompt is being scored, the next of its tokens to report.
     next_scored: Option<usize>,
+    /// Likewise, if its states are reported.
+    next_recorded: Option<usize>,
     guide: Option<Guide>,
     sampler: Sampler,
     cancelled: Arc<AtomicBool>,
@@ -48,13 +50,14 @@ impl Task {
             answer: Answer::new(&request, sampler.seed(), window, listener, place, clock),
             kv: Kv::default(),
             drafting: Drafting::new(request.drafts),
-            may_reuse: request.reuse_prefix && !request.scores_prompt,
+            may_reuse: request.reuse_prefix && !request.scores_prompt && !request.reports_states,
             rows: 0,
             mark: None,
             last_snapshot: 0,
             outcome: None,
             prompt_len: request.prompt.len(),
             next_scored: request.scores_prompt.then_some(1),
+            next_recorded: request.reports_states.then_some(0),
             guide: request.guide,
             tokens: request.prompt,
             sampler,
@@ -153,6 +156,10 @@ impl Task {
             right += 1;
         }
         let kept = self.rows - draft.len() + right;
+        while let Some(next) = self.next_recorded.as_mut().filter(|next| **next < before + kept) {
+            self.answer.report_states(model.states(&self.kv.target, *next - before));
+            *next += 1;
+        }
         model.accept(&mut self.kv.target, kept);
         self.kv.drafter.truncate(before + kept);
 

@@ -236,7 +236,7 @@ fn rejected_drafts_leave_the_very_bytes_of_a_plain_run() {
 
 /// Users keep these files. If this hash changes, those that they have must still be read.
 #[test]
-fn the_files_are_those_of_format_1() {
+fn the_cpu_s_files_are_those_of_format_1() {
     let folder = tempfile::tempdir().unwrap();
     for (tiny, kind) in [
         (TinyModel::narrow(), KvType::F16),

@@ -262,7 +262,7 @@ impl Rig {
                 Event::Token(token) => {
                     output.tokens.push((token.id, record.lock().unwrap().last_logits.clone()))
                 }
-                Event::Progress(_) | Event::PromptScores(_) => {}
+                Event::Progress(_) | Event::PromptScores(_) | Event::States(_) => {}
                 Event::Done(summary) => output.end = Some(Ok(summary)),
                 Event::Failed(error) => output.end = Some(Err(error)),
             }

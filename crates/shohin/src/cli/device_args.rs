@@ -7,7 +7,7 @@ use crate::{Device, Options};
 
 #[derive(Args, Clone)]
 pub struct DeviceArgs {
-    /// [-dev] auto, cpu, cuda, vulkan, metal, or an id or part of a name from --list-devices [default: auto]
+    /// [-dev] auto, cpu, cuda, vulkan, metal, or an id or part of a name from --list-devices [default: $SHOHIN_DEVICE, or auto]
     #[arg(long, alias = "dev", value_name = "DEVICE")]
     device: Option<String>,
     /// [-ngl] 0 is --device cpu. A model is never split, so any other number puts all of it on the device
@@ -23,7 +23,11 @@ pub struct DeviceArgs {
 
 impl DeviceArgs {
     pub fn apply(&self, options: &mut Options) {
-        let mut names = self.device.as_deref().unwrap_or("auto").split(',');
+        let named = self
+            .device
+            .clone()
+            .or_else(|| std::env::var("SHOHIN_DEVICE").ok().filter(|name| !name.is_empty()));
+        let mut names = named.as_deref().unwrap_or("auto").split(',');
         options.device = parse(names.next().unwrap_or_default());
         if names.next().is_some() {
             log::warn!("a model runs on one device, so only the first that --device names is used");

@@ -1,4 +1,4 @@
-//! The flags that `run` and `serve` share.
+//! The flags that `run`, `serve` and `draft` share.
 
 use std::path::{Path, PathBuf};
 
@@ -103,10 +103,25 @@ struct SamplingArgs {
 impl EngineArgs {
     /// The engine, with these flags as its defaults, and where its model came from.
     pub fn start(self) -> Result<(Engine, Source)> {
+        let (source, options) = self.resolve()?;
+        Ok((self.start_with(&source, &options)?, source))
+    }
+
+    /// Fetches the model and the drafter, if need be.
+    pub fn resolve(&self) -> Result<(Source, Options)> {
         let source = self.model.source.resolve_as(self.speculation.model_role())?;
-        let mut engine = starting::start_if(&source.path, &self.options(&source.path)?, |kind| {
-            self.speculation.approve(kind)
-        })?;
+        self.options(&source.path).map(|options| (source, options))
+    }
+
+    /// For a command that has its own defaults.
+    pub fn assume(&mut self, max_tokens: i64, temperature: Option<f32>) {
+        let SamplingArgs { n_predict, temp, seed, .. } = &mut self.sampling;
+        *n_predict = if *n_predict < 0 { max_tokens } else { *n_predict };
+        (*temp, *seed) = (temp.or(temperature), seed.filter(|&seed| seed >= 0).or(Some(0)));
+    }
+
+    pub fn start_with(self, source: &Source, options: &Options) -> Result<Engine> {
+        let mut engine = starting::start_if(&source.path, options, |kind| self.speculation.approve(kind))?;
         self.model.device.give_notice(engine.info());
         let flags = self.sampling;
         let overrides = Overrides {
@@ -129,7 +144,7 @@ impl EngineArgs {
             defaults.reuse_prefix = !self.no_cache_prompt;
             self.speculation.limit(&mut defaults.drafts);
         })?;
-        Ok((engine, source))
+        Ok(engine)
     }
 
     fn options(&self, model: &Path) -> Result<Options> {

@@ -11,8 +11,8 @@ use clap::{Arg, Command, Parser};
 
 pub fn parse<T: Parser>(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result<T, clap::Error> {
     let mut command = lenient(T::command()).mut_subcommands(|command| match command.get_name() {
-        "serve" => lenient(command).mut_args(with_variable),
-        _ => lenient(command),
+        "serve" => command.mut_args(with_variable),
+        _ => command,
     });
     command.build();
     let words = respell(&command, words.into_iter().map(Into::into))?;
@@ -25,7 +25,7 @@ fn lenient(command: Command) -> Command {
         let takes_values = arg.get_action().takes_values();
         arg.allow_negative_numbers(takes_values)
     };
-    command.args_override_self(true).mut_args(allow_negative)
+    command.args_override_self(true).mut_args(allow_negative).mut_subcommands(lenient)
 }
 
 /// llama-server's flags can also be set in the environment, as containers do.

@@ -5,6 +5,7 @@ mod cache;
 mod convert;
 mod device_args;
 mod doctor;
+mod draft;
 mod engine_args;
 mod flags;
 mod ignored_args;
@@ -72,6 +73,9 @@ enum Command {
     /// Turn text into token ids and back, describe a tokenizer, or fetch one
     #[command(subcommand)]
     Tokenizer(tokenizer::Command),
+    /// Record data to train a drafter on, or measure a drafter
+    #[command(subcommand)]
+    Draft(draft::Command),
     /// List or clear a prefix cache on disk
     Cache(cache::Args),
     /// Check and time the CPU and every GPU, in a form to paste into a bug report
@@ -99,6 +103,7 @@ impl Command {
             Self::Convert(args) => convert::convert(&args),
             Self::Quantize(args) => convert::quantize(args),
             Self::Tokenizer(command) => tokenizer::main(command),
+            Self::Draft(command) => draft::main(command),
             Self::Cache(args) => cache::main(&args),
             Self::Doctor => doctor::main(),
         }

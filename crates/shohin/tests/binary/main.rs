@@ -4,6 +4,8 @@ mod attached_drafters;
 mod bad_files;
 mod commands;
 mod convert;
+mod devices;
+mod draft;
 mod guards;
 mod hub;
 mod lifecycle;

@@ -38,8 +38,12 @@ impl Sandbox {
     pub fn with_model(model: &GgufFile) -> Self {
         let folder = tempfile::tempdir().unwrap();
         model.write_in(folder.path());
-        // No test may reach the real hub.
-        Self { folder, variables: vec![("HF_HUB_OFFLINE", "1".into())], launcher: Vec::new() }
+        // No test may reach the real hub, or depend on whether there is a GPU.
+        Self {
+            folder,
+            variables: vec![("HF_HUB_OFFLINE", "1".into()), ("SHOHIN_DEVICE", "cpu".into())],
+            launcher: Vec::new(),
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -95,7 +95,7 @@ impl<B: Backend> Attached<B> {
     /// Shows it the input of each of the model's blocks, and the output of the last.
     pub fn tap(&mut self, backend: &mut B, block: usize, residual: &B::Buffer, rows: usize) {
         if let Self::Dflash(drafter) = self {
-            drafter.tap(backend, block, residual, rows);
+            drafter.taps.offer(backend, block, residual, rows);
         }
     }
 

@@ -2,15 +2,8 @@
 
 // Of each strip, the part that is fetched while the input is still being made.
 const PREFETCHED = 2048u;
-const PREFETCHED_GATED = 0u;
 
 var<workgroup> slices: array<vec4<f32>, THREADS * TOKENS>;
-
-fn prefetch_strip(first_tile: u32, most: u32) {
-    for (var i = 8u * thread; i < min(params.spans * TILE, most); i += 8u * THREADS) {
-        prefetch_weights(first_tile + i);
-    }
-}
 
 // The whole sum for one quad and token, in the first threads.
 fn add_slices() -> vec4<f32> {
@@ -49,9 +42,8 @@ fn run() {
         }
         return;
     }
-    prefetch_strip(strip.first_tile, PREFETCHED);
-    if params.finish == FUSED {
-        prefetch_strip(strip.gated_tile, PREFETCHED_GATED);
+    for (var i = 8u * thread; i < min(params.spans * TILE, PREFETCHED); i += 8u * THREADS) {
+        prefetch_weights(strip.first_tile + i);
     }
     start_slice(strip.first_tile, quad, first_span);
     await_inputs();

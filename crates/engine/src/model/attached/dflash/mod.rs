@@ -23,6 +23,7 @@ use super::{Ask, Scores, Trunk, segments_of};
 use crate::model::layers::{Attender, Expander};
 use crate::model::rope::Angles;
 use crate::model::sequence::Sketch;
+use crate::model::taps::Taps;
 use crate::model::{Config, Span};
 use crate::{Result, Token};
 
@@ -34,8 +35,7 @@ pub struct Dflash<B: Backend> {
     width: usize,
     attender: Attender<B>,
     expander: Expander<B>,
-    /// The model's last step at every tap, side by side.
-    tapped: B::Buffer,
+    pub taps: Taps<B>,
     stream: Stream<B>,
 }
 
@@ -109,7 +109,7 @@ impl<B: Backend> Dflash<B> {
             blocks: Vec::new(),
         };
         Ok(Self {
-            tapped: buffer(settings.taps.len() * width)?,
+            taps: Taps::new(backend, settings.taps.clone(), width, rows)?,
             linker: link.map(|link| Linker::new(backend, link, ends.rows, rows)).transpose()?,
             attender: Attender::new(backend, config, shape, angles, rows)?,
             expander: Expander::new(backend, config, rows)?,
@@ -121,15 +121,9 @@ impl<B: Backend> Dflash<B> {
         })
     }
 
-    pub fn tap(&mut self, backend: &mut B, block: usize, residual: &B::Buffer, rows: usize) {
-        for (index, _) in self.settings.taps.iter().enumerate().filter(|(_, tap)| **tap == block) {
-            backend.gather((0..rows).map(|row| (residual, row)), index * self.width, &mut self.tapped);
-        }
-    }
-
     pub fn record(&mut self, backend: &mut B, spans: &mut [Span<'_>]) {
-        let (Self { stack, attender, tapped, stream, .. }, mut segments) = (self, segments_of(spans));
-        backend.project((&*tapped).into(), [(&stack.fuse, &mut stream.plain)]);
+        let (Self { stack, attender, taps, stream, .. }, mut segments) = (self, segments_of(spans));
+        backend.project((&taps.rows).into(), [(&stack.fuse, &mut stream.plain)]);
         attender.place(backend, &segments);
         for (layer, block) in stack.blocks.iter().enumerate() {
             attender.remember(

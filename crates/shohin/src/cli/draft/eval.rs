@@ -1,0 +1,187 @@
+//! `shohin draft eval`. Each prompt is answered with no drafts, with drafts of one depth, and as the engine would choose.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::mpsc;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use serde::Serialize;
+use shohin_engine::{DraftLimits, Engine, Error, Event, Request, Token};
+
+use super::{folder, prompts};
+use crate::cli::engine_args::EngineArgs;
+use crate::progress;
+
+const DEFAULT_ANSWER_TOKENS: i64 = 128;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "An answer has at most 128 tokens, at temperature 0, unless -n and --temp say otherwise. The lookup is off."
+)]
+pub struct Args {
+    /// A folder from `draft data`, for the prompts that it held out; or a file of prompts [default: 36 built-in ones]
+    #[arg(long, value_name = "DIR|FILE")]
+    prompts: Option<PathBuf>,
+    /// The most prompts of each kind
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: Option<u32>,
+    /// Tokens in each draft, where agreement is measured
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=31))]
+    depth: u8,
+    /// How to print the results
+    #[arg(short, long, value_name = "FORMAT", default_value = "md")]
+    output: Format,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Md,
+    Json,
+}
+
+#[derive(Default)]
+struct Answer {
+    tokens: Vec<Token>,
+    /// From the first token on.
+    seconds: f64,
+    /// How many guesses were accepted, in each round that had any.
+    rounds: Vec<usize>,
+}
+
+/// Plain, at the fixed depth, and adaptive.
+type Trial = [Answer; 3];
+
+#[derive(Serialize)]
+struct Row {
+    kind: String,
+    prompts: usize,
+    rounds: usize,
+    /// At each depth, among the rounds that got so far.
+    agreement: Vec<f64>,
+    tokens_a_round: f64,
+    plain_tokens_a_second: f64,
+    fixed_speed_up: f64,
+    adaptive_speed_up: f64,
+}
+
+pub fn main(Args { prompts, limit, depth, output, engine: mut flags }: Args) -> Result<()> {
+    let file = prompts.map(|path| if path.is_dir() { path.join(folder::HELD_OUT) } else { path });
+    let (mut prompts, mut counts) =
+        (file.map_or_else(|| Ok(prompts::built_in()), |path| prompts::read(&path))?, BTreeMap::new());
+    prompts.retain(|prompt| {
+        *counts.entry(prompt.kind.clone()).and_modify(|count| *count += 1).or_insert(1)
+            <= limit.unwrap_or(u32::MAX)
+    });
+    flags.assume(DEFAULT_ANSWER_TOKENS, Some(0.0));
+    let (source, mut options) = flags.resolve()?;
+    (options.lookup, options.prefix_cache) = (false, false);
+    let engine = flags.start_with(&source, &options)?;
+    ensure!(engine.speculates(), "there is no drafter to measure; name one with -md or -hfd");
+    let mut depth = usize::from(depth);
+    if let Some(most) =
+        engine.info().drafter.as_ref().and_then(|drafter| drafter.block).filter(|&most| most < depth)
+    {
+        log::warn!("this drafter guesses at most {most} tokens, so that is the depth");
+        depth = most;
+    }
+
+    let questions = prompts.iter().map(|prompt| prompt.tokens(&engine)).collect::<Result<Vec<_>>>()?;
+    let (bar, mut by_kind) = (progress::of_prompts(prompts.len()), BTreeMap::<_, Vec<_>>::new());
+    for (index, (prompt, tokens)) in prompts.iter().zip(questions).enumerate() {
+        by_kind.entry(prompt.kind.as_str()).or_default().push(try_out(
+            &engine,
+            &engine.request(tokens),
+            depth,
+            index,
+        )?);
+        bar.inc(1);
+    }
+    drop(bar);
+    let mut rows = Vec::from_iter(by_kind.iter().map(|(kind, trials)| Row::new(kind, trials.iter(), depth)));
+    rows.push(Row::new("all", by_kind.values().flatten(), depth));
+    match output {
+        Format::Md => Ok(write_table(&mut io::stdout().lock(), &rows, depth)?),
+        Format::Json => Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&rows)?)?),
+    }
+}
+
+/// The order goes round from `turn` to turn, so that a machine whose speed drifts treats the three alike.
+fn try_out(engine: &Engine, request: &Request, depth: usize, turn: usize) -> Result<Trial> {
+    let exactly = |depth| {
+        let mut limits = DraftLimits::default();
+        (limits.min_tokens, limits.max_tokens) = (depth, depth);
+        limits
+    };
+    let (limits, mut trial) = ([exactly(0), exactly(depth), request.drafts], Trial::default());
+    for side in (turn..turn + 3).map(|side| side % 3) {
+        trial[side] = answer(engine, Request { drafts: limits[side], ..request.clone() })?;
+    }
+    ensure!(
+        trial.iter().all(|answer| answer.tokens == trial[0].tokens),
+        "drafts have changed an answer, which is a bug; please report it"
+    );
+    Ok(trial)
+}
+
+fn answer(engine: &Engine, request: Request) -> Result<Answer> {
+    let ((sender, events), mut answer, mut before) = (mpsc::channel(), Answer::default(), (0, 0));
+    let _ticket = engine.submit(request, move |event| _ = sender.send(event))?;
+    for event in events {
+        match event {
+            Event::Token(token) => answer.tokens.push(token.id),
+            // The last round is left out, since it is cut short however right it is.
+            Event::Progress(now) => {
+                answer.rounds.extend((now.drafted_tokens > before.0).then(|| now.accepted_tokens - before.1));
+                before = (now.drafted_tokens, now.accepted_tokens);
+            }
+            Event::Done(summary) => {
+                return Ok(Answer { seconds: summary.generation_time.as_secs_f64(), ..answer });
+            }
+            Event::Failed(error) => return Err(error.into()),
+            Event::PromptScores(_) | Event::States(_) => {}
+        }
+    }
+    Err(Error::Stopped.into())
+}
+
+impl Row {
+    fn new<'a>(kind: &str, trials: impl Iterator<Item = &'a Trial> + Clone, depth: usize) -> Self {
+        let ratio = |part: f64, whole: f64| if whole > 0.0 { part / whole } else { 0.0 };
+        let [plain, fixed, adaptive] =
+            [0, 1, 2].map(|side| trials.clone().map(|trial| trial[side].seconds).sum());
+        let rounds = Vec::from_iter(trials.clone().flat_map(|trial| trial[1].rounds.iter().copied()));
+        let reaching = |depth: usize| rounds.iter().filter(|&&accepted| accepted >= depth).count() as f64;
+        let tokens: usize = trials.clone().map(|trial| trial[0].tokens.len().saturating_sub(1)).sum();
+        Self {
+            kind: kind.to_owned(),
+            prompts: trials.count(),
+            rounds: rounds.len(),
+            agreement: (1..=depth).map(|depth| ratio(reaching(depth), reaching(depth - 1))).collect(),
+            tokens_a_round: ratio((0..=depth).map(reaching).sum(), reaching(0)),
+            plain_tokens_a_second: ratio(tokens as f64, plain),
+            fixed_speed_up: ratio(plain, fixed),
+            adaptive_speed_up: ratio(plain, adaptive),
+        }
+    }
+}
+
+fn write_table(out: &mut impl Write, rows: &[Row], depth: usize) -> io::Result<()> {
+    writeln!(
+        out,
+        "| kind | prompts | rounds | agreement by depth | tokens a round | plain tokens/s | at depth {depth} | adaptive |"
+    )?;
+    writeln!(out, "|---|---|---|---|---|---|---|---|")?;
+    rows.iter().try_for_each(|row| {
+        let agreement = Vec::from_iter(row.agreement.iter().map(|share| format!("{share:.3}"))).join(" / ");
+        let Row { kind, prompts, rounds, tokens_a_round, plain_tokens_a_second, fixed_speed_up, adaptive_speed_up, .. } = row;
+        writeln!(
+            out,
+            "| {kind} | {prompts} | {rounds} | {agreement} | {tokens_a_round:.2} | {plain_tokens_a_second:.1} \
+             | {fixed_speed_up:.2}x | {adaptive_speed_up:.2}x |"
+        )
+    })
+}

@@ -1,0 +1,164 @@
+//! A file of prompts: plain lines, JSON Lines, or a JSON list.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Value, json};
+use shohin_engine::{Engine, Token};
+use shohin_text::Chat;
+
+use crate::cli::text_input;
+
+const DEFAULT_KIND: &str = "other";
+
+#[derive(Debug)]
+pub struct Prompt {
+    /// Such as "line 3 of prompts.txt".
+    place: String,
+    pub kind: String,
+    pub messages: Vec<Value>,
+}
+
+impl Prompt {
+    /// There is room after them for an answer.
+    pub fn tokens(&self, engine: &Engine) -> Result<Vec<Token>> {
+        let (language, chat) =
+            (engine.language(), Chat { messages: self.messages.clone(), ..Chat::default() });
+        let tokens = language
+            .render(chat)
+            .and_then(|text| language.encode_rendered(&text))
+            .context(self.place.clone())?;
+        let (len, most) = (tokens.len(), engine.window());
+        ensure!(
+            len < most,
+            "{}: it has {len} tokens, and a request may have {most}; shorten it, or raise -c",
+            self.place
+        );
+        Ok(tokens)
+    }
+
+    /// As a line that [`read`] takes.
+    pub fn to_line(&self) -> String {
+        format!("{}\n", json!({"kind": self.kind, "messages": self.messages}))
+    }
+}
+
+/// Model-written ones of three kinds, which `draft data` never gives to training.
+pub fn built_in() -> Vec<Prompt> {
+    parse(include_str!("prompts.jsonl"), Path::new("the built-in prompts")).expect("they are valid")
+}
+
+pub fn read(path: &Path) -> Result<Vec<Prompt>> {
+    let prompts = parse(&text_input::read(path)?, path)?;
+    ensure!(!prompts.is_empty(), "{} has no prompts", path.display());
+    Ok(prompts)
+}
+
+fn parse(text: &str, path: &Path) -> Result<Vec<Prompt>> {
+    let opens_with =
+        |marks: &str| text.chars().filter(|letter| !letter.is_whitespace()).take(2).eq(marks.chars());
+    let prompt = |place: String, entry: Result<Value>| {
+        let (kind, messages) = entry.and_then(|entry| interpret(&entry)).context(place.clone())?;
+        Ok(Prompt { place, kind, messages })
+    };
+    if opens_with("[{") {
+        let list: Vec<Value> =
+            serde_json::from_str(text).with_context(|| format!("{} is not a JSON list", path.display()))?;
+        return list
+            .into_iter()
+            .zip(1..)
+            .map(|(entry, number)| prompt(format!("entry {number} of {}", path.display()), Ok(entry)))
+            .collect();
+    }
+    let is_json = opens_with("{\"") || path.extension().is_some_and(|end| end == "jsonl" || end == "json");
+    // Files that were joined have a byte-order mark at the start of each.
+    let lines = text
+        .lines()
+        .map(|line| line.trim_start_matches('\u{feff}').trim())
+        .zip(1..)
+        .filter(|(line, _)| !line.is_empty());
+    let entry = |line: &str| match is_json {
+        true => serde_json::from_str(line)
+            .map_err(|error| anyhow!("it is not JSON, from column {} on", error.column())),
+        false => Ok(line.into()),
+    };
+    lines.map(|(line, number)| prompt(format!("line {number} of {}", path.display()), entry(line))).collect()
+}
+
+/// Its kind and its messages.
+fn interpret(entry: &Value) -> Result<(String, Vec<Value>)> {
+    let field = |name: &str| match &entry[name] {
+        Value::Null => Ok(None),
+        Value::String(text) => Ok(Some(text.as_str()).filter(|text| !text.trim().is_empty())),
+        _ => Err(anyhow!("its {name} is not text")),
+    };
+    let message = |role: &str, content: &str| json!({"role": role, "content": content});
+    let mut messages = Vec::from_iter(field("system")?.map(|text| message("system", text)));
+    if let Some(list) = entry["messages"].as_array().or(entry["prompt"].as_array()) {
+        for (turn, number) in list.iter().zip(1..) {
+            let (role, content) = turn["role"]
+                .as_str()
+                .zip(text_of(&turn["content"]))
+                .with_context(|| format!("its message {number} needs a role, and text as its content"))?;
+            messages.push(message(role, &content));
+        }
+        // A data set has its own answer, and it is the model's that is wanted.
+        while messages.pop_if(|last| last["role"] == "assistant").is_some() {}
+    } else if let Some(question) = entry.as_str().or(field("prompt")?).or(field("instruction")?) {
+        messages.push(message(
+            "user",
+            &Vec::from_iter([question].into_iter().chain(field("input")?)).join("\n\n"),
+        ));
+    } else {
+        bail!("it needs a prompt, a list of messages or an instruction");
+    }
+    ensure!(messages.iter().any(|message| message["role"] == "user"), "it has no message from the user");
+    let kind = entry["kind"].as_str().or(entry["category"].as_str()).unwrap_or(DEFAULT_KIND);
+    Ok((kind.to_owned(), messages))
+}
+
+fn text_of(content: &Value) -> Option<String> {
+    match content {
+        Value::Array(parts) => parts.iter().map(|part| part["text"].as_str()).collect(),
+        _ => content.as_str().map(str::to_owned),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn messages(text: &str) -> Result<Vec<Vec<Value>>, String> {
+        let prompts = parse(text, Path::new("p")).map_err(|error| format!("{error:#}"))?;
+        Ok(prompts.into_iter().map(|prompt| prompt.messages).collect())
+    }
+
+    #[test]
+    fn every_form_gives_the_same_prompt() {
+        let expected = Ok(vec![vec![json!({"role": "user", "content": "Add.\n\n1 2"})]]);
+        for text in [
+            r#"{"prompt": "Add.\n\n1 2"}"#,
+            r#"{"instruction": "Add.", "input": "1 2", "output": "3"}"#,
+            r#"[ {"instruction": "Add.\n\n1 2", "input": ""} ]"#,
+            r#"{"messages": [{"role": "user", "content": "Add.\n\n1 2"}, {"role": "assistant", "content": "3"}]}"#,
+            r#"{"prompt": [{"role": "user", "content": [{"type": "text", "text": "Add.\n\n1 2"}]}]}"#,
+        ] {
+            assert_eq!(messages(&format!("\n{text}\n \n")), expected, "{text}");
+        }
+        assert_eq!(messages("{x} is a set\n\n[1] is a list").unwrap().len(), 2);
+    }
+
+    #[test]
+    fn a_bad_line_is_named() {
+        for (line, fault) in [
+            ("{\"prompt\": ", "it is not JSON"),
+            ("{\"question\": \"Why?\"}", "it needs a prompt"),
+            ("{\"prompt\": 7}", "its prompt is not text"),
+            ("{\"messages\": [{\"role\": \"user\"}]}", "its message 1 needs"),
+            ("{\"messages\": []}", "it has no message from the user"),
+        ] {
+            let error = messages(&format!("{{\"prompt\": \"a\"}}\n\n{line}")).unwrap_err();
+            assert!(error.starts_with(&format!("line 3 of p: {fault}")), "{error}");
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Choosing a device. The tests that need a GPU take the one that `SHOHIN_TEST_DEVICE` names.
+
+use serde_json::json;
+use shohin_testkit::TinyModel;
+
+use crate::support::Sandbox;
+
+const RUN: &str = "run -m model.gguf --raw -p hello -n 12 -s 1 --ignore-eos";
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "Metal cannot be hidden")]
+fn with_no_driver_auto_is_the_cpu_and_a_named_device_is_an_error() {
+    let mut sandbox = Sandbox::new();
+    sandbox.variables.extend(
+        ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "CUDA_VISIBLE_DEVICES"].map(|name| (name, "none".into())),
+    );
+    let auto = sandbox.succeed(&format!("{RUN} --device auto"));
+    assert!(
+        auto.stdout == sandbox.succeed(RUN).stdout && !auto.stderr.contains("warning"),
+        "{}",
+        auto.stderr
+    );
+    assert!(sandbox.succeed(&format!("{RUN} --device auto -ngl 99")).stderr.contains("no GPU is in use"));
+    for name in ["cuda", "vulkan", "Vulkan1", "metal", "geforce"] {
+        sandbox.assert_refused(&format!("{RUN} -dev {name}"), &["there is no device", "auto, cpu"]);
+    }
+    assert_eq!(sandbox.succeed("--list-devices").stdout.lines().count(), 1);
+    let report = sandbox.succeed("doctor").stdout;
+    assert!(
+        report.contains(" GB/s") && report.ends_with("auto takes the CPU, since there is no GPU\n"),
+        "{report}"
+    );
+}
+
+/// The sandbox's default device is then that GPU.
+fn with_gpu() -> Sandbox {
+    let (target, drafter) = TinyModel::narrow().gguf_and_drafter();
+    let mut sandbox = Sandbox::with_model(&target);
+    sandbox.write("drafter.gguf", drafter.to_bytes());
+    let inherited =
+        ["VK_DRIVER_FILES", "LD_LIBRARY_PATH", "LP_NUM_THREADS", "MESA_SHADER_CACHE_DIR", "XDG_RUNTIME_DIR"];
+    sandbox
+        .variables
+        .extend(inherited.into_iter().filter_map(|name| Some((name, std::env::var(name).ok()?))));
+    sandbox.variables.push(("SHOHIN_DEVICE", std::env::var("SHOHIN_TEST_DEVICE").unwrap()));
+    sandbox
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_gpu_is_checked_once_is_named_and_gives_one_answer_whatever_the_flags() {
+    let (sandbox, api) = (with_gpu(), std::env::var("SHOHIN_TEST_DEVICE").unwrap());
+    let first = sandbox.succeed(&format!("{RUN} --spec-type none"));
+    assert!(
+        first.stderr.contains("against the CPU") && !first.stderr.contains("warning"),
+        "{}",
+        first.stderr
+    );
+    for (flags, notice) in [
+        ("-ngl 1 -ub 3", "all its 2 layers are on the GPU"),
+        ("-md drafter.gguf --draft-min 2", "drafts accepted"),
+        ("-md drafter.gguf --draft-min 2 -ngld 0", "KV a token; CPU"),
+    ] {
+        let again = sandbox.succeed(&format!("{RUN} {flags}"));
+        assert!(again.stdout == first.stdout && again.stderr.contains(notice), "{flags}: {}", again.stderr);
+        assert!(!again.stderr.contains("against the CPU"));
+    }
+    for (flags, device) in [("", api.as_str()), ("-ngl 0", "cpu")] {
+        let server = sandbox.serve(&format!("-m model.gguf {flags}"));
+        let answer = server.post("/v1/completions", &json!({"prompt": "hello", "max_tokens": 1}));
+        assert!(answer["system_fingerprint"].as_str().unwrap().to_lowercase().contains(device), "{answer}");
+    }
+    let report = sandbox.succeed("doctor").stdout;
+    assert!(report.contains("self-check, steps of any length: equal bits"), "{report}");
+}

@@ -1,0 +1,5 @@
+"""Trains a drafter on what `shohin draft data` has recorded."""
+
+
+class UserError(Exception):
+    """Something that the user can mend. It is shown as one line."""
