@@ -17,6 +17,8 @@ use crate::{Api, Kernel};
 const MOST_MEMORY_PERCENT: u8 = 95;
 /// Uploads are staged in memory until they are submitted.
 const MOST_STAGED_BYTES: usize = 64 << 20;
+/// A system resets a GPU that takes two seconds over one command buffer. A slow one does this much in a fraction of that.
+const MOST_WORK: u64 = 200 << 30;
 
 /// Those of Vulkan and Metal. There are none where there is no driver.
 pub fn adapters() -> Vec<(Api, wgpu::Adapter)> {
@@ -50,7 +52,7 @@ pub struct WgpuDevice {
     staged_bytes: usize,
     last_launches: Vec<Launch>,
     /// Those again. A command buffer runs only once, so the next is encoded while the device is busy with this one.
-    encoded: Option<wgpu::CommandBuffer>,
+    encoded: Option<Vec<wgpu::CommandBuffer>>,
 }
 
 impl WgpuDevice {
@@ -130,7 +132,17 @@ impl WgpuDevice {
         self.health().and(if is_refused { Err(Error::OutOfMemory(bytes)) } else { Ok(buffer) })
     }
 
-    fn encode(&mut self, launches: &[Launch]) -> wgpu::CommandBuffer {
+    /// Decoding is one piece.
+    fn encode(&mut self, launches: &[Launch]) -> Vec<wgpu::CommandBuffer> {
+        let mut work = 0;
+        let fills_piece = |launch: &Launch| {
+            work += rough_work(launch);
+            work >= MOST_WORK && std::mem::take(&mut work) > 0
+        };
+        launches.split_inclusive(fills_piece).map(|piece| self.encode_piece(piece)).collect()
+    }
+
+    fn encode_piece(&mut self, launches: &[Launch]) -> wgpu::CommandBuffer {
         let mut encoder = self.device.create_command_encoder(&Default::default());
         let mut pass = encoder.begin_compute_pass(&Default::default());
         for &Launch { kernel, groups: [x, y, z], bindings, params } in launches {
@@ -215,17 +227,19 @@ impl Device for WgpuDevice {
 
     fn submit(&mut self, launches: &[Launch], replays: bool, wanted: &[Region]) -> Result<Vec<Vec<u32>>> {
         let recurs = !launches.is_empty() && launches == self.last_launches;
-        let work = (!launches.is_empty())
-            .then(|| self.encoded.take().filter(|_| recurs).unwrap_or_else(|| self.encode(launches)));
+        let mut pieces = self.encoded.take_if(|_| recurs).unwrap_or_else(|| self.encode(launches));
         let bytes = wanted.iter().map(|(_, words)| 4 * words.len()).sum();
         let (copies, readback) =
             NonZero::new(bytes).map(|bytes| self.encode_readback(wanted, bytes.get())).transpose()?.unzip();
         self.health()?;
-        self.queue.submit(work.into_iter().chain(copies));
+        let last = pieces.pop();
+        pieces.into_iter().for_each(|piece| _ = self.queue.submit([piece]));
+        self.queue.submit(last.into_iter().chain(copies));
         readback.iter().for_each(|buffer| buffer.map_async(wgpu::MapMode::Read, ..bytes as u64, drop));
         if recurs {
             self.encoded = replays.then(|| self.encode(launches));
         } else if !launches.is_empty() {
+            self.encoded = None;
             launches.clone_into(&mut self.last_launches);
         }
         self.wait()?;
@@ -250,6 +264,16 @@ impl Device for WgpuDevice {
     fn free_bytes(&self) -> Option<usize> {
         None
     }
+}
+
+/// In multiply-adds of bytes, for a large model.
+fn rough_work(launch: &Launch) -> u64 {
+    let of_a_group = match launch.kernel {
+        Kernel::ManyRows(_) => 32 << 20,
+        Kernel::Attend => 2 << 20,
+        _ => 64 << 10,
+    };
+    launch.groups.into_iter().map(u64::from).product::<u64>() * of_a_group
 }
 
 fn new_pipeline(device: &wgpu::Device, kernel: Kernel) -> Pipeline {

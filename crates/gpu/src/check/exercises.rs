@@ -10,12 +10,12 @@ use shohin_backend::{
 use shohin_formats::BlockType::{self, *};
 use shohin_formats::Tensor;
 
-use crate::kernels::DELTA_HEADS;
+use crate::kernels::{DELTA_HEADS, LARGEST_BLOCK};
 
 /// The longest step: more than the kernel for decoding takes.
 pub const TOKENS: usize = 36;
-/// Enough for a step to be captured and replayed.
-const MOST_STEPS: usize = 3;
+/// The first has the set-up in it. Then one is seen, seen again, and replayed.
+const MOST_STEPS: usize = 4;
 /// One for each layout.
 const TYPES: [BlockType; 11] = [Q1_0, PQ2_0, Q2_0, Q4_0, Q4_1, Q8_0, Q5_K, Q6_K, F32, F16, BF16];
 
@@ -29,10 +29,11 @@ pub fn all<B: Backend>(backend: &mut B, step: usize) -> Result<Results> {
     for block_type in TYPES {
         results.push((format!("{block_type} products"), products(backend, noise, block_type, &steps)?));
     }
+    results.push(("several products at once".to_owned(), shared_products(backend, noise, &steps)?));
     let mixed = [(KvType::Q8_0, KvType::Q4_0), (KvType::Kvarn8, KvType::Kvarn6)]
         .map(|(keys, values)| KvTypes { keys, values });
-    for types in [KvTypes::default()].into_iter().chain(mixed) {
-        results.push((format!("attention over {types}"), attention(backend, noise, types, &steps)?));
+    for (types, size) in [KvTypes::default()].into_iter().chain(mixed).zip([256, 64, 256]) {
+        results.push((format!("attention over {types}"), attention(backend, noise, (types, size), &steps)?));
     }
     for size in DELTA_HEADS {
         results.push((format!("DeltaNet with heads of {size}"), recurrence(backend, noise, size, &steps)?));
@@ -123,21 +124,54 @@ fn products<B: Backend>(
     Ok(all)
 }
 
+/// Under the widest rotation, and then for only some rows.
+fn shared_products<B: Backend>(
+    backend: &mut B,
+    noise: &mut Noise,
+    steps: &[Range<usize>],
+) -> Result<Vec<f32>> {
+    let signs: Vec<_> = noise.floats(LARGEST_BLOCK).into_iter().map(f32::signum).collect();
+    let (rotation, mut all) = (backend.new_rotation(LARGEST_BLOCK, &signs)?, Vec::new());
+    let tensors = [80, 24, 48].map(|rows| noise.tensor(PQ2_0, [LARGEST_BLOCK, rows]));
+    backend.expect(tensors.iter())?;
+    let mut load = |index: usize| -> Result<_> {
+        Ok((
+            backend.load_matrix(&tensors[index], Some(&rotation))?,
+            backend.new_buffer(TOKENS, tensors[index].rows())?,
+        ))
+    };
+    let (mut products, mut input) =
+        ([load(0)?, load(1)?, load(2)?], Source::new(backend, noise, TOKENS, LARGEST_BLOCK)?);
+    let mut joined = backend.new_buffer(TOKENS, 4 * 80)?;
+    for step in steps {
+        input.take(backend, step);
+        backend.project((&input.rows).into(), products.each_mut().map(|(matrix, out)| (&*matrix, out)));
+        for (index, (_, out)) in products.iter().enumerate() {
+            backend.gather((0..step.len()).map(|row| (out, row)), index * 80, &mut joined);
+        }
+        let (matrix, out) = &mut products[0];
+        backend.project_groups((&input.rows).into(), matrix, &[0, 3], out);
+        backend.gather((0..step.len()).map(|row| (&*out, row)), 3 * 80, &mut joined);
+        append(backend, &mut joined, step.len(), &mut all);
+    }
+    Ok(all.into_iter().map(|value| if value == f32::NEG_INFINITY { 1.0 } else { value }).collect())
+}
+
 /// The steps follow a page that is full, and so sealed if it has tiles.
 fn attention<B: Backend>(
     backend: &mut B,
     noise: &mut Noise,
-    types: KvTypes,
+    (types, size): (KvTypes, usize),
     steps: &[Range<usize>],
 ) -> Result<Vec<f32>> {
     let (shape, mut all) =
-        (AttentionShape { layers: 1, heads: 3, kv_heads: 1, head_size: 64, types }, Vec::new());
+        (AttentionShape { layers: 1, heads: 3, kv_heads: 1, head_size: size, types }, Vec::new());
     backend.prepare_attention(shape)?;
     let mut source = |rows, width| Source::new(backend, noise, rows, width);
-    let (mut keys, mut values) = (source(PAGE_TOKENS + TOKENS, 64)?, source(PAGE_TOKENS + TOKENS, 64)?);
+    let (mut keys, mut values) = (source(PAGE_TOKENS + TOKENS, size)?, source(PAGE_TOKENS + TOKENS, size)?);
     let (mut queries, mut gates, mut turns) =
-        (source(TOKENS, 3 * 64)?, source(TOKENS, 3 * 64)?, source(TOKENS, 32)?);
-    let (norm, mut out) = (noise.norm(backend, 64)?, backend.new_buffer(TOKENS, 3 * 64)?);
+        (source(TOKENS, 3 * size)?, source(TOKENS, 3 * size)?, source(TOKENS, 32)?);
+    let (norm, mut out) = (noise.norm(backend, size)?, backend.new_buffer(TOKENS, 3 * size)?);
     let (mut first, mut second) = (backend.new_page(shape.open())?, backend.new_page(shape.open())?);
     let mut sealed = types.are_tiled().then(|| backend.new_page(shape)).transpose()?;
 
@@ -162,7 +196,7 @@ fn attention<B: Backend>(
         }];
         store(backend, &mut segment);
         [&mut queries, &mut gates, &mut turns].into_iter().for_each(|source| source.take(backend, step));
-        backend.rotate(&mut queries.rows, 64, Some(&norm), RotaryPairs::Halves, &turns.rows);
+        backend.rotate(&mut queries.rows, size, Some(&norm), RotaryPairs::Halves, &turns.rows);
         let attention = Attention {
             shape,
             layer: 0,

@@ -18,12 +18,14 @@ use crate::Kernel;
 const OLDEST_DRIVER: i32 = 11_080;
 /// The first card whose launches can overlap, and the first driver that keeps that in a graph.
 const OLDEST_OVERLAP: (i32, i32) = (90, 12_030);
+/// The driver does not say how much it lacked, and maps no less than this.
+const UNKNOWN_BYTES: usize = 2 << 20;
 
 fn check(status: CUresult) -> Result<()> {
-    if status == CUresult::CUDA_SUCCESS {
-        Ok(())
-    } else {
-        Err(Error::Lost(format!("CUDA reports {status:?}")))
+    match status {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory(UNKNOWN_BYTES)),
+        _ => Err(Error::Lost(format!("CUDA reports {status:?}"))),
     }
 }
 
@@ -95,7 +97,10 @@ impl Card {
         // Machine code runs only on a driver of its compiler's major version, or a later one.
         let suits =
             |nvrtc: &Nvrtc| nvrtc.supports(self.capability) && nvrtc.version[0] <= self.driver_version / 1000;
-        let nvrtc = Nvrtc::find(&cache.join("cuda")).filter(suits);
+        let nvrtc = Nvrtc::find(&cache.join("cuda")).filter(suits).filter(|nvrtc| {
+            let trial = nvrtc.compile(Kernel::Prepare, Target::Machine(self.capability));
+            trial.inspect_err(|fault| log::warn!("NVRTC does not work: {fault}")).is_ok()
+        });
         if nvrtc.is_none() {
             log::info!("there is no NVRTC that suits this card and driver, so the embedded kernels are used");
         }
@@ -171,10 +176,11 @@ impl Context {
 
 impl Driver for Context {
     fn software(&self) -> String {
-        match &self.nvrtc {
-            Some(Nvrtc { version: [major, minor], .. }) => format!("{}, NVRTC {major}.{minor}", self.driver),
-            None => format!("{}, embedded PTX", self.driver),
-        }
+        let compiler = match &self.nvrtc {
+            Some(Nvrtc { version: [major, minor], .. }) => format!("NVRTC {major}.{minor}"),
+            None => "embedded PTX".to_owned(),
+        };
+        format!("{}, {compiler}, source {:08x}", self.driver, embedded::version())
     }
 
     fn has_tensor_cores(&self) -> bool {

@@ -31,6 +31,8 @@ pub fn bundle(nvrtc: &Nvrtc) -> Result<Vec<u8>, String> {
     let mut texts = Vec::new();
     for kernel in Kernel::all() {
         let capability = if kernel.wants_tensor_cores() { OLDEST_TENSOR_CORES } else { OLDEST_CARD };
+        // A driver would be the first to assemble the PTX, and so to find fault with it.
+        nvrtc.compile(kernel, Target::Machine(capability))?;
         texts.extend(nvrtc.compile(kernel, Target::Ptx(capability))?.image);
     }
     Ok([&sources_hash()[..], &deflate::compress_to_vec(&texts, 10)].concat())
@@ -41,6 +43,27 @@ pub fn is_bundle_current() -> bool {
     BUNDLE.starts_with(&sources_hash()) && Kernel::all().pop().and_then(ptx).is_some()
 }
 
+/// Changes with any kernel, the prelude or the translator, since the file must then be made again.
+pub fn version() -> u32 {
+    u32::from_le_bytes(*BUNDLE.first_chunk().expect("it starts with a hash"))
+}
+
 fn sources_hash() -> [u8; HASH_BYTES] {
     XxHash3_128::oneshot(String::from_iter(Kernel::all().into_iter().map(translate)).as_bytes()).to_le_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kernel_is_there_under_its_name_and_needs_nothing_else() {
+        for kernel in Kernel::all() {
+            let text = String::from_utf8_lossy(ptx(kernel).unwrap());
+            assert!(
+                text.contains(&format!(".entry {}(", kernel.name())) && !text.contains(".extern"),
+                "{kernel:?}"
+            );
+        }
+    }
 }

@@ -8,7 +8,7 @@ mod translate;
 use std::collections::{HashMap, VecDeque};
 use std::thread;
 
-use shohin_backend::Result;
+use shohin_backend::{Error, Result};
 
 pub use self::compile::{Compiled, Nvrtc, Target};
 pub(crate) use self::driver::{Card, cards};
@@ -105,6 +105,7 @@ pub fn open(driver: impl Driver, title: String, threads: usize) -> Result<Gpu> {
         functions: HashMap::new(),
         lists: VecDeque::new(),
         graphs_made: 0,
+        graphs_fit: true,
     };
     Gpu::new(Box::new(device), facts, threads)
 }
@@ -117,6 +118,7 @@ struct CudaDevice<D: Driver> {
     /// The latest first. Each has a graph if it has come twice.
     lists: VecDeque<(Vec<Launch>, Option<Handle>)>,
     graphs_made: usize,
+    graphs_fit: bool,
 }
 
 impl<D: Driver> CudaDevice<D> {
@@ -145,8 +147,17 @@ impl<D: Driver> CudaDevice<D> {
             None => (launches.to_vec(), None),
             Some((list, None)) => {
                 let calls = self.calls(launches)?;
+                let outcome = self.driver.capture(&calls);
+                if let Err(Error::OutOfMemory(_)) = outcome {
+                    log::warn!(
+                        "the card has no memory left for graphs, so steps are launched the slower way"
+                    );
+                    self.graphs_fit = false;
+                    self.forget_lists(|_| true);
+                    return Ok(None);
+                }
                 self.graphs_made += 1;
-                (list, Some(self.driver.capture(&calls)?))
+                (list, Some(outcome?))
             }
             Some(entry) => entry,
         };
@@ -208,8 +219,11 @@ impl<D: Driver> Device for CudaDevice<D> {
     }
 
     fn submit(&mut self, launches: &[Launch], replays: bool, wanted: &[Region]) -> Result<Vec<Vec<u32>>> {
-        let graph =
-            if replays && launches.len() >= LEAST_GRAPH_LAUNCHES { self.graph(launches)? } else { None };
+        let graph = if replays && self.graphs_fit && launches.len() >= LEAST_GRAPH_LAUNCHES {
+            self.graph(launches)?
+        } else {
+            None
+        };
         match graph {
             Some(graph) => self.driver.replay(graph)?,
             None => self.calls(launches).and_then(|calls| self.driver.launch(&calls))?,

@@ -26,6 +26,12 @@ template <class To, class From> INLINE To bitcast(From value) {
 // No kernel lets such a sum pass 2^31. A compiler that knows it can fold a constant into an address.
 INLINE u32 add_indices(u32 a, u32 b) { return (i32)a + (i32)b; }
 
+// NVRTC 11 declares `__dp4a`, and does not define it.
+INLINE i32 dp4a(u32 a, u32 b, i32 total) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(a), "r"(b));
+    return total;
+}
+
 INLINE Vector<f32, 2> unpack_halves(u32 word) {
     Vector<f32, 2> two;
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"

@@ -18,7 +18,7 @@ const PRELUDE: &str = include_str!("prelude.cuh");
 
 /// Functions whose bodies the prelude replaces, each under a condition.
 const INTRINSICS: [(&str, &str, &str); 5] = [
-    ("add_byte_products", "1", "return __dp4a((i32)a0, (i32)a1, a2);"),
+    ("add_byte_products", "1", "return dp4a(a0, a1, a2);"),
     ("await_inputs", "1", "await_inputs();"),
     ("load_weights", "1", "return load_once(&weights_.v[(i32)a0]);"),
     ("prefetch_weights", "1", "prefetch(&weights_.v[a0]);"),

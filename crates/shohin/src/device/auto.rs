@@ -32,7 +32,13 @@ pub fn choose(threads: usize) -> Option<Gpu> {
     if adapters.is_empty() {
         return None;
     }
-    let choice = Notes::read().choices.remove(&key(&adapters)).unwrap_or_else(|| decide(&adapters, threads));
+    let still_holds =
+        |choice: &Choice| choice.only_for.as_ref().is_none_or(|before| *before == software(&adapters));
+    let choice = Notes::read()
+        .choices
+        .remove(&key(&adapters))
+        .filter(still_holds)
+        .unwrap_or_else(|| decide(&adapters, threads));
     let Some(adapter) = adapters.iter().find(|adapter| Some(adapter.id()) == choice.gpu) else {
         log::warn!("the CPU is used, since {}; `shohin doctor` chooses again", choice.reason);
         return None;
@@ -48,7 +54,7 @@ pub fn choose_afresh(threads: usize) -> String {
     if adapters.is_empty() {
         return "the CPU, since there is no GPU".to_owned();
     }
-    let Choice { gpu, reason } = decide(&adapters, threads);
+    let Choice { gpu, reason, .. } = decide(&adapters, threads);
     format!("{}, since {reason}", gpu.as_deref().unwrap_or("the CPU"))
 }
 
@@ -56,56 +62,64 @@ fn candidates() -> Vec<Adapter> {
     Adapter::all(&Api::ALL).into_iter().filter(|adapter| !adapter.is_software).collect()
 }
 
-/// A new driver is no reason to choose again.
 fn key(adapters: &[Adapter]) -> String {
     Vec::from_iter(adapters.iter().map(Adapter::to_string)).join(", ")
 }
 
+fn software(adapters: &[Adapter]) -> String {
+    Vec::from_iter(adapters.iter().map(|adapter| adapter.driver.as_str()).chain([env!("CARGO_PKG_VERSION")]))
+        .join(", ")
+}
+
 fn decide(adapters: &[Adapter], threads: usize) -> Choice {
     let race = |adapter| Race::run(&open_checked(adapter, threads)?).map(|race| race.speed_up());
-    let (choice, is_lasting) = first_winner(adapters.iter().map(|adapter| (adapter.id(), race(adapter))));
+    let (choice, is_lasting) =
+        first_winner(adapters.iter().map(|adapter| (adapter.id(), race(adapter))), &software(adapters));
     if is_lasting {
         Notes::update(|notes| _ = notes.choices.insert(key(adapters), choice.clone()));
     }
     choice
 }
 
-/// The first GPU that beats the CPU. The choice does not last if a lack of memory had a part in it, since that may pass.
-fn first_winner(speed_ups: impl Iterator<Item = (String, Result<f64>)>) -> (Choice, bool) {
-    let (mut reasons, mut is_lasting) = (Vec::new(), true);
+/// The first GPU that beats the CPU. If one failed its check, the choice lasts only as long as this `software`. If one was
+/// full or busy, it does not last at all.
+fn first_winner(speed_ups: impl Iterator<Item = (String, Result<f64>)>, software: &str) -> (Choice, bool) {
+    let (mut reasons, mut only_for, mut is_lasting) = (Vec::new(), None, true);
     for (id, speed_up) in speed_ups {
         match speed_up {
             Ok(ratio) if ratio > 1.0 => {
-                return (
-                    Choice { gpu: Some(id), reason: format!("it has {ratio:.1} times the CPU's speed") },
-                    is_lasting,
-                );
+                let reason = format!("it has {ratio:.1} times the CPU's speed");
+                return (Choice { gpu: Some(id), reason, only_for }, is_lasting);
             }
             Ok(ratio) => reasons.push(format!("{id} has {ratio:.2} times its speed")),
             Err(error) => {
                 log::warn!("cannot use {id}: {error}");
-                is_lasting &= !matches!(error, Error::OutOfMemory(_));
+                is_lasting &= matches!(error, Error::Unavailable(_));
+                only_for = Some(software.to_owned());
                 reasons.push(format!("{id} failed ({error})"));
             }
         }
     }
-    (Choice { gpu: None, reason: reasons.join(" and ") }, is_lasting)
+    (Choice { gpu: None, reason: reasons.join(" and "), only_for }, is_lasting)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn winner(speed_ups: Vec<Result<f64>>) -> (Option<String>, bool) {
-        let (choice, is_lasting) = first_winner((0..).map(|index| format!("GPU{index}")).zip(speed_ups));
-        (choice.gpu, is_lasting)
+    /// With whether it outlasts a new driver, and whether it lasts at all.
+    fn winner(speed_ups: Vec<Result<f64>>) -> (Option<String>, bool, bool) {
+        let (choice, is_lasting) = first_winner((0..).map(|index| format!("GPU{index}")).zip(speed_ups), "1");
+        (choice.gpu, choice.only_for.is_none(), is_lasting)
     }
 
     #[test]
     fn the_first_gpu_that_works_and_beats_the_cpu_is_taken() {
         let failed = || Err(Error::Unavailable("its bits differ".to_owned()));
-        assert_eq!(winner(vec![failed(), Ok(0.5), Ok(3.0), Ok(9.0)]), (Some("GPU2".to_owned()), true));
-        assert_eq!(winner(vec![Ok(0.9), failed()]), (None, true));
-        assert_eq!(winner(vec![Err(Error::OutOfMemory(1))]), (None, false));
+        assert_eq!(winner(vec![Ok(0.5), Ok(3.0), failed()]), (Some("GPU1".to_owned()), true, true));
+        assert_eq!(winner(vec![failed(), Ok(3.0), Ok(9.0)]), (Some("GPU1".to_owned()), false, true));
+        assert_eq!(winner(vec![Ok(0.9)]), (None, true, true));
+        assert_eq!(winner(vec![Err(Error::OutOfMemory(1))]), (None, false, false));
+        assert_eq!(winner(vec![Err(Error::Lost("it is busy".to_owned()))]), (None, false, false));
     }
 }

@@ -38,6 +38,8 @@ pub struct Choice {
     /// Its id. With none, it is the CPU.
     pub gpu: Option<String>,
     pub reason: String,
+    /// The drivers and the build, if a failure had a part in it.
+    pub only_for: Option<String>,
 }
 
 impl From<&Report> for Verdict {

@@ -13,7 +13,7 @@ void __syncthreads();
 extern "C" float fabsf(float), rintf(float), expf(float), logf(float), sqrtf(float);
 extern "C" float fminf(float, float), fmaxf(float, float), fmaf(float, float, float);
 
-inline int __dp4a(int a, int b, int total) {
+inline int dp4a(int a, int b, int total) {
     for (int shift = 0; shift < 32; shift += 8) total += (signed char)(a >> shift) * (signed char)(b >> shift);
     return total;
 }
