@@ -29,7 +29,7 @@ class Attached(Drafter):
         super().__init__()
         self.data, self.shape, vocabulary = data, shape, len(data.counts)
         tokens = data.commonest(head_rows or vocabulary)
-        self.is_pruned = len(tokens) < vocabulary
+        self.is_pruned, self.longest_turned_side = len(tokens) < vocabulary, 2 * shape.width
         frozen = {
             "embedding": data.end("embedding"),
             "head": data.end("head")[tokens].float(),

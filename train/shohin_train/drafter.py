@@ -12,6 +12,9 @@ from .data import Text
 class Drafter(nn.Module, ABC):
     """Its parameters that need gradients are what is trained, and kept in a checkpoint."""
 
+    # For the optimiser.
+    longest_turned_side = 0
+
     @abstractmethod
     def assess(self, text: Text) -> tuple[Tensor, Tensor]:
         """The loss, summed over the text's anchors; and the guesses, as [anchors, depth].

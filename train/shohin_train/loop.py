@@ -11,6 +11,7 @@ from . import UserError
 from .agreement import measure
 from .data import Data, Place
 from .drafter import Drafter
+from .optimizer import Soap
 from .run import Run
 
 # Shares of the run. In between, the learning rate is at its peak.
@@ -46,9 +47,7 @@ class Schedule:
 
 def train(drafter: Drafter, data: Data, schedule: Schedule, run: Run, checkpoint_steps: int) -> None:
     parameters = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
-    matrices, norms = ([each for each in parameters if each.ndim == rank] for rank in [2, 1])
-    groups = [{"params": matrices}, {"params": norms, "weight_decay": 0}]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.97), weight_decay=0.1)
+    optimizer = Soap(parameters, drafter.longest_turned_side)
     run.resume(drafter, optimizer)
     batches, first = schedule.batches(data), len(run.losses)
     print(
@@ -68,9 +67,7 @@ def train(drafter: Drafter, data: Data, schedule: Schedule, run: Run, checkpoint
         loss = learn(drafter, data, batch)
         if not math.isfinite(loss + float(torch.nn.utils.clip_grad_norm_(parameters, 1.0))):
             raise UserError(f"the loss overflowed at step {step}; start again with a lower --learning-rate")
-        for group in optimizer.param_groups:
-            group["lr"] = schedule.rate_at(step - 1, len(batches))
-        optimizer.step()
+        optimizer.advance(schedule.rate_at(step - 1, len(batches)))
         optimizer.zero_grad()
         run.losses.append(loss)
         if (now := time.monotonic()) > reported + REPORT_SECONDS:
