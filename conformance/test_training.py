@@ -1,10 +1,10 @@
 """Each kind of drafter is trained for a few steps on a tiny model, and the engine must agree with it."""
 
 import json
+import shutil
 import subprocess
 
 import gguf
-import llama_cpp as llama
 import numpy as np
 import pytest
 import torch
@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from support import BINARY, ROOT, SMOLLM, float_copy, stand_in
 
 from shohin_train import UserError, cli, loop
+from shohin_train.agreement import measure
 
 DRAFT_LOGITS = ROOT / "target/debug/examples/draft_logits"
 # In nats, on any of the ten likeliest tokens.
@@ -91,16 +92,40 @@ def gap_from_engine(model, run, drafter, text, anchor):
 
 
 @pytest.mark.parametrize("kind", ["mtp", "dflash"])
-@pytest.mark.parametrize(("architecture", "vocabulary"), [("llama", 0), ("qwen3", 4096), ("qwen35", 4096)])
-def test_the_engine_runs_a_head_as_it_was_trained(targets, tmp_path, kind, architecture, vocabulary):
+@pytest.mark.parametrize(
+    ("architecture", "vocabulary", "weights"),
+    [("llama", 0, "f16"), ("qwen3", 4096, "f16"), ("qwen35", 4096, "f16"), ("qwen3", 4096, "q8_0")],
+)
+def test_the_engine_runs_a_head_as_it_was_trained(targets, tmp_path, kind, architecture, vocabulary, weights):
     model, data = targets[architecture]
-    cli.carry_out(args := arguments(kind, data, tmp_path, "--vocabulary", vocabulary, "--type", "f16"))
+    cli.carry_out(args := arguments(kind, data, tmp_path, "--vocabulary", vocabulary, "--type", weights))
     drafter, data, run = restore(args)
     assert len(run.losses) == 6 and (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
     text = data.read(data.held_out[0])
     gap = max(gap_from_engine(model, run, drafter, text, text.prompt_length + offset) for offset in [0, 15])
     print(f"{kind} for {architecture}: largest gap {gap:.4f}")
-    assert gap < LIMIT / 3
+    assert gap < (LIMIT if weights == "q8_0" else LIMIT / 3)
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dflash"])
+def test_a_head_learns_what_it_is_shown(targets, tmp_path, kind):
+    args = arguments(kind, targets["qwen3"][1], tmp_path, "--vocabulary", 4096, "--steps", 40)
+    untrained, data, _ = cli.prepare(args)
+    cli.carry_out(args)
+    before, after = (measure(head, data, data.training) for head in [untrained, restore(args)[0]])
+    assert after.loss < 0.8 * before.loss, (before, after)
+
+
+def test_a_head_that_knew_the_target_s_states_would_be_always_right(targets, tmp_path):
+    oracle, data, _ = cli.prepare(arguments("mtp", targets["llama"][1], tmp_path, "--vocabulary", 0))
+    text = data.read(data.held_out[0])
+    # The state after a token gives the next.
+    rows = (text.anchors()[:, None] + torch.arange(3)).clamp(max=len(text.tokens) - 2)
+    oracle.outputs = lambda text: text.states["hidden"][rows]
+    found = measure(oracle, data, data.held_out[:1])
+    assert found.by_depth == [1, 1, 1] and found.tokens_a_round > 3.5
+    oracle.outputs = lambda text: text.states["hidden"][rows - 1]
+    assert measure(oracle, data, data.held_out[:1]).loss > found.loss + 1
 
 
 def test_the_recorded_head_and_states_give_the_recorded_probabilities(targets):
@@ -127,7 +152,6 @@ def test_llama_cpp_runs_both_heads(tmp_path):
             peer.feed([tokens[anchor]], hidden[anchor : anchor + 1])
         else:
             peer = Context(run.folder / "drafter.gguf", target=target)
-            llama.llama_set_causal_attn(peer.handle, False)
             peer.feed(text.states["taps"][:anchor].flatten(1).numpy())
             peer.feed([tokens[anchor]] + [drafter.mask] * 3)
         found = torch.tensor(peer.logits(int(kind == "dflash"), len(data.counts)))
@@ -139,9 +163,15 @@ def test_lora_learns_and_drafts(targets, checkpoint, tmp_path):
     cli.carry_out(
         args := arguments("lora", data, tmp_path, "--base", checkpoint, "--shohin", BINARY, "--steps", 14)
     )
-    losses = restore(args)[2].losses
-    assert np.mean(losses[-3:]) < np.mean(losses[:3])
+    drafter, _, run = restore(args)
+    assert np.mean(run.losses[-3:]) < np.mean(run.losses[:3])
     types = {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "drafter.gguf").tensors}
+    drafter.export(tmp_path / "exact.gguf", "f32")
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "exact.gguf").tensors}
+    layer = drafter.model.base_model.model.model.layers[0].mlp.down_proj
+    change = layer.get_delta_weight("default").detach().numpy()
+    found = tensors["blk.0.ffn_down.weight"] - layer.base_layer.weight.numpy()
+    assert np.abs(found - change).max() < 0.01 * np.abs(change).max()
     report = shohin(
         "draft", "eval", "-m", model, "-md", tmp_path / "drafter.gguf", "--prompts", data, "-o", "json"
     )
@@ -162,3 +192,13 @@ def test_a_run_that_was_stopped_ends_the_same(targets, tmp_path, monkeypatch):
     assert (tmp_path / "a/drafter.gguf").read_bytes() == (tmp_path / "b/drafter.gguf").read_bytes()
     with pytest.raises(UserError, match="whose depth is 3, not 2"):
         cli.carry_out(arguments("mtp", targets["llama"][1], tmp_path / "a", "--depth", 2))
+
+
+def test_a_run_keeps_to_its_files_and_spares_another_s_drafter(targets, tmp_path):
+    data = shutil.copytree(targets["llama"][1], tmp_path / "data")
+    cli.carry_out(args := arguments("mtp", data, tmp_path / "run", "--steps", 1, "--vocabulary", 256))
+    shutil.copy(data / "texts-00000.safetensors", data / "texts-00001.safetensors")
+    assert restore(args)[1].shard_names == ["texts-00000.safetensors"]
+    (tmp_path / "run/checkpoint.pt").unlink()
+    with pytest.raises(UserError, match="is not from a run in that folder"):
+        cli.carry_out(args)

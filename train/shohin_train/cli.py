@@ -15,7 +15,7 @@ from .drafter import Drafter
 from .export import TYPES
 from .loop import Schedule, train
 from .mtp import Mtp
-from .run import Run
+from .run import Run, load_checkpoint
 
 # Changing one of these does not make it another run.
 INCIDENTAL = {"data", "output", "device", "type", "checkpoint_steps", "shohin", "target"}
@@ -88,8 +88,9 @@ def choose_device(name: str | None) -> torch.device:
 
 def prepare(args: argparse.Namespace) -> tuple[Drafter, Data, Run]:
     """All as it is before the first step."""
-    states = {"lora": [], "mtp": ["hidden"], "dflash": ["hidden", "taps"]}[args.kind]
-    data = Data(args.data, args.kind, states, choose_device(args.device))
+    # A run keeps to the files that it began with, though more may have been recorded since.
+    begun = load_checkpoint(args.output).get("settings", {})
+    data = Data(args.data, args.kind, choose_device(args.device), begun.get("files"))
     torch.manual_seed(args.seed)
     drafter: Drafter
     if args.kind == "lora":
@@ -106,13 +107,16 @@ def prepare(args: argparse.Namespace) -> tuple[Drafter, Data, Run]:
             else Dflash(data, rows, args.depth, args.layers, args.kv_heads)
         )
     settings = {name.replace("_", "-"): value for name, value in vars(args).items() if name not in INCIDENTAL}
-    settings |= {"data": data.manifest["identity"], "number of files": len(data.shard_names)}
+    settings |= {"data": data.manifest["identity"], "files": data.shard_names}
     return drafter.to(data.device), data, Run(args.output, settings)
 
 
 def carry_out(args: argparse.Namespace) -> None:
     drafter, data, run = prepare(args)
     rate = args.learning_rate or (3e-4 if args.kind == "lora" else 1 / data.key("embedding_length"))
+    path = run.folder / "drafter.gguf"
+    if path.exists() and not load_checkpoint(run.folder):
+        raise UserError(f"{path} is not from a run in that folder; move it, or use another folder")
     run.folder.mkdir(parents=True, exist_ok=True)
     train(
         drafter,
@@ -121,7 +125,7 @@ def carry_out(args: argparse.Namespace) -> None:
         run,
         args.checkpoint_steps,
     )
-    drafter.export(path := run.folder / "drafter.gguf", args.type)
+    drafter.export(path, args.type)
     print(f"wrote {path}")
 
 

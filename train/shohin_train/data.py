@@ -16,6 +16,8 @@ from torch import Tensor
 from . import UserError
 
 VERSION = 1
+# What each kind of drafter is trained on, besides the tokens and their probabilities.
+STATES = {"lora": [], "mtp": ["hidden"], "dflash": ["hidden", "taps"]}
 
 
 @dataclass
@@ -59,15 +61,16 @@ def open_tensors(path: Path) -> Any:
 class Data:
     """Texts are read as they are wanted, so it may be far larger than the memory."""
 
-    def __init__(self, folder: Path, kind: str, states: list[str], device: torch.device) -> None:
-        self.folder, self.states, self.device = folder, states, device
+    def __init__(self, folder: Path, kind: str, device: torch.device, shard_names: list[str] | None) -> None:
+        """With no `shard_names`, it is all the files of texts that are there."""
+        self.folder, self.states, self.device = folder, STATES[kind], device
         try:
             self.manifest: dict[str, Any] = json.loads((folder / "manifest.json").read_text("utf-8"))
         except (OSError, ValueError) as error:
             raise UserError(f"{folder} is not from `shohin draft data`: {error}") from error
         if self.manifest.get("version") != VERSION:
             raise UserError(f"{folder} is of version {self.manifest.get('version')}; update shohin-train")
-        if kind not in self.manifest["kinds"]:
+        if not set(self.states) <= {state for kept in self.manifest["kinds"] for state in STATES[kept]}:
             raise UserError(
                 f"{folder} lacks what {kind} needs; make it with `shohin draft data --for {kind}`"
             )
@@ -75,12 +78,12 @@ class Data:
         self.training: list[Place] = []
         self.held_out: list[Place] = []
         self.counts = torch.zeros(self.manifest["vocabulary"], dtype=torch.long)
-        self.shard_names = sorted(path.name for path in folder.glob("texts-*.safetensors"))
+        self.shard_names = shard_names or sorted(path.name for path in folder.glob("texts-*.safetensors"))
         for name in self.shard_names:
             self._index(open_tensors(folder / name))
         if len(self.shard_names) < self.manifest["shards"]:
             print(
-                f"only {len(self.shard_names)} of the {self.manifest['shards']} files of texts are there yet"
+                f"this run has only {len(self.shard_names)} of the {self.manifest['shards']} files of texts"
             )
         if not (self.training and self.held_out):
             counts = f"{len(self.training)} answers to train on and {len(self.held_out)} held out"

@@ -32,7 +32,10 @@ class Dflash(Attached):
         self.stack = nn.ModuleList(self.blocks)
 
     def outputs(self, text: Text) -> Tensor:
-        """A block is an anchor and some masks. It sees itself whole, and the taps before the anchor."""
+        """A block is an anchor and some masks, and sees the taps before the anchor.
+
+        It is causal, so a guess is the same however wide a block the engine runs.
+        """
         anchors, device = text.anchors(), text.tokens.device
         fused = self.context_norm(self.fc(text.states["taps"].flatten(1) / self.tap_spread))
         positions = anchors[:, None] + torch.arange(self.depth + 1, device=device)
@@ -61,7 +64,7 @@ class Dflash(Attached):
                 "context_length": self.data.key("context_length"),
                 "vocab_size": len(self.embedding),
                 "target_layers": self.data.manifest["taps"],
-                "attention.causal": False,
+                "attention.causal": True,
                 "rope.dimension_sections": [self.shape.head_size // 2, 0, 0, 0],
             }
         )

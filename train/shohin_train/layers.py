@@ -108,7 +108,10 @@ class Block(nn.Module):
     def attend(
         self, normed: Tensor, positions: Tensor, context: Entries, seen: Tensor, own: Entries
     ) -> Tensor:
-        """Each draft sees the first `seen` tokens of the `context`, and all its `own` entries."""
+        """Each draft sees the first `seen` tokens of the `context`, and its `own` entries up to each row's.
+
+        The rows are those of the last entries.
+        """
         queries = self.attn_q(normed).unflatten(-1, (self.shape.heads, -1))
         queries, gates = queries[..., : self.shape.head_size], queries[..., self.shape.head_size :]
         queries = self.rotate(self.attn_q_norm(queries), positions) * self.shape.head_size**-0.5
@@ -118,7 +121,9 @@ class Block(nn.Module):
         length = len(context.keys)
         is_hidden = torch.arange(length, device=seen.device) >= seen[:, None, None, None, None]
         far = torch.einsum("drhgc,thc->drhgt", queries, context.keys).masked_fill(is_hidden, -torch.inf)
-        near = torch.einsum("drhgc,dthc->drhgt", queries, own.keys)
+        places = torch.arange(own.keys.shape[1], device=seen.device)
+        is_ahead = places > places[-normed.shape[1] :, None, None, None]
+        near = torch.einsum("drhgc,dthc->drhgt", queries, own.keys).masked_fill(is_ahead, -torch.inf)
         shares = torch.cat([far, near], -1).softmax(-1)
         mixed = torch.einsum("drhgt,thc->drhgc", shares[..., :length], context.values)
         mixed = (mixed + torch.einsum("drhgt,dthc->drhgc", shares[..., length:], own.values)).flatten(2, 3)

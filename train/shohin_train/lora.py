@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,18 @@ class Lora(Drafter):
         super().__init__()
         self.base, self.depth, self.shohin = base, depth, shohin
         self.target = target or Path(data.manifest["path"])
-        # The last step needs both, and should not fail after hours.
         if not shutil.which(shohin):
             raise UserError(f"there is no program {shohin}, which makes the GGUF file; name it with --shohin")
         if not self.target.exists():
             raise UserError(f"the target is no longer at {self.target}; name it with --target")
+        # The last step should not fail after hours.
+        with tempfile.TemporaryDirectory() as folder:
+            if not self.convert(Path(folder, "untuned.gguf"), "q8_0", "--quiet"):
+                raise UserError(f"{base} cannot be made a drafter for {self.target}")
         try:
             model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-            tokenizer: Any = transformers.AutoTokenizer.from_pretrained(base)
         except (OSError, ValueError) as error:
             raise UserError(f"cannot load {base}: {str(error).splitlines()[0]}") from error
-        check_tokens(data, tokenizer.get_vocab(), base)
         self.vocabulary = min(model.config.vocab_size, len(data.counts))
         self.model = peft.get_peft_model(
             model, peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
@@ -54,17 +56,10 @@ class Lora(Drafter):
     def export(self, path: Path, weight_type: str) -> None:
         adapter = path.with_name("adapter")
         self.model.save_pretrained(str(adapter), save_embedding_layers=False)
-        flags = {"--lora": adapter, "--match-vocab": self.target, "--type": weight_type, "-o": path}
-        words = [str(word) for flag in flags.items() for word in flag]
-        if subprocess.run([self.shohin, "convert", self.base, "--overwrite", *words], check=False).returncode:
+        if not self.convert(path, weight_type, "--lora", adapter, "--overwrite"):
             raise UserError(f"the adapter is in {adapter}, but it could not be converted")
 
-
-def check_tokens(data: Data, ids: dict[str, int], base: str) -> None:
-    """Every token that the answers have must mean the same to both."""
-    spellings = data.target_fields["tokenizer.ggml.tokens"].contents()
-    for token in data.counts[: len(spellings)].nonzero().flatten().tolist():
-        if ids.get(spellings[token], token if token >= len(ids) else None) != token:
-            raise UserError(
-                f"token {token} is {spellings[token]!r} to the target and not to {base}; use another base"
-            )
+    def convert(self, path: Path, weight_type: str, *flags: str | Path) -> bool:
+        """Whether it worked. If not, shohin has said why."""
+        fitting: list[str | Path] = ["--match-vocab", self.target, "--type", weight_type, "-o", path]
+        return not subprocess.run([self.shohin, "convert", self.base, *fitting, *flags]).returncode

@@ -37,9 +37,17 @@ class Soap(torch.optim.Optimizer):
 
     def first_state(self, parameter: Tensor) -> dict[str, Any]:
         sides = enumerate(parameter.shape if parameter.ndim == 2 else ())
-        bases = {side: torch.eye(size, device=parameter.device) for side, size in sides if size <= self.longest_side}
+        bases = {
+            side: torch.eye(size, device=parameter.device)
+            for side, size in sides
+            if size <= self.longest_side
+        }
         zeros = {name: torch.zeros_like(parameter) for name in ["mean", "square"]}
-        return zeros | {"steps": 0, "bases": bases, "moments": {side: 0 * basis for side, basis in bases.items()}}
+        return zeros | {
+            "steps": 0,
+            "bases": bases,
+            "moments": {side: 0 * basis for side, basis in bases.items()},
+        }
 
 
 def turn(matrix: Tensor, bases: dict[int, Tensor], back: bool = False) -> Tensor:
@@ -59,6 +67,11 @@ def refresh_bases(state: dict[str, Any], gradient: Tensor, steps: int) -> None:
         for side, old in state["bases"].items():
             # Apple's GPUs cannot do this themselves.
             moment = state["moments"][side].to("cpu" if old.is_mps else old.device).double()
-            state["bases"][side] = new = torch.linalg.eigh(moment).eigenvectors.to("cpu", old.dtype).to(old.device)
+            state["bases"][side] = new = (
+                torch.linalg.eigh(moment).eigenvectors.to("cpu", old.dtype).to(old.device)
+            )
             change = old.T @ new
-            state["mean"], state["square"] = turn(state["mean"], {side: change}), turn(state["square"], {side: change.square()})
+            state["mean"], state["square"] = (
+                turn(state["mean"], {side: change}),
+                turn(state["square"], {side: change.square()}),
+            )

@@ -13,6 +13,18 @@ from . import UserError
 from .agreement import Agreement
 from .drafter import Drafter
 
+CHECKPOINT = "checkpoint.pt"
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    """It is empty if there is none."""
+    if not (path := folder / CHECKPOINT).exists():
+        return {}
+    try:
+        return dict(torch.load(path, "cpu", weights_only=True))
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise UserError(f"{path} is damaged; delete it to start again") from error
+
 
 @dataclass
 class Run:
@@ -24,18 +36,10 @@ class Run:
     # Each with its `step`.
     held_out: list[dict[str, Any]] = field(default_factory=list)
 
-    @property
-    def checkpoint(self) -> Path:
-        return self.folder / "checkpoint.pt"
-
     def resume(self, drafter: Drafter, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Takes up the checkpoint, if there is one."""
-        if not self.checkpoint.exists():
+        if not (saved := load_checkpoint(self.folder)):
             return
-        try:
-            saved = torch.load(self.checkpoint, "cpu", weights_only=True)
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise UserError(f"{self.checkpoint} is damaged; delete it to start again") from error
         for name, value in self.settings.items():
             if (before := saved["settings"].get(name)) != value:
                 raise UserError(
@@ -52,9 +56,9 @@ class Run:
     def save(self, drafter: Drafter, optimizer: torch.optim.Optimizer) -> None:
         history = {"settings": self.settings, "losses": self.losses, "held_out": self.held_out}
         trained = {name: value.data for name, value in drafter.named_parameters() if value.requires_grad}
-        unfinished = self.checkpoint.with_suffix(".unfinished")
+        unfinished = self.folder / f"{CHECKPOINT}.unfinished"
         torch.save(history | {"parameters": trained, "optimizer": optimizer.state_dict()}, unfinished)
-        unfinished.replace(self.checkpoint)
+        unfinished.replace(self.folder / CHECKPOINT)
         (self.folder / "history.json").write_text(json.dumps(history), "utf-8")
         self.plot()
 

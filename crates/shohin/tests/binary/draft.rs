@@ -51,6 +51,8 @@ fn data_refuses_what_would_spoil_a_folder() {
     sandbox.succeed(&format!("{DATA} -o data --for lora"));
     let before = files(&sandbox, "data");
     sandbox.write("bad.jsonl", "{\"prompt\": \"a\"}\n\nnot JSON\n");
+    fs::create_dir(sandbox.path("busy")).unwrap();
+    sandbox.write("busy/model.gguf.abc.unfinished", "another command's");
     sandbox.write("empty.txt", "\n \n");
     for (flags, words) in [
         ("-o data --for lora --temp 0.1", "begun with temperature \"0.8\", not \"0.1\""),
@@ -60,6 +62,7 @@ fn data_refuses_what_would_spoil_a_folder() {
         ("-o data -c 8", "line 1 of prompts.txt"),
         ("-o data --taps 3", "no tap 3"),
         ("-o .", "other files"),
+        ("-o busy", "other files"),
     ] {
         sandbox.assert_refused(&format!("{DATA} {flags}"), &[words]);
     }
@@ -86,4 +89,5 @@ fn eval_tells_a_perfect_drafter_from_a_worse_one() {
         "{perfect:?} {worse:?}"
     );
     sandbox.assert_refused("draft eval -m model.gguf", &["no drafter"]);
+    sandbox.assert_refused("draft eval -m model.gguf -md drafter.gguf --limit 1 -n 2", &["no draft of 3"]);
 }

@@ -155,11 +155,15 @@ fn manifest(
         (engine.request(Vec::new()), &engine.info().config);
     // As text, which always reads back the same.
     let numbers = |values: &[f32]| Vec::from_iter(values.iter().map(f32::to_string)).join(" ");
+    let cuts_an_answer = questions
+        .iter()
+        .any(|question| max_tokens.is_none_or(|tokens| tokens >= engine.window() - question.tokens.len()));
     let settings = json!({
         "target": format!("{:032x}", target.fingerprint()?),
         "kv": config.attention.types.to_string(),
         "prompts": format!("{:032x}", hash(&questions.iter().map(|question| question.tokens.clone()).collect())),
         "answer_tokens": max_tokens,
+        "window": cuts_an_answer.then(|| engine.window()),
         "seed": sampling.seed,
         "temperature": numbers(&[sampling.temperature]),
         "cuts": [sampling.top_k, numbers(&[sampling.top_p, sampling.min_p])],
@@ -180,7 +184,7 @@ fn manifest(
 }
 
 fn file_name(index: usize) -> String {
-    format!("texts-{:05}.safetensors", index / PROMPTS_IN_A_FILE)
+    format!("{}{:05}.safetensors", folder::TEXTS_PREFIX, index / PROMPTS_IN_A_FILE)
 }
 
 /// Keeps the batch full across the edges of files.

@@ -102,7 +102,12 @@ pub fn main(Args { prompts, limit, depth, output, engine: mut flags }: Args) -> 
     }
     drop(bar);
     let mut rows = Vec::from_iter(by_kind.iter().map(|(kind, trials)| Row::new(kind, trials.iter(), depth)));
-    rows.push(Row::new("all", by_kind.values().flatten(), depth));
+    let all = Row::new("all", by_kind.values().flatten(), depth);
+    ensure!(
+        all.rounds > 0,
+        "no draft of {depth} tokens was made; lower --depth, or raise -n, -ub or --cache-ram"
+    );
+    rows.push(all);
     match output {
         Format::Md => Ok(write_table(&mut io::stdout().lock(), &rows, depth)?),
         Format::Json => Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&rows)?)?),

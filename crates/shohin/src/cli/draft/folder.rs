@@ -17,6 +17,9 @@ use crate::cli::output_file::OutputFile;
 /// Of the files. `train/` reads the same.
 pub const VERSION: u32 = 1;
 pub const HELD_OUT: &str = "held-out.jsonl";
+pub const TEXTS_PREFIX: &str = "texts-";
+const METADATA: &str = "metadata.gguf";
+const ENDS: &str = "ends.safetensors";
 const MANIFEST: &str = "manifest.json";
 /// The one field of it that may change.
 const TARGET_PATH: &str = "path";
@@ -36,7 +39,7 @@ impl Folder {
             .with_context(cannot)?
             .flatten()
             .map(|entry| entry.file_name().to_string_lossy().into_owned());
-        let (unfinished, others): (Vec<_>, Vec<_>) = names.partition(|name| name.ends_with(".unfinished"));
+        let (unfinished, others): (Vec<_>, Vec<_>) = names.partition(|name| is_our_leftover(name));
         let is_begun = others.iter().any(|name| name == MANIFEST);
         ensure!(
             is_begun || others.iter().all(|name| name.starts_with('.')),
@@ -93,12 +96,12 @@ impl Folder {
         bare.tensors.clear();
         bare.integers.clear();
         bare.metadata.take("prism.hadamard.");
-        self.provide("metadata.gguf", |out| Ok(bare.write(out.get_ref(), 1, |_| ())?))
+        self.provide(METADATA, |out| Ok(bare.write(out.get_ref(), 1, |_| ())?))
     }
 
     /// The final norm, the embedding, and the output head unless that is the embedding.
     pub fn provide_ends(&self, target: &ModelFile, threads: usize) -> Result<()> {
-        self.provide("ends.safetensors", |out| {
+        self.provide(ENDS, |out| {
             out.write_all(&safetensors::header(&ends(target)))?;
             target.tensors["output_norm.weight"]
                 .read_values()?
@@ -114,6 +117,11 @@ impl Folder {
             })
         })
     }
+}
+
+fn is_our_leftover(name: &str) -> bool {
+    name.ends_with(".unfinished")
+        && [MANIFEST, HELD_OUT, METADATA, ENDS, TEXTS_PREFIX].iter().any(|own| name.starts_with(own))
 }
 
 pub fn ends(target: &ModelFile) -> Vec<Entry> {

@@ -61,7 +61,7 @@ fn parse(text: &str, path: &Path) -> Result<Vec<Prompt>> {
         let (kind, messages) = entry.and_then(|entry| interpret(&entry)).context(place.clone())?;
         Ok(Prompt { place, kind, messages })
     };
-    if opens_with("[{") {
+    if opens_with("[{") || opens_with("[\"") {
         let list: Vec<Value> =
             serde_json::from_str(text).with_context(|| format!("{} is not a JSON list", path.display()))?;
         return list
@@ -70,19 +70,25 @@ fn parse(text: &str, path: &Path) -> Result<Vec<Prompt>> {
             .map(|(entry, number)| prompt(format!("entry {number} of {}", path.display()), Ok(entry)))
             .collect();
     }
-    let is_json = opens_with("{\"") || path.extension().is_some_and(|end| end == "jsonl" || end == "json");
     // Files that were joined have a byte-order mark at the start of each.
     let lines = text
         .lines()
         .map(|line| line.trim_start_matches('\u{feff}').trim())
         .zip(1..)
         .filter(|(line, _)| !line.is_empty());
+    let is_json = opens_with("{\"")
+        || path.extension().is_some_and(|end| end == "jsonl" || end == "json")
+        || lines.clone().any(|(line, _)| serde_json::from_str(line).is_ok_and(|entry| is_prompt(&entry)));
     let entry = |line: &str| match is_json {
         true => serde_json::from_str(line)
             .map_err(|error| anyhow!("it is not JSON, from column {} on", error.column())),
         false => Ok(line.into()),
     };
     lines.map(|(line, number)| prompt(format!("line {number} of {}", path.display()), entry(line))).collect()
+}
+
+fn is_prompt(entry: &Value) -> bool {
+    entry.is_object() && interpret(entry).is_ok()
 }
 
 /// Its kind and its messages.
@@ -138,6 +144,7 @@ mod tests {
         let expected = Ok(vec![vec![json!({"role": "user", "content": "Add.\n\n1 2"})]]);
         for text in [
             r#"{"prompt": "Add.\n\n1 2"}"#,
+            r#"["Add.\n\n1 2"]"#,
             r#"{"instruction": "Add.", "input": "1 2", "output": "3"}"#,
             r#"[ {"instruction": "Add.\n\n1 2", "input": ""} ]"#,
             r#"{"messages": [{"role": "user", "content": "Add.\n\n1 2"}, {"role": "assistant", "content": "3"}]}"#,
@@ -160,5 +167,6 @@ mod tests {
             let error = messages(&format!("{{\"prompt\": \"a\"}}\n\n{line}")).unwrap_err();
             assert!(error.starts_with(&format!("line 3 of p: {fault}")), "{error}");
         }
+        assert!(messages("a title\n{\"prompt\": \"a\"}").unwrap_err().starts_with("line 1 of p"));
     }
 }
