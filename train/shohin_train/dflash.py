@@ -30,14 +30,42 @@ class Dflash(Attached):
         self.fc, self.context_norm = linear(len(self.tap_spread), shape.width), shape.norm()
         self.blocks = [Block(shape) for _ in range(layers)]
         self.stack = nn.ModuleList(self.blocks)
+        self.to(data.device).look_back(data)
+
+    @torch.no_grad()
+    def look_back(self, data: Data) -> None:
+        """Points the first block's heads at the anchor and the tokens just before it.
+
+        A mask knows nothing else, and finding them by gradients takes much of a short run.
+        """
+        block, size, device = self.blocks[0], self.shape.head_size, data.device
+        texts = [data.read(place) for place in data.training[:8]]
+        rows = torch.cat(
+            [self.fuse(text) for text in texts] + [block.attn_norm(self.embed(text.tokens)) for text in texts]
+        ).cpu()
+        # There are no biases, but along this direction every row is about 1.
+        ridge = 0.1 * len(rows) * torch.eye(self.shape.width)
+        constant = torch.linalg.solve(rows.T @ rows + ridge, rows.sum(0)).to(device)
+        # The fastest rotary angles tell neighbours apart.
+        key = 6.0 * (torch.arange(size, device=device) < size / 8)
+        distances = torch.linspace(1.25, 2.75, self.shape.heads, device=device)
+        queries = block.rotate(key.expand(len(distances), 1, size), -distances)
+        mask = block.attn_norm(self.embedding[self.mask].float())
+        block.attn_k.weight += key.repeat(self.shape.kv_heads).outer(constant)
+        block.attn_q.weight += queries.flatten().outer(mask / mask.square().sum())
+        for gain in block.attn_q_norm.parameters():
+            gain *= 2.5
+
+    def fuse(self, text: Text) -> Tensor:
+        fused: Tensor = self.context_norm(self.fc(text.states["taps"].flatten(1) / self.tap_spread))
+        return fused
 
     def outputs(self, text: Text) -> Tensor:
         """A block is an anchor and some masks, and sees the taps before the anchor.
 
         It is causal, so a guess is the same however wide a block the engine runs.
         """
-        anchors, device = text.anchors(), text.tokens.device
-        fused = self.context_norm(self.fc(text.states["taps"].flatten(1) / self.tap_spread))
+        anchors, fused, device = text.anchors(), self.fuse(text), text.tokens.device
         positions = anchors[:, None] + torch.arange(self.depth + 1, device=device)
         rows = self.embed(torch.where(positions == anchors[:, None], text.tokens[anchors, None], self.mask))
         for block in self.blocks:
