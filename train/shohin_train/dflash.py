@@ -54,7 +54,7 @@ class Dflash(Attached):
         block.attn_k.weight += key.repeat(self.shape.kv_heads).outer(constant)
         block.attn_q.weight += queries.flatten().outer(mask / mask.square().sum())
         for gain in block.attn_q_norm.parameters():
-            gain *= 2.5
+            gain.mul_(2.5)
 
     def fuse(self, text: Text) -> Tensor:
         fused: Tensor = self.context_norm(self.fc(text.states["taps"].flatten(1) / self.tap_spread))

@@ -93,7 +93,7 @@ class Block(nn.Module):
         frequencies = self.shape.rotary_base ** -(torch.arange(0, size, 2, device=heads.device) / size)
         angles = positions[..., None, None] * frequencies
         are_adjacent = self.shape.architecture == "llama"
-        pairs = heads[..., :size].unflatten(-1, (-1, 2) if are_adjacent else (2, -1))
+        pairs = torch.unflatten(heads[..., :size], -1, (-1, 2) if are_adjacent else (2, -1))
         axis = -1 if are_adjacent else -2
         first, second = pairs.unbind(axis)
         turned = [first * angles.cos() - second * angles.sin(), first * angles.sin() + second * angles.cos()]
