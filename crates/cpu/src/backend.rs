@@ -147,7 +147,7 @@ impl Backend for Cpu {
     }
 
     fn load_matrix(&mut self, tensor: &Tensor, rotation: Option<&Rotation>) -> Result<Matrix> {
-        let matrix = repack::repack(tensor, &mut self.arena, &mut self.pool)?;
+        let matrix = repack::repack(tensor, self.isa.looks_up(), &mut self.arena, &mut self.pool)?;
         if matrix.layout == Layout::Ternary64 && !std::mem::replace(&mut self.reported_unmerged_scales, true)
         {
             log::warn!(
@@ -159,7 +159,7 @@ impl Backend for Cpu {
     }
 
     fn matrix_bytes(matrix: &Matrix) -> usize {
-        matrix.strips() * matrix.layout.strip_bytes(matrix.columns)
+        matrix.strips() * matrix.strip_bytes
     }
 
     fn new_buffer(&mut self, capacity: usize, width: usize) -> Result<Buffer> {

@@ -48,6 +48,11 @@ impl Isa {
         Self::NAMES.into_iter().map(|(isa, ..)| isa).filter(|&isa| Tier::new(isa).is_some()).collect()
     }
 
+    /// Whether binary weights are quicker as indices into tables than as factors.
+    pub(crate) fn looks_up(self) -> bool {
+        matches!(self, Self::Avx512Bw | Self::Avx2)
+    }
+
     pub(crate) fn title(self) -> &'static str {
         Self::NAMES[self as usize].2
     }

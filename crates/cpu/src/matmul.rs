@@ -10,8 +10,8 @@ use crate::kernels::hadamard::Hadamard;
 use crate::kernels::norm::RmsNorm;
 use crate::kernels::product::{Product, Target};
 use crate::kernels::quantize::{Pair, Quantize};
-use crate::layout::{Layout, PANEL_TOKENS};
-use crate::matrix::Matrix;
+use crate::layout::{BAND_STRIPS, Layout, PANEL_TOKENS};
+use crate::matrix::{LOOKUP_STRIPS, Matrix};
 use crate::memory::{Block, Shared};
 use crate::pool::Pool;
 
@@ -19,6 +19,8 @@ use crate::pool::Pool;
 const CACHED_WEIGHT_BYTES: usize = 256 << 10;
 /// Less work than this, as weight bytes times tokens, is not worth a claim.
 const LEAST_CLAIM_BYTES: usize = 32 << 10;
+/// For each thread, so that a slow one holds the others up little.
+const LEAST_UNITS: usize = 4;
 
 /// How the targets of one job relate.
 #[derive(Clone, Copy)]
@@ -125,27 +127,45 @@ fn multiply_prepared(
     targets: &[Target<'_>],
     outputs: Outputs,
 ) {
-    let (tokens, band_bytes) = (input.rows(), targets[0].matrix.band_bytes());
-    let units = match outputs {
+    let (tokens, matrix) = (input.rows(), targets[0].matrix);
+    let bands = match outputs {
         Outputs::Separate => targets.iter().map(|target| target.bands()).sum(),
         Outputs::Common => targets[0].bands(),
     };
-    // Up to four tokens go through the weights in one pass, which wants the longest streams.
-    let block_bands = if tokens <= 4 { units } else { (CACHED_WEIGHT_BYTES / band_bytes).max(1) };
-    let multiply_block = |block: Range<usize>| {
+    let multiply = |block: Range<usize>, tokens: Range<usize>| {
         let mut first = 0;
         for &target in targets {
             let own = |band: usize| band.saturating_sub(first).min(target.bands());
-            // SAFETY: the pool gives each unit to one thread, and a unit is one band of an output.
-            tier.run(unsafe { Product::new(target, own(block.start)..own(block.end), input, records) });
+            // SAFETY: below, each band of an output goes to one thread for each token.
+            unsafe { Product::new(target, own(block.start)..own(block.end), tokens.clone(), input, records) }
+                .multiply(tier);
             if let Outputs::Separate = outputs {
                 first += target.bands();
             }
         }
     };
-    pool.split(units, LEAST_CLAIM_BYTES.div_ceil(band_bytes * tokens.max(1)), |claim| {
-        for start in claim.clone().step_by(block_bands) {
-            multiply_block(start..claim.end.min(start + block_bands));
+    let (panels, cached_bands) =
+        (tokens.div_ceil(PANEL_TOKENS), (CACHED_WEIGHT_BYTES / matrix.band_bytes()).max(1));
+    if panels <= 1 && !matrix.transposed {
+        // Up to four tokens go through the weights in one pass, which wants the longest streams.
+        let block = if tokens <= 4 { bands } else { cached_bands };
+        return pool.split(bands, LEAST_CLAIM_BYTES.div_ceil(matrix.band_bytes() * tokens.max(1)), |claim| {
+            claim
+                .clone()
+                .step_by(block)
+                .for_each(|start| multiply(start..claim.end.min(start + block), 0..tokens));
+        });
+    }
+    // A unit is a block of bands times a panel, so that small claims still have whole blocks, and small matrices many units.
+    let ideal = if matrix.transposed { LOOKUP_STRIPS / BAND_STRIPS } else { cached_bands };
+    let block = (bands * panels / (LEAST_UNITS * pool.threads())).clamp(1, ideal);
+    pool.split(bands.div_ceil(block) * panels, 1, |units| {
+        let mut unit = units.start;
+        while unit < units.end {
+            let (start, panel) = (unit / panels * block, unit % panels);
+            let end = panels.min(panel + units.end - unit);
+            multiply(start..bands.min(start + block), panel * PANEL_TOKENS..tokens.min(end * PANEL_TOKENS));
+            unit += end - panel;
         }
     });
 }

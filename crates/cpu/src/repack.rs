@@ -1,5 +1,6 @@
 //! From a file's blocks to tiles.
 
+use std::array::from_fn;
 use std::sync::Mutex;
 
 use half::f16;
@@ -28,31 +29,52 @@ enum Fault {
 
 type Packed = std::result::Result<(), Fault>;
 
-pub fn repack(tensor: &Tensor, arena: &mut Arena, pool: &mut Pool) -> Result<Matrix> {
+/// Binary weights are transposed if the kernels `look_up` their sums.
+pub fn repack(tensor: &Tensor, look_up: bool, arena: &mut Arena, pool: &mut Pool) -> Result<Matrix> {
     let (rows, columns) = (tensor.rows(), tensor.columns());
     let mut layout = Layout::preferred(tensor.block_type, columns);
     loop {
-        let mut tiles = arena.take(layout.matrix_bytes(rows, columns))?;
-        if fill(tensor, layout, tiles.as_mut_slice(), pool)? == Packing::Done {
-            return Ok(Matrix { layout, rows, columns, tiles, rotation: None });
+        let mut matrix = Matrix {
+            layout,
+            rows,
+            columns,
+            strip_bytes: layout.strip_bytes(columns),
+            tiles: arena.take(layout.matrix_bytes(rows, columns))?,
+            transposed: look_up && layout == Layout::Binary,
+            rotation: None,
+        };
+        if fill(tensor, &mut matrix, pool)? == Packing::Done {
+            return Ok(matrix);
         }
-        arena.give_back(tiles);
+        arena.give_back(matrix.tiles);
         layout = Layout::Ternary64;
     }
 }
 
-fn fill(tensor: &Tensor, layout: Layout, tiles: &mut [u8], pool: &mut Pool) -> Result<Packing> {
-    let (tiles, strip_bytes) = (Shared::new(tiles), layout.strip_bytes(tensor.columns()));
-    let setback = Mutex::new(None);
+fn fill(tensor: &Tensor, matrix: &mut Matrix, pool: &mut Pool) -> Result<Packing> {
+    let Matrix { layout, strip_bytes, transposed, .. } = *matrix;
+    let (tiles, setback) = (Shared::new(matrix.tiles.as_mut_slice()), Mutex::new(None));
     pool.split(tensor.rows().div_ceil(LANES), BAND_STRIPS, |strips| {
         // SAFETY: the pool gives each strip to one thread.
         let out = unsafe { tiles.part(strips.start * strip_bytes, strips.len() * strip_bytes) };
         match layout.pack(tensor, strips.start, strip_bytes, out) {
+            Ok(Packing::Done) if transposed => transpose_words(layout, out),
             Ok(Packing::Done) => {}
             outcome => _ = setback.lock().expect("packing does not panic").get_or_insert(outcome),
         }
     });
     setback.into_inner().expect("packing does not panic").unwrap_or(Ok(Packing::Done))
+}
+
+fn transpose_words(layout: Layout, tiles: &mut [u8]) {
+    for tile in tiles.chunks_exact_mut(layout.tile_bytes()) {
+        for word in tile[..layout.code_bytes()].as_chunks_mut::<WORD_BYTES>().0 {
+            let rows: [u32; LANES] = from_fn(|lane| u32::from_le_bytes(word.as_chunks().0[lane]));
+            for (byte, quarter) in word.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                *quarter = rows.map(|row| (row >> (8 * byte)) as u8);
+            }
+        }
+    }
 }
 
 impl Layout {

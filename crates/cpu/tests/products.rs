@@ -167,6 +167,32 @@ fn rows_need_not_be_whole_groups() {
 }
 
 #[test]
+fn binary_matrices_follow_the_formula_over_many_blocks_of_strips() {
+    let (rows, tokens, mut random) = (1100, 11, Random::new(11));
+    let data = random_blocks(Q1_0, rows * COLUMNS, 0.05, &mut random);
+    let (tensor, inputs) = (tensor(Q1_0, COLUMNS, &data), random.floats(tokens * COLUMNS, -3.0, 3.0));
+    for isa in Isa::available() {
+        // One thread, so that a claim is the whole matrix.
+        let mut cpu = Cpu::new(Some(isa), 1).unwrap();
+        let matrix = cpu.load_matrix(&tensor, None).unwrap();
+        let [mut input, mut out] = [COLUMNS, rows].map(|width| cpu.new_buffer(tokens, width).unwrap());
+        for tokens in [1, 3, tokens] {
+            cpu.write(&inputs[..tokens * COLUMNS], &mut input);
+            cpu.project((&input).into(), [(&matrix, &mut out)]);
+            for (token, input) in inputs.chunks(COLUMNS).take(tokens).enumerate() {
+                let expected =
+                    data.chunks(tensor.row_bytes()).map(|row| plain_product(Q1_0, row, input, 128));
+                assert_eq!(
+                    bits(cpu.read(&out, token)),
+                    bits(&Vec::from_iter(expected)),
+                    "{isa}, {tokens} tokens"
+                );
+            }
+        }
+    }
+}
+
+#[test]
 fn a_scale_or_weight_that_is_not_finite_is_refused() {
     for block_type in BlockType::ALL {
         let mut data = weights(block_type, &mut Random::new(9));

@@ -17,7 +17,7 @@ macro_rules! unrolled {
         }
     )*}};
 }
-#[cfg(target_arch = "aarch64")]
+#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
 pub(super) use unrolled;
 
 /// `R` strips in layout number `L`, times `N` tokens.

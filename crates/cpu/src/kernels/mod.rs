@@ -16,6 +16,8 @@ mod float_dots;
 pub mod hadamard;
 pub mod int_dots;
 pub mod kvarn;
+#[cfg(target_arch = "x86_64")]
+pub mod lookups;
 mod math;
 pub mod merge;
 pub mod norm;

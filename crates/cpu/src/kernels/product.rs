@@ -1,4 +1,4 @@
-//! Some bands of a matrix times every row of an input, cut into blocks that fit the registers.
+//! Some bands of a matrix times some rows of an input, cut into blocks that fit the registers.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -8,7 +8,8 @@ use super::float_dots::float_dots;
 use super::int_dots::int_dots;
 use super::math::silu;
 use crate::buffer::{Buffer, SharedRows};
-use crate::layout::{BAND_STRIPS, Layout};
+use crate::isa::Tier;
+use crate::layout::{BAND_STRIPS, Layout, PANEL_TOKENS};
 use crate::matrix::Matrix;
 use crate::simd::{Kernel, LANES, Simd};
 
@@ -37,35 +38,84 @@ impl Target<'_> {
     pub fn bands(&self) -> usize {
         self.strips.map_or(self.matrix.bands(), |strips| strips.len() / BAND_STRIPS)
     }
+
+    /// Which of the matrix's strips is at this place in the bands.
+    #[inline(always)]
+    fn number(&self, strip: usize) -> usize {
+        self.strips.map_or(strip, |chosen| chosen[strip])
+    }
+
+    #[inline(always)]
+    pub(super) fn tiles(&self, strip: usize) -> &[u8] {
+        let strip_bytes = self.matrix.strip_bytes;
+        &self.matrix.tiles.as_slice()[self.number(strip) * strip_bytes..][..strip_bytes]
+    }
 }
 
 pub struct Product<'a> {
-    target: Target<'a>,
-    strips: Range<usize>,
-    input: &'a Buffer,
-    records: &'a [u8],
+    pub(super) target: Target<'a>,
+    pub(super) strips: Range<usize>,
+    pub(super) tokens: Range<usize>,
+    pub(super) input: &'a Buffer,
+    pub(super) records: &'a [u8],
 }
 
 impl<'a> Product<'a> {
-    /// `records` is `input` quantised for the matrix, unless that is a float one.
+    /// `records` is `input` quantised for the matrix, unless that is a float one. `tokens` are whole panels, but for the input's last.
     ///
     /// # Safety
-    /// Nothing else may use these bands of the output until the kernel has run.
-    pub unsafe fn new(target: Target<'a>, bands: Range<usize>, input: &'a Buffer, records: &'a [u8]) -> Self {
+    /// Nothing else may use these bands of these rows of the output until the kernel has run.
+    pub unsafe fn new(
+        target: Target<'a>,
+        bands: Range<usize>,
+        tokens: Range<usize>,
+        input: &'a Buffer,
+        records: &'a [u8],
+    ) -> Self {
         let Matrix { layout, columns, .. } = *target.matrix;
-        assert_eq!(input.width(), columns);
+        assert!(
+            input.width() == columns
+                && tokens.start.is_multiple_of(PANEL_TOKENS)
+                && tokens.end <= input.rows()
+        );
         assert!(layout.is_float() || records.len() >= layout.records().bytes(input.rows(), columns));
         assert!(records.as_ptr().cast::<f32>().is_aligned());
-        Self { target, strips: bands.start * BAND_STRIPS..bands.end * BAND_STRIPS, input, records }
+        Self { target, strips: bands.start * BAND_STRIPS..bands.end * BAND_STRIPS, tokens, input, records }
+    }
+
+    /// By whichever kernel the matrix is laid out for.
+    pub fn multiply(self, tier: Tier) {
+        match tier {
+            #[cfg(target_arch = "x86_64")]
+            Tier::Avx512Bw(s) if self.target.matrix.transposed => s.enter(super::lookups::Lookups(s, self)),
+            #[cfg(target_arch = "x86_64")]
+            Tier::Avx2(s) if self.target.matrix.transposed => s.enter(super::lookups::Lookups(s, self)),
+            _ => tier.run(self),
+        }
+    }
+
+    /// Takes a token's `product` with one of the strips to the output.
+    #[inline(always)]
+    pub(super) fn finish<S: Simd>(&self, s: S, token: usize, strip: usize, product: S::Floats) {
+        assert!(self.strips.contains(&strip) && self.tokens.contains(&token));
+        // SAFETY: the strip and the token are among those that `new` was promised.
+        let out = unsafe { self.target.out.part(token, self.target.number(strip) * LANES, LANES) };
+        let out = &mut out.as_chunks_mut().0[0];
+        let result = match self.target.finish {
+            Finish::Store => product,
+            Finish::Add => s.add(s.load(out), product),
+            Finish::Gate => s.mul(silu(s, s.load(out)), product),
+        };
+        s.store(result, out);
     }
 
     /// Takes as many tokens at a time as the registers hold, since they share the unpacking. The
     /// wide passes come first, so that none straddles two panels.
     #[inline(always)]
     fn passes<S: Simd, const L: usize>(&self, s: S) {
-        let mut token = 0;
-        while token < self.input.rows() {
-            let left = self.input.rows() - token;
+        let mut token = self.tokens.start;
+        while token < self.tokens.end {
+            let left = self.tokens.end - token;
             token += if S::ROOMY {
                 match left {
                     1 => self.pass::<S, L, 4, 1>(s, token),
@@ -145,19 +195,17 @@ impl<const L: usize, const R: usize, const N: usize> Kernel for Pass<'_, L, R, N
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Product { target: Target { matrix, strips: chosen, out, finish }, ref strips, input, records } =
-            *self.product;
+        let Product { ref target, ref strips, input, records, .. } = *self.product;
+        let Target { matrix, strips: chosen, .. } = *target;
         let (layout, columns) = (const { Layout::ALL[L] }, matrix.columns);
         let end =
             if chosen.is_some() { strips.end } else { strips.end.min(matrix.strips().next_multiple_of(R)) };
         // The `R` strips lie far apart, so that each is part of one long stream for the prefetcher.
         let apart = end.saturating_sub(strips.start) / R;
-        let (strip_bytes, all_tiles) = (layout.strip_bytes(columns), matrix.tiles.as_slice::<u8>());
         for first in strips.start..strips.start + apart {
-            let (mut numbers, mut tiles) = ([0; R], [all_tiles.as_ptr(); R]);
+            let mut tiles = [std::ptr::null(); R];
             for r in 0..R {
-                numbers[r] = chosen.map_or(first + r * apart, |chosen| chosen[first + r * apart]);
-                tiles[r] = all_tiles[numbers[r] * strip_bytes..][..strip_bytes].as_ptr();
+                tiles[r] = target.tiles(first + r * apart).as_ptr();
             }
             let mut totals = [[s.splat(0.0); R]; N];
             if const { Layout::ALL[L].is_float() } {
@@ -179,15 +227,12 @@ impl<const L: usize, const R: usize, const N: usize> Kernel for Pass<'_, L, R, N
                 }
             }
             for (index, product) in products.as_flattened().iter().enumerate() {
-                let (token, strip) = (self.first_token + index / R, numbers[index % R]);
-                // SAFETY: the strip is in the bands that `Product::new` was promised.
-                let out = &mut unsafe { out.part(token, strip * LANES, LANES) }.as_chunks_mut().0[0];
-                let result = match finish {
-                    Finish::Store => s.load(product),
-                    Finish::Add => s.add(s.load(out), s.load(product)),
-                    Finish::Gate => s.mul(silu(s, s.load(out)), s.load(product)),
-                };
-                s.store(result, out);
+                self.product.finish(
+                    s,
+                    self.first_token + index / R,
+                    first + index % R * apart,
+                    s.load(product),
+                );
             }
         }
     }

@@ -47,22 +47,6 @@ pub fn max_of_eight(a: __m256) -> f32 {
     _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
 }
 
-/// Evaluates an expression for each half. A closure would not inherit the target features.
-macro_rules! halves {
-    (|$half:ident| $value:expr) => {
-        [
-            {
-                let $half = 0;
-                $value
-            },
-            {
-                let $half = 1;
-                $value
-            },
-        ]
-    };
-}
-
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Floats = Floats;
     type Ints = Ints;

@@ -23,7 +23,7 @@ fn enter_without_vnni<S: Simd, K: Kernel>(simd: S, kernel: K) -> K::Output {
 
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn opaque(mut a: __m512i) -> __m512i {
+pub fn opaque(mut a: __m512i) -> __m512i {
     // SAFETY: no instruction is executed.
     unsafe { asm!("/* {} */", inout(zmm_reg) a, options(nomem, nostack, preserves_flags)) };
     a

@@ -17,6 +17,23 @@ macro_rules! intrinsics {
     )*};
 }
 
+/// Evaluates an expression for each half. A closure would not inherit the target features.
+#[cfg(target_arch = "x86_64")]
+macro_rules! halves {
+    (|$half:ident| $value:expr) => {
+        [
+            {
+                let $half = 0;
+                $value
+            },
+            {
+                let $half = 1;
+                $value
+            },
+        ]
+    };
+}
+
 /// Evaluates an expression for each of four registers. A closure would not inherit the target features.
 #[cfg(any(target_arch = "aarch64", target_feature = "simd128"))]
 macro_rules! quarters {
@@ -38,6 +55,8 @@ mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+#[cfg(target_arch = "x86_64")]
+mod quarters;
 #[cfg(target_feature = "simd128")]
 mod simd128;
 
@@ -47,7 +66,7 @@ pub use self::portable::Portable;
 #[cfg(target_feature = "simd128")]
 pub use self::simd128::Simd128;
 #[cfg(target_arch = "x86_64")]
-pub use self::{avx2::Avx2, avx512::Avx512};
+pub use self::{avx2::Avx2, avx512::Avx512, quarters::Quarters};
 use crate::kernels::int_dots;
 
 pub const LANES: usize = 16;

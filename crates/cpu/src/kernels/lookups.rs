@@ -1,0 +1,130 @@
+//! The inner loop for binary weights where there is no byte dot product.
+//!
+//! Four weights are an index into the sixteen sums that their inputs can make, so one shuffle does the work of four
+//! multiplications. The sums are kept as two digits of five bits, and a span's eight look-ups add up within a byte.
+//! The integers are those of [`int_dots`](super::int_dots), and are scaled in the same way.
+
+use std::ops::Range;
+
+use super::int_dots::unrolled;
+use super::product::Product;
+use crate::layout::{Layout, PANEL_TOKENS, RecordFormat, WORD_BYTES};
+use crate::matrix::LOOKUP_STRIPS;
+use crate::simd::{Kernel, Quarters, Simd};
+
+const FORMAT: RecordFormat = Layout::Binary.records();
+const TILE_BYTES: usize = Layout::Binary.tile_bytes();
+/// A tile is so many vectors of indices, each for sixteen columns.
+const NIBBLES: usize = FORMAT.span / 16;
+/// What the 512 in each of a row's entries comes to.
+const BIAS: i32 = 2 * 512 * (FORMAT.span as i32 / 4);
+/// Strips that share each load of a table. A band is whole pairs.
+const PAIR: usize = 2;
+
+/// A product with a [transposed](crate::matrix::Matrix::transposed) matrix.
+pub struct Lookups<'a, Q>(pub Q, pub Product<'a>);
+
+impl<Q: Quarters> Kernel for Lookups<'_, Q> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        let Self(s, product) = self;
+        match product.tokens.len() {
+            // One token waits for memory, which is slower with more streams.
+            1 => blocks::<Q, { LOOKUP_STRIPS / 2 }, 1>(s, &product),
+            _ => blocks::<Q, LOOKUP_STRIPS, PANEL_TOKENS>(s, &product),
+        }
+    }
+}
+
+#[inline(always)]
+fn blocks<Q: Quarters, const R: usize, const N: usize>(s: Q, product: &Product<'_>) {
+    let Product { strips, tokens, .. } = product;
+    for strip in strips.clone().step_by(R) {
+        for token in tokens.clone().step_by(N) {
+            block::<Q, R, N>(s, product, strip..strips.end.min(strip + R), token..tokens.end.min(token + N));
+        }
+    }
+}
+
+/// Up to `R` strips times up to `N` tokens of one panel. The tables of a span are made once for all the strips.
+#[inline(always)]
+fn block<Q: Quarters, const R: usize, const N: usize>(
+    s: Q,
+    product: &Product<'_>,
+    strips: Range<usize>,
+    tokens: Range<usize>,
+) {
+    let (columns, count) = (product.input.width(), tokens.len().min(N));
+    let (spans, strip_bytes) = (columns / FORMAT.span, Layout::Binary.strip_bytes(columns));
+    let mut starts = [std::ptr::null(); R];
+    for (start, strip) in starts.iter_mut().zip(strips.clone()) {
+        *start = product.target.tiles(strip).as_ptr();
+    }
+    let (mut totals, mut tables) = ([[s.splat(0.0); N]; R], [[[s.splat_int(0); 2]; NIBBLES]; N]);
+    let mut tails = [(0, 0.0); N];
+    for span in 0..spans {
+        let records =
+            &product.records[FORMAT.token_offset(tokens.start, columns) + span * FORMAT.span_stride()..];
+        for (n, record) in records.as_chunks::<{ FORMAT.record_bytes() }>().0[..count].iter().enumerate() {
+            unrolled!(nibble below NIBBLES => {
+                tables[n][nibble] = s.subset_sums(&record.as_chunks().0[nibble]);
+            });
+            let tail = record[FORMAT.span..].as_chunks().0;
+            tails[n] = (i32::from_ne_bytes(tail[0]) - BIAS, f32::from_ne_bytes(tail[1]));
+        }
+        // After a strip's last tile comes the first of its successor in the next block.
+        let ahead = TILE_BYTES + if span + 1 == spans { (strips.len() - 1) * strip_bytes } else { 0 };
+        let pairs = starts[..strips.len()].as_chunks::<PAIR>().0.iter().zip(totals.as_chunks_mut::<PAIR>().0);
+        for (starts, totals) in pairs {
+            let (mut indices, mut scales) = ([[s.splat_int(0); NIBBLES]; PAIR], [s.splat(0.0); PAIR]);
+            for r in 0..PAIR {
+                // SAFETY: a strip has a tile for each span.
+                let tile: &[u8; TILE_BYTES] = unsafe { &*starts[r].add(span * TILE_BYTES).cast() };
+                for line in 0..TILE_BYTES.div_ceil(WORD_BYTES) {
+                    s.prefetch(tile.as_ptr().wrapping_add(ahead + line * WORD_BYTES));
+                }
+                let (words, tile_scales) = tile.as_chunks();
+                for nibble in 0..NIBBLES {
+                    indices[r][nibble] = s.field(s.load_bytes(&words[nibble / 2]), nibble as i32 % 2 * 4, 15);
+                }
+                // SAFETY: sixteen scales follow the codes, and are aligned.
+                scales[r] = s.load_f16(unsafe { &*tile_scales.as_ptr().cast() });
+            }
+            for n in 0..count {
+                let (digits, (start, input_scale)) = (look_up_span(s, &tables[n], &indices), tails[n]);
+                for r in 0..PAIR {
+                    let sums = s.to_floats(s.join(digits[r][0], digits[r][1], start));
+                    totals[r][n] = s.fma(sums, s.mul(scales[r], s.splat(input_scale)), totals[r][n]);
+                }
+            }
+        }
+    }
+    for (totals, strip) in totals.iter().zip(strips) {
+        for (&total, token) in totals.iter().zip(tokens.clone()) {
+            product.finish(s, token, strip, total);
+        }
+    }
+}
+
+/// For each strip, the sums of the low digits and of the high ones.
+#[inline(always)]
+fn look_up_span<Q: Quarters>(
+    s: Q,
+    tables: &[[Q::Ints; 2]; NIBBLES],
+    indices: &[[Q::Ints; NIBBLES]; PAIR],
+) -> [[Q::Ints; 2]; PAIR] {
+    let mut sums = [[s.splat_int(0); 2]; PAIR];
+    unrolled!(nibble below NIBBLES => {
+        for digit in 0..2 {
+            for r in 0..PAIR {
+                let found = s.look_up(tables[nibble][digit], indices[r][nibble]);
+                // Left to itself the optimiser regroups the additions, and runs out of registers.
+                sums[r][digit] =
+                    if nibble == 0 { found } else { s.opaque(s.add_bytes(sums[r][digit], found)) };
+            }
+        }
+    });
+    sums
+}
