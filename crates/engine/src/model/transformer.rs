@@ -14,6 +14,16 @@ use crate::{Error, Result, Token};
 /// As a tap: what the output head multiplies.
 const FINAL_STATE: usize = usize::MAX;
 
+/// How much of a block's work something will read.
+#[derive(Clone, Copy, PartialEq)]
+enum Needed {
+    /// Only its keys and values, or its recurrent state.
+    Memory,
+    /// Its feed-forward can wait until those rows are picked out.
+    SomeRows,
+    AllRows,
+}
+
 pub struct Transformer<B: Backend> {
     info: ModelInfo,
     backend: B,
@@ -80,8 +90,8 @@ impl<B: Backend> Transformer<B> {
         Ok(all)
     }
 
-    /// Leaves the last block's output in `residual`.
-    fn run_blocks(&mut self, spans: &mut [Span<'_>], tokens: &[Token]) {
+    /// Leaves the last block's output in `residual`, or stops short where no more of it is `needed`.
+    fn run_blocks(&mut self, spans: &mut [Span<'_>], tokens: &[Token], needed: Needed) {
         let Self { backend, weights, drafter, recorded, attender, recurrer, expander, residual, .. } = self;
         let mut tap = |backend: &mut B, block: usize, input: &B::Buffer| {
             drafter.iter_mut().for_each(|drafter| drafter.tap(backend, block, input, tokens.len()));
@@ -96,7 +106,12 @@ impl<B: Backend> Transformer<B> {
         let mut attention_layers = 0;
         for (index, block) in weights.blocks.iter().enumerate() {
             tap(backend, index, residual);
+            let needed = if index + 1 == weights.blocks.len() { needed } else { Needed::AllRows };
             let (mixed, output) = match &block.mixer {
+                Mixer::Attention(weights) if needed == Needed::Memory => {
+                    let input = weights.norm.of(residual);
+                    return attender.remember(backend, attention_layers, weights, input, &mut segments);
+                }
                 Mixer::Attention(weights) => {
                     let layer = (attention_layers, Sight::default());
                     attention_layers += 1;
@@ -115,6 +130,9 @@ impl<B: Backend> Transformer<B> {
                 }
             };
             backend.project_add(mixed, output, residual);
+            if needed != Needed::AllRows {
+                return;
+            }
             expander.add_to(backend, &block.feed_forward, residual);
         }
         tap(backend, weights.blocks.len(), residual);
@@ -128,20 +146,30 @@ impl<B: Backend> Model for Transformer<B> {
 
     fn run_pruned(&mut self, spans: &mut [Span<'_>], groups: Option<&[usize]>) -> Result<()> {
         let tokens = self.lay_out(spans)?;
-        self.run_blocks(spans, &tokens);
-
-        let Self { backend, weights, drafter, recorded, residual, selected, logits, .. } = self;
-        if let Some(taps) = recorded {
-            backend.normalize(residual, &weights.output_norm, selected);
-            taps.offer(backend, FINAL_STATE, selected, tokens.len());
-            backend.will_read(&mut taps.rows);
-        }
         let (mut logit_rows, mut end) = (Vec::new(), 0);
         for span in &*spans {
             end += span.tokens.len();
             logit_rows.extend(end - span.logits..end);
         }
+        let needed = match logit_rows.len() {
+            rows if rows == tokens.len() || self.drafter.is_some() || self.recorded.is_some() => {
+                Needed::AllRows
+            }
+            0 => Needed::Memory,
+            _ => Needed::SomeRows,
+        };
+        self.run_blocks(spans, &tokens, needed);
+
+        let Self { backend, weights, drafter, recorded, expander, residual, selected, logits, .. } = self;
+        if let Some(taps) = recorded {
+            backend.normalize(residual, &weights.output_norm, selected);
+            taps.offer(backend, FINAL_STATE, selected, tokens.len());
+            backend.will_read(&mut taps.rows);
+        }
         backend.gather(logit_rows.into_iter().map(|row| (&*residual, row)), 0, selected);
+        if let (Needed::SomeRows, Some(last)) = (needed, weights.blocks.last()) {
+            expander.add_to(backend, &last.feed_forward, selected);
+        }
         project_head(backend, weights.output_norm.of(selected), weights.head(), groups, logits);
         backend.rank(logits);
         if let Some(drafter) = drafter {

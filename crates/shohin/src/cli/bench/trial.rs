@@ -36,10 +36,12 @@ impl Trial {
         (info.streamed_bytes + kv_bytes + info.config.state_bytes()) as f64 * self.steps.max(1) as f64
     }
 
-    /// Those in the weight matrices. A prompt needs the output head for its last token only.
+    /// Those in the weight matrices. A prompt needs the last feed-forward and the output head for its last token only.
     pub fn multiply_adds(self, info: &ModelInfo) -> f64 {
-        let (blocks, head) = (info.config.block_weights(), info.config.width * info.config.vocabulary);
-        blocks as f64 * self.tokens() as f64 + head as f64 * (self.steps * self.rows).max(1) as f64
+        let config = &info.config;
+        let (feed_forward, head) = (3 * config.width * config.ffn_width, config.width * config.vocabulary);
+        (config.block_weights() - feed_forward) as f64 * self.tokens() as f64
+            + (feed_forward + head) as f64 * (self.steps * self.rows).max(1) as f64
     }
 
     /// A step accepts one row however many it runs, so that all trials see the same depths.
