@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use shohin_backend::Candidate;
 use shohin_text::Allowed;
 
+use self::noise::Noise;
 pub use self::overrides::Overrides;
 pub(crate) use self::ranking::best;
 pub use self::ranking::{LogProbabilities, log_sum_exp};
@@ -122,15 +123,33 @@ impl Sampler {
     /// The highest score among those that survive the cuts is an exact draw from their softmax.
     fn draw(&self, mut candidates: Vec<Candidate>, position: usize) -> Candidate {
         cut(&mut candidates, self.settings.top_p, self.settings.min_p);
-        let scored = candidates.into_iter().map(|candidate| (self.score(candidate, position), candidate));
-        let winner = scored.max_by(|a, b| a.0.total_cmp(&b.0).then(b.1.token.cmp(&a.1.token)));
+        let mut winner: Option<(f64, Candidate)> = None;
+        for candidate in candidates {
+            let noise = self.noise(candidate, position);
+            if winner.is_some_and(|(top, _)| self.noisy(candidate, noise.ceiling()) < top) {
+                continue;
+            }
+            let score = self.noisy(candidate, noise.gumbel());
+            if winner.is_none_or(|(top, rival)| {
+                score.total_cmp(&top).then(rival.token.cmp(&candidate.token)).is_gt()
+            }) {
+                winner = Some((score, candidate));
+            }
+        }
         winner.expect("the best candidate survives every cut").1
     }
 
-    /// The logit, plus Gumbel noise in proportion to the temperature.
-    fn score(&self, Candidate { token, logit }: Candidate, position: usize) -> f64 {
-        f64::from(logit)
-            + f64::from(self.settings.temperature) * noise::gumbel(self.seed, self.choice, position, token)
+    fn score(&self, candidate: Candidate, position: usize) -> f64 {
+        self.noisy(candidate, self.noise(candidate, position).gumbel())
+    }
+
+    fn noise(&self, candidate: Candidate, position: usize) -> Noise {
+        Noise::new(self.seed, self.choice, position, candidate.token)
+    }
+
+    /// The logit, plus noise in proportion to the temperature.
+    fn noisy(&self, candidate: Candidate, noise: f64) -> f64 {
+        f64::from(candidate.logit) + f64::from(self.settings.temperature) * noise
     }
 
     /// Applies the bias and the penalties. A drafter may have no logit for the last few tokens.
@@ -174,19 +193,81 @@ fn penalise(settings: &Sampling, logit: f32, count: f32) -> f32 {
 /// Top-p and min-p. Each keeps some number of the best candidates, so min-p can go first and spare
 /// the sort, as long as top-p still measures against the mass of them all.
 fn cut(candidates: &mut Vec<Candidate>, top_p: f32, min_p: f32) {
+    const FIRST_SORTED: usize = 256;
     let Some(&top) = candidates.iter().min() else { return };
     let weight = |candidate: &Candidate| f64::from(libm::expf(candidate.logit - top.logit));
     let wanted_mass = (top_p < 1.0).then(|| f64::from(top_p) * candidates.iter().map(weight).sum::<f64>());
 
     let floor = top.logit + libm::logf(min_p);
     candidates.retain(|candidate| candidate.logit >= floor || candidate.token == top.token);
-    if let Some(wanted_mass) = wanted_mass {
-        candidates.sort_unstable();
-        let mut mass = 0.0;
-        let last = candidates.iter().position(|candidate| {
+    let Some(wanted_mass) = wanted_mass else { return };
+    // The mass is most often in the first few, so they are sorted in runs of growing length.
+    let (mut sorted, mut mass) = (0, 0.0);
+    while sorted < candidates.len() {
+        let rest = &mut candidates[sorted..];
+        let len = rest.len().min(FIRST_SORTED + 8 * sorted);
+        rest.select_nth_unstable(len - 1);
+        rest[..len].sort_unstable();
+        let last = rest[..len].iter().position(|candidate| {
             mass += weight(candidate);
             mass >= wanted_mass
         });
-        candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
+        if let Some(last) = last {
+            return candidates.truncate(sorted + last + 1);
+        }
+        sorted += len;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shohin_testkit::Random;
+
+    use super::*;
+
+    /// Sorts every candidate, and scores every one that is left.
+    fn plain_sample(sampler: &Sampler, logits: &[f32], position: usize) -> Token {
+        let (Sampling { top_k, top_p, min_p, .. }, mut left) =
+            (&sampler.settings, Vec::from_iter(Candidate::all(logits)));
+        if *top_k > 0 {
+            left.sort();
+            left.truncate(*top_k);
+        }
+        let top = left.iter().min().unwrap().logit;
+        let weight = |candidate: &Candidate| f64::from(libm::expf(candidate.logit - top));
+        let (wanted, mut mass) = (f64::from(*top_p) * left.iter().map(weight).sum::<f64>(), 0.0);
+        left.sort();
+        left.retain(|candidate| {
+            let is_needed = *top_p == 1.0 || mass < wanted;
+            mass += weight(candidate);
+            is_needed && candidate.logit >= top + libm::logf(*min_p)
+        });
+        let scores = left.iter().map(|&candidate| (sampler.score(candidate, position), candidate.token));
+        scores.max_by(|a, b| a.0.total_cmp(&b.0).then(b.1.cmp(&a.1))).unwrap().1
+    }
+
+    #[test]
+    fn the_short_cuts_change_no_draw() {
+        let (mut random, history) = (Random::new(1), [0; 300]);
+        for position in 0..history.len() {
+            let settings = Sampling {
+                temperature: random.between(0.1, 3.0),
+                top_k: [0, 0, 40, 700][random.below(4)],
+                top_p: [1.0, 0.5, 0.99][random.below(3)],
+                min_p: [0.0, 0.0, 0.05][random.below(3)],
+                seed: Some(2),
+                ..Sampling::default()
+            };
+            // Coarse, so that there are ties.
+            let spread = [1.0, 4.0, 20.0][random.below(3)];
+            let mut logits =
+                Vec::from_iter(random.floats(5000, -spread, spread).iter().map(|x| (x * 8.0).round() / 8.0));
+            logits[..random.below(4900)].fill(f32::NEG_INFINITY);
+            let mut sampler = Sampler::new(settings);
+            assert_eq!(
+                sampler.sample(&logits, &history[..position]),
+                plain_sample(&sampler, &logits, position)
+            );
+        }
     }
 }

@@ -4,14 +4,31 @@ use std::hash::{BuildHasher, RandomState};
 
 use crate::Token;
 
-/// Standard Gumbel noise for one token at one position of one of a request's choices.
-pub fn gumbel(seed: u64, choice: usize, position: usize, token: Token) -> f64 {
-    let hash = [choice as u64, position as u64, token.into()]
-        .into_iter()
-        .fold(mix(seed), |hash, part| mix(hash ^ part));
-    // The middles of 2^52 equal steps, so never 0 or 1.
-    let uniform = ((hash >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
-    -libm::log(-libm::log(uniform))
+/// The randomness for one token at one position of one of a request's choices.
+#[derive(Clone, Copy)]
+pub struct Noise(u64);
+
+impl Noise {
+    #[inline]
+    pub fn new(seed: u64, choice: usize, position: usize, token: Token) -> Self {
+        Self(
+            [choice as u64, position as u64, token.into()]
+                .into_iter()
+                .fold(mix(seed), |hash, part| mix(hash ^ part)),
+        )
+    }
+
+    /// As a standard Gumbel variable.
+    pub fn gumbel(self) -> f64 {
+        // The middles of 2^52 equal steps, so never 0 or 1.
+        let uniform = ((self.0 >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
+        -libm::log(-libm::log(uniform))
+    }
+
+    /// More than that, for no logarithm: `-ln(u)` is at least `1 - u`, which each leading one halves, and 0.7 is over `ln 2`.
+    pub fn ceiling(self) -> f64 {
+        0.7 * f64::from(self.0.leading_ones() + 1)
+    }
 }
 
 /// A step of SplitMix64.

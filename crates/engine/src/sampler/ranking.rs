@@ -9,12 +9,19 @@ use crate::Token;
 
 /// The `count` best candidates, best first.
 pub fn best(logits: &[f32], count: usize) -> Vec<Candidate> {
-    let mut candidates = Candidate::all(logits);
-    let mut kept: BinaryHeap<_> = candidates.by_ref().take(count).collect();
-    while let Some(mut worst) = kept.peek_mut() {
-        let bar = worst.logit;
-        let Some(better) = candidates.find(|candidate| candidate.logit > bar) else { break };
-        *worst = better;
+    /// Most runs of so many logits have none above the worst that is kept, which vector instructions see at once.
+    const RUN: usize = 32;
+    let (first, rest) = logits.split_at(count.min(logits.len()));
+    let mut kept: BinaryHeap<_> = Candidate::all(first).collect();
+    for (run, start) in rest.chunks(RUN).zip((first.len() as Token..).step_by(RUN)) {
+        let Some(&Candidate { logit: bar, .. }) = kept.peek() else { break };
+        if run.iter().fold(false, |found, &logit| found | (logit > bar)) {
+            for (&logit, token) in run.iter().zip(start..) {
+                if let Some(mut worst) = kept.peek_mut().filter(|worst| logit > worst.logit) {
+                    *worst = Candidate::new(token, logit);
+                }
+            }
+        }
     }
     kept.into_sorted_vec()
 }
