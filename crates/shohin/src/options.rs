@@ -42,6 +42,9 @@ pub struct Options {
     pub own_drafter: bool,
     /// Whether to guess ahead from repeats in the prompt and the answer. On by default.
     pub lookup: bool,
+    /// How many of the latest tokens of earlier requests the lookup searches too. By default none, since one
+    /// who sees which guesses were accepted could then work out what others have asked.
+    pub lookup_history: usize,
     /// The requests that run at once; by default 8.
     pub parallel: usize,
     /// The further requests that may wait; by default 128. More are refused.
@@ -83,6 +86,7 @@ impl Default for Options {
             drafter_on_cpu: false,
             own_drafter: true,
             lookup: true,
+            lookup_history: 0,
             taps: None,
             parallel: 8,
             queue: 128,

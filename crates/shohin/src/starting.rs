@@ -93,7 +93,8 @@ fn prepare(
             "this drafter shares the model's hidden states, pages and head, so it stays on the GPU despite -ngld 0"
         );
     }
-    let (capacity, drafters) = (capacity(options, &loaded), Drafters { lookup: options.lookup, model });
+    let capacity = capacity(options, &loaded);
+    let drafters = Drafters { lookup: options.lookup, lookup_history: options.lookup_history, model };
     announce(&drafters, &capacity, loaded.model.info());
     let fitting = loaded.model.info().tokens_in(capacity.kv_bytes);
     if options.context > Some(fitting) {

@@ -82,7 +82,7 @@ impl Session {
             "context": context.min(info.tokens_in(capacity.kv_bytes)),
             "device": info.device,
         }}));
-        let drafters = Drafters { lookup: options.speculation.unwrap_or(true), model: None };
+        let drafters = Drafters { lookup: options.speculation.unwrap_or(true), ..Drafters::default() };
         let (scheduler, intake) =
             Scheduler::new(model, language, drafters, capacity, Clock::new(shohin_platform::unix_time));
         Ok(Self { scheduler, intake, sampling, tickets: BTreeMap::new() })

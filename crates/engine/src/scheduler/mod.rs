@@ -166,6 +166,7 @@ impl Scheduler {
     fn retire(&mut self) {
         for mut task in self.running.extract_if(.., |task| task.outcome.is_some()) {
             self.crowded = false;
+            self.speculator.note_request(&task.tokens, task.answer.summary.reused_tokens);
             if self.capacity.keeps_prefixes {
                 self.memory.store(&task.tokens, std::mem::take(&mut task.kv), Reason::Junction);
             }

@@ -23,8 +23,8 @@ use self::costs::Costs;
 use self::draft::Position;
 pub use self::draft::{Draft, DraftLimits, Drafting};
 pub use self::guesser::{Means, Room};
+use self::lookup::Lookup;
 use self::modelled::{Market, Modelled};
-use self::odds::Odds;
 pub use self::pairing::check_drafter_vocabulary;
 use self::prices::{Pace, Prices};
 use self::small_model::SmallModel;
@@ -35,13 +35,15 @@ use crate::{Clock, Model, ModelInfo, Token};
 pub struct Drafters {
     /// Whether to look for the latest tokens earlier in the request, and propose what followed.
     pub lookup: bool,
+    /// How many of the latest tokens of earlier requests it looks through too.
+    pub lookup_history: usize,
     /// A smaller model with [the same tokens](check_drafter_vocabulary) and the same context. It takes the
     /// place of an attached one.
     pub model: Option<Box<dyn Model>>,
 }
 
 pub struct Speculator {
-    lookup: Option<Odds>,
+    lookup: Option<Lookup>,
     modelled: Option<Modelled>,
     costs: Costs,
     /// Of all requests: what to expect of a new one.
@@ -67,7 +69,7 @@ impl Speculator {
         let attached =
             || Some(Modelled::new(AttachedGuesser::new(target.drafter.as_ref()?, target), clock.clone()));
         Self {
-            lookup: drafters.lookup.then(lookup::odds),
+            lookup: drafters.lookup.then(|| Lookup::new(drafters.lookup_history)),
             modelled: small.or_else(attached),
             costs: Costs::default(),
             pace: Pace::default(),
@@ -122,7 +124,7 @@ impl Speculator {
             }
         }
         let (paid_rows, drafts) = (rows - free.len(), &mut free[..]);
-        let look_up = |draft: &&mut Draft<'_>| lookup::guess(self.lookup.as_ref()?, draft.tokens);
+        let look_up = |draft: &&mut Draft<'_>| self.lookup.as_ref()?.guess(draft.tokens);
         let looked_up: Vec<_> = drafts.iter().map(look_up).collect();
         let modelled = match &mut self.modelled {
             Some(model) if !drafts.is_empty() => {
@@ -134,6 +136,11 @@ impl Speculator {
         for ((draft, looked_up), modelled) in drafts.iter_mut().zip(looked_up).zip(modelled) {
             draft.push(None, looked_up, modelled, &self.end_tokens);
         }
+    }
+
+    /// To be told of every request that has ended, with the number of its tokens that came from the cache.
+    pub fn note_request(&mut self, tokens: &[Token], cached: usize) {
+        self.lookup.iter_mut().for_each(|lookup| lookup.remember(tokens, cached));
     }
 
     /// To be told of every step of the model, drafted or not.
@@ -159,8 +166,8 @@ impl Speculator {
             positions.into_iter().zip(tokens.len() - new..tokens.len())
         {
             let (history, truth) = (&tokens[..at], tokens[at]);
-            if let Some((odds, guess)) = self.lookup.as_mut().zip(looked_up) {
-                odds.learn(guess, truth);
+            if let Some((lookup, guess)) = self.lookup.as_mut().zip(looked_up) {
+                lookup.odds.learn(guess, truth);
             }
             if let Some((model, guess)) = self.modelled.as_mut().zip(modelled) {
                 model.learn(guess, history, truth);

@@ -96,6 +96,21 @@ fn lookup_alone_speeds_up_a_repetitive_answer_and_hardly_slows_another() {
 }
 
 #[test]
+fn a_history_speeds_up_an_answer_that_was_given_before_and_does_not_change_it() {
+    let speedups = [0, 1000].map(|lookup_history| {
+        let mut rig = Rig::new(Setup { lookup: true, lookup_history, ..Setup::default() });
+        let [first, second] = [(); 2].map(|()| {
+            let mut varied = usual(0);
+            varied.sampling.temperature = 5.0;
+            rig.run(varied)
+        });
+        assert_eq!(first.tokens(), second.tokens());
+        second.summary().generation_rate()
+    });
+    assert!(speedups[0] < 1.2 && speedups[1] > 3.5, "{speedups:?}");
+}
+
+#[test]
 fn drafts_give_way_as_the_batch_fills() {
     let drafted_share = |requests: u64| {
         let (target, file) = TinyModel::narrow().gguf_and_drafter();

@@ -123,6 +123,7 @@ pub struct Setup {
     pub drafter: Option<Drafter>,
     pub attached: Option<Drafter>,
     pub lookup: bool,
+    pub lookup_history: usize,
     pub context: usize,
     pub step_rows: usize,
     pub parallel: usize,
@@ -145,6 +146,7 @@ impl Default for Setup {
             drafter: None,
             attached: None,
             lookup: false,
+            lookup_history: 0,
             context: 2048,
             step_rows: 256,
             parallel: 8,
@@ -236,13 +238,13 @@ impl Rig {
             drafter.info.parameters = (size * target.info.parameters as f64) as u64;
             Box::new(drafter) as Box<dyn Model>
         });
-        let Setup { parallel, queue, keeps_prefixes, chat_snapshots, lookup, .. } = setup;
+        let Setup { parallel, queue, keeps_prefixes, chat_snapshots, lookup, lookup_history, .. } = setup;
         let kv_limit = setup.pages * target.info.page_bytes() + setup.states * target.info.fixed_bytes();
         let (page_bytes, time) = (target.info.page_bytes(), record.clone());
         let (mut scheduler, intake) = Scheduler::new(
             Box::new(target),
             Language::read(&setup.target.metadata, TinyModel::VOCABULARY).unwrap(),
-            Drafters { lookup, model: drafter },
+            Drafters { lookup, lookup_history, model: drafter },
             Capacity { parallel, queue, kv_bytes: kv_limit, keeps_prefixes, chat_snapshots },
             Clock::new(move || Duration::from_secs_f64(time.lock().unwrap().seconds)),
         );

@@ -32,6 +32,9 @@ pub struct SpeculationArgs {
     /// End a draft before a token that its drafter is less sure of
     #[arg(long, alias = "draft-p-min", value_name = "P", default_value_t = 0.0)]
     spec_draft_p_min: f32,
+    /// Let the lookup search so many of the latest tokens of earlier requests. Only for clients that may read each other's text
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    spec_lookup_history: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -94,6 +97,7 @@ impl SpeculationArgs {
             return Ok(());
         }
         let wanted = self.wanted_kind();
+        options.lookup_history = self.spec_lookup_history;
         options.own_drafter = self.spec_type.is_empty() || wanted.is_some();
         options.drafter = match (&self.model_draft, &self.hf_repo_draft, wanted) {
             (Some(path), ..) => Some(path.clone()),

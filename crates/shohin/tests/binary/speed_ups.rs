@@ -182,6 +182,19 @@ fn padding_may_differ_either_way_and_a_token_may_not() {
 }
 
 #[test]
+fn only_with_a_history_does_the_lookup_know_an_earlier_answer() {
+    let request = json!({"prompt": "hi", "n_predict": 40, "seed": 1, "temperature": 5, "ignore_eos": true});
+    let [without, with_history] = [0, 1000].map(|tokens| {
+        let sandbox = sandbox();
+        let server = sandbox.serve(&format!("-m model.gguf {ALWAYS} --spec-lookup-history {tokens}"));
+        let answers = [(); 2].map(|()| server.post("/completion", &request));
+        assert_eq!(answers[0]["content"], answers[1]["content"]);
+        answers[1]["timings"]["draft_n_accepted"].as_u64().unwrap_or(0)
+    });
+    assert!(without < 8 && with_history > 15, "{without} {with_history}");
+}
+
+#[test]
 fn the_published_command_line_works_with_a_drafter_from_the_hub() {
     let mut sandbox = sandbox();
     let drafter = std::fs::read(sandbox.path("drafter.gguf")).unwrap();
