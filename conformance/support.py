@@ -1,6 +1,5 @@
 """What the conformance tests share: the binary, the stand-in models, and llama.cpp."""
 
-import hashlib
 import json
 import os
 import subprocess
@@ -15,29 +14,17 @@ from typing import Any
 import gguf
 import numpy as np
 
+from make_model import stand_in as stand_in
+
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = ROOT / "target/release/shohin"
 SHARED = Path(os.environ.get("SHOHIN_SHARED", ROOT.parent / "shared"))
-CACHE = Path(os.environ.get("SHOHIN_CI_CACHE", Path.home() / ".cache/shohin-ci"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = ROOT / "conformance/text.txt"
 
 # Mean gaps in the top three log-probabilities, in nats. Two builds of llama.cpp differ by 0.02 on
 # quantised random weights and by 0.07 on trained ones; leaving out YaRN gives 0.35.
 FLOAT, RANDOM, TRAINED = 0.005, 0.1, 0.2
-
-
-def stand_in(*arguments: str) -> Path:
-    """A model from make_model.py, made once for each version of that script."""
-    maker = SHARED / "tools/make_model.py"
-    folder = CACHE / f"models-{hashlib.sha256(maker.read_bytes()).hexdigest()[:12]}"
-    path = folder / ("-".join(argument.lstrip("-") for argument in arguments) + ".gguf")
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        subprocess.run([sys.executable, maker, *arguments[:2], partial, *arguments[2:]], check=True)
-        partial.rename(path)
-    return path
 
 
 def twin(packing: str) -> Path:

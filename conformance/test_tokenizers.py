@@ -10,8 +10,10 @@ import gguf
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
-from support import CACHE, SMOLLM, TEXT, copy_keys, save, serve, stand_in
+from support import SMOLLM, TEXT, copy_keys, save, serve, stand_in
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+from make_model import CACHE
 
 SAMPLES = [
     TEXT.read_text(),
