@@ -42,7 +42,7 @@ pub struct Cpu {
     scratch: Scratch,
     attention: attention::Scratch,
     head_rotations: HeadRotations,
-    reported_unmerged_scales: bool,
+    reported_slow_layout: bool,
 }
 
 impl Cpu {
@@ -71,7 +71,7 @@ impl Cpu {
 
     /// One for another device to be checked against. It has nothing to say of the weights that it is given.
     pub fn reference() -> Result<Self> {
-        Ok(Self { reported_unmerged_scales: true, ..Self::new(None, 1)? })
+        Ok(Self { reported_slow_layout: true, ..Self::new(None, 1)? })
     }
 
     /// A back end for another model, on the same threads. Two sets would spin against each other.
@@ -89,7 +89,7 @@ impl Cpu {
             scratch: Scratch::default(),
             attention: attention::Scratch::default(),
             head_rotations: HeadRotations::new(),
-            reported_unmerged_scales: false,
+            reported_slow_layout: false,
         })
     }
 
@@ -98,7 +98,7 @@ impl Cpu {
         self.isa
     }
 
-    /// The memory that `tensor` will take as a matrix, if any paired scales in it are equal.
+    /// The memory that `tensor` will take as a matrix at most, if any paired scales in it are equal.
     pub fn packed_bytes(tensor: &Tensor) -> usize {
         Layout::preferred(tensor.block_type, tensor.columns()).matrix_bytes(tensor.rows(), tensor.columns())
     }
@@ -147,13 +147,16 @@ impl Backend for Cpu {
     }
 
     fn load_matrix(&mut self, tensor: &Tensor, rotation: Option<&Rotation>) -> Result<Matrix> {
-        let matrix = repack::repack(tensor, self.isa.looks_up(), &mut self.arena, &mut self.pool)?;
-        if matrix.layout == Layout::Ternary64 && !std::mem::replace(&mut self.reported_unmerged_scales, true)
-        {
-            log::warn!(
-                "{} needs a scale for every 64 weights, so it and any like it run a little slower",
-                tensor.name
-            );
+        let matrix = repack::repack(tensor, self.isa, &mut self.arena, &mut self.pool)?;
+        let need = match matrix.layout {
+            Layout::Ternary64 => Some("a scale for every 64 weights"),
+            Layout::Ternary if self.isa.reads_trits() => {
+                Some("two bits a weight, since some are not -1, 0 or 1")
+            }
+            _ => None,
+        };
+        if let Some(need) = need.filter(|_| !std::mem::replace(&mut self.reported_slow_layout, true)) {
+            log::warn!("{} needs {need}, so it and any like it run a little slower", tensor.name);
         }
         Ok(Matrix { rotation: rotation.cloned(), ..matrix })
     }

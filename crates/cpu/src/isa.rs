@@ -53,6 +53,15 @@ impl Isa {
         matches!(self, Self::Avx512Bw | Self::Avx2)
     }
 
+    /// Whether ternary weights are quicker at five a byte than at four.
+    pub(crate) fn reads_trits(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if self == Self::Avx512 {
+            return simd::Avx512Vbmi::detect().is_some();
+        }
+        false
+    }
+
     pub(crate) fn title(self) -> &'static str {
         Self::NAMES[self as usize].2
     }

@@ -5,6 +5,7 @@
 //! The codes come in **words** of 64 bytes, in which row `r` owns bytes `4r..4r + 4`. Field `k` of a
 //! row's byte `b` is column `4k + b` of the word, so one shift and mask gives four neighbouring columns
 //! of all 16 rows: what a byte dot product takes. A float tile is one column, and has no scales.
+//! Some processors want the codes otherwise: [transposed](crate::matrix::Matrix::transposed), or as [trits](crate::trits).
 //!
 //! Quantised activations are **records**, one for each token and span: the span's `i8` codes, the
 //! `i32` at which its sum starts, its `f32` scale, and for layouts with minimums the `f32` sum of its
@@ -15,6 +16,7 @@
 use shohin_formats::BlockType;
 
 use crate::simd::LANES;
+use crate::trits;
 
 pub const WORD_BYTES: usize = 4 * LANES;
 /// Rows are padded to whole bands, the unit in which threads share a matrix.
@@ -38,6 +40,8 @@ pub enum Layout {
     F32,
     F16,
     Bf16,
+    /// `Ternary` at five codes a byte. GPUs do not use it.
+    Trits,
 }
 
 /// How activations must be quantised to meet a layout.
@@ -54,7 +58,7 @@ pub struct RecordFormat {
 
 impl Layout {
     /// Indexed by `layout as usize`, which is how a layout becomes a const parameter.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Binary,
         Self::Ternary,
         Self::Ternary64,
@@ -66,6 +70,7 @@ impl Layout {
         Self::F32,
         Self::F16,
         Self::Bf16,
+        Self::Trits,
     ];
 
     /// The best layout for a type. `Q2_0` gets `Ternary` in the hope that its paired scales are equal.
@@ -90,7 +95,7 @@ impl Layout {
     const fn geometry(self) -> (usize, usize, RecordFormat) {
         let (bits, scale_bytes, span, group, zero, has_minimum) = match self {
             Self::Binary => (1, 2, 128, 128, 1, false),
-            Self::Ternary => (2, 2, 128, 128, 1, false),
+            Self::Ternary | Self::Trits => (2, 2, 128, 128, 1, false),
             Self::Ternary64 => (2, 2, 64, 128, 1, false),
             Self::Nibble => (4, 2, 32, 32, 8, false),
             Self::NibbleWithMinimum => (4, 4, 32, 32, 0, true),
@@ -127,7 +132,10 @@ impl Layout {
 
     /// Where in a tile the scales start.
     pub const fn code_bytes(self) -> usize {
-        LANES * self.span() * self.bits() / 8
+        match self {
+            Self::Trits => trits::WORDS * WORD_BYTES + WORD_BYTES / 2,
+            _ => LANES * self.span() * self.bits() / 8,
+        }
     }
 
     /// Where in a tile the minimums start.

@@ -24,6 +24,7 @@ mod pool;
 mod recurrence;
 mod repack;
 mod simd;
+mod trits;
 
 pub use backend::{Cpu, NAME};
 pub use isa::Isa;

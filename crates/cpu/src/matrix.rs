@@ -6,6 +6,7 @@ use crate::kernels::hadamard::Rotation;
 use crate::layout::{BAND_ROWS, BAND_STRIPS, Layout, WORD_BYTES};
 use crate::memory::Block;
 use crate::simd::LANES;
+use crate::trits;
 
 /// The most strips that share the tables of a look-up.
 pub const LOOKUP_STRIPS: usize = 32;
@@ -61,6 +62,12 @@ fn decode_span(layout: Layout, transposed: bool, tile: &[u8], lane: usize, out: 
     let (bits, records) = (layout.bits(), layout.records());
     let scale = factor_at(layout.code_bytes());
     let minimum = if records.has_minimum { factor_at(layout.scales_end()) } else { 0.0 };
+    if layout == Layout::Trits {
+        for (column, out) in out.iter_mut().enumerate() {
+            *out = (i32::from(trits::code(tile, lane, column)) - records.zero) as f32 * scale + minimum;
+        }
+        return;
+    }
     for (word, out) in tile.chunks_exact(WORD_BYTES).zip(out.chunks_exact_mut(32 / bits)) {
         for (column, out) in out.iter_mut().enumerate() {
             let byte = word[if transposed { column % 4 * LANES + lane } else { 4 * lane + column % 4 }];

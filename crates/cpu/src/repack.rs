@@ -7,11 +7,13 @@ use half::f16;
 use shohin_backend::Result;
 use shohin_formats::{BlockType, Tensor, Unpacked};
 
+use crate::isa::Isa;
 use crate::layout::{BAND_STRIPS, Layout, WORD_BYTES};
 use crate::matrix::Matrix;
 use crate::memory::{Arena, Shared};
 use crate::pool::Pool;
 use crate::simd::LANES;
+use crate::trits;
 
 /// How packing some strips ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,6 +22,8 @@ pub enum Packing {
     Done,
     /// Two blocks that the layout gives one scale have different ones. The tensor needs [`Layout::Ternary64`].
     ScalesDiffer,
+    /// A weight is twice its scale, which no trit can be. The tensor needs [`Layout::Ternary`].
+    NotTrits,
 }
 
 enum Fault {
@@ -29,10 +33,13 @@ enum Fault {
 
 type Packed = std::result::Result<(), Fault>;
 
-/// Binary weights are transposed if the kernels `look_up` their sums.
-pub fn repack(tensor: &Tensor, look_up: bool, arena: &mut Arena, pool: &mut Pool) -> Result<Matrix> {
+/// In the quickest layout for `isa` that can hold the values.
+pub fn repack(tensor: &Tensor, isa: Isa, arena: &mut Arena, pool: &mut Pool) -> Result<Matrix> {
     let (rows, columns) = (tensor.rows(), tensor.columns());
-    let mut layout = Layout::preferred(tensor.block_type, columns);
+    let mut layout = match Layout::preferred(tensor.block_type, columns) {
+        Layout::Ternary if isa.reads_trits() => Layout::Trits,
+        layout => layout,
+    };
     loop {
         let mut matrix = Matrix {
             layout,
@@ -40,14 +47,15 @@ pub fn repack(tensor: &Tensor, look_up: bool, arena: &mut Arena, pool: &mut Pool
             columns,
             strip_bytes: layout.strip_bytes(columns),
             tiles: arena.take(layout.matrix_bytes(rows, columns))?,
-            transposed: look_up && layout == Layout::Binary,
+            transposed: isa.looks_up() && layout == Layout::Binary,
             rotation: None,
         };
-        if fill(tensor, &mut matrix, pool)? == Packing::Done {
-            return Ok(matrix);
-        }
+        layout = match fill(tensor, &mut matrix, pool)? {
+            Packing::Done => return Ok(matrix),
+            Packing::NotTrits => Layout::Ternary,
+            Packing::ScalesDiffer => Layout::Ternary64,
+        };
         arena.give_back(matrix.tiles);
-        layout = Layout::Ternary64;
     }
 }
 
@@ -81,16 +89,21 @@ impl Layout {
     /// Fills `out` with the strips of `tensor` from number `first` on, `strip_bytes` apart. What is between them stays as it
     /// is, and so do rows past the tensor's last.
     pub fn pack(self, tensor: &Tensor, first: usize, strip_bytes: usize, out: &mut [u8]) -> Result<Packing> {
-        let (mut rows, mut unpacked) = (Vec::new(), Unpacked::default());
+        let (mut rows, mut unpacked, mut unsqueezed) = (Vec::new(), Unpacked::default(), Vec::new());
         for (strip, out) in (first..).zip(out.chunks_exact_mut(strip_bytes)) {
             tensor.read_rows(strip * LANES..tensor.rows().min((strip + 1) * LANES), &mut rows)?;
-            match fill_strip(
-                tensor,
-                self,
-                &rows,
-                &mut unpacked,
-                &mut out[..self.strip_bytes(tensor.columns())],
-            ) {
+            let out = &mut out[..self.strip_bytes(tensor.columns())];
+            let packed = if self == Self::Trits {
+                unsqueezed.clear();
+                unsqueezed.resize(Self::Ternary.strip_bytes(tensor.columns()), 0);
+                fill_strip(tensor, Self::Ternary, &rows, &mut unpacked, &mut unsqueezed)
+            } else {
+                fill_strip(tensor, self, &rows, &mut unpacked, out)
+            };
+            match packed {
+                Ok(()) if self == Self::Trits && !trits::squeeze(&unsqueezed, out) => {
+                    return Ok(Packing::NotTrits);
+                }
                 Ok(()) => {}
                 Err(Fault::ScalesDiffer) => return Ok(Packing::ScalesDiffer),
                 Err(Fault::NotFinite) => return Err(tensor.not_finite().into()),

@@ -157,6 +157,27 @@ fn group_64_blocks_merge_only_if_every_pair_of_scales_is_equal() {
     check(Q2_0, COLUMNS, &data, 64, &mut random);
 }
 
+/// Where the processor can, these are kept five to a byte, until one code does not fit.
+#[test]
+fn weights_that_are_all_trits_follow_the_formula() {
+    let mut random = Random::new(12);
+    let mut codes: Vec<_> = (0..ROWS * COLUMNS).map(|_| random.below(3) as i8 - 1).collect();
+    let scales = random.floats(codes.len() / 128, 0.01, 0.04);
+    let mut bytes = |codes: &[i8]| {
+        let data = pack_ternary(Q2_0, codes, &scales, 128);
+        check(Q2_0, COLUMNS, &data, 128, &mut random);
+        let mut cpu = Cpu::new(None, 1).unwrap();
+        Cpu::matrix_bytes(&cpu.load_matrix(&tensor(Q2_0, COLUMNS, &data), None).unwrap())
+    };
+    let of_trits = bytes(&codes);
+    *codes.last_mut().unwrap() = 2;
+    #[cfg(target_arch = "x86_64")]
+    let is_squeezed = Isa::available()[0] == Isa::Avx512 && is_x86_feature_detected!("avx512vbmi");
+    #[cfg(not(target_arch = "x86_64"))]
+    let is_squeezed = false;
+    assert_eq!(of_trits * 34, bytes(&codes) * if is_squeezed { 28 } else { 34 });
+}
+
 #[test]
 fn rows_need_not_be_whole_groups() {
     let mut random = Random::new(8);

@@ -27,6 +27,8 @@ pub mod product;
 pub mod quantize;
 pub mod rotate;
 pub mod short_convolution;
+#[cfg(target_arch = "x86_64")]
+pub mod trit_sums;
 
 /// How far ahead of each stream of weights to prefetch.
 const PREFETCH_BYTES: usize = 1024;

@@ -90,6 +90,12 @@ impl<'a> Product<'a> {
             Tier::Avx512Bw(s) if self.target.matrix.transposed => s.enter(super::lookups::Lookups(s, self)),
             #[cfg(target_arch = "x86_64")]
             Tier::Avx2(s) if self.target.matrix.transposed => s.enter(super::lookups::Lookups(s, self)),
+            #[cfg(target_arch = "x86_64")]
+            Tier::Avx512(_) if self.target.matrix.layout == Layout::Trits => {
+                let s =
+                    crate::simd::Avx512Vbmi::detect().expect("trits are made only where they can be read");
+                self.passes::<_, { Layout::Trits as usize }>(s);
+            }
             _ => tier.run(self),
         }
     }
@@ -165,6 +171,7 @@ impl Kernel for Product<'_> {
             ($($layout:ident),*) => {
                 match self.target.matrix.layout {
                     $(Layout::$layout => self.passes::<S, { Layout::$layout as usize }>(s),)*
+                    Layout::Trits => unreachable!("`multiply` takes them elsewhere"),
                 }
             };
         }

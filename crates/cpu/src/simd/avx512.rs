@@ -5,9 +5,20 @@ use std::arch::x86_64::*;
 
 use super::avx2::{max_of_eight, sum_of_eight};
 use super::{Kernel, LANES, Simd};
+use crate::kernels::{int_dots, trit_sums};
+use crate::layout::Layout;
 
 #[derive(Clone, Copy)]
-pub struct Avx512<const VNNI: bool>(());
+pub struct Avx512<const VNNI: bool, const VBMI: bool = false>(());
+
+/// It runs only the products of [trits](crate::trits).
+pub type Avx512Vbmi = Avx512<true, true>;
+
+#[inline(never)]
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi")]
+fn enter_with_vbmi<S: Simd, K: Kernel>(simd: S, kernel: K) -> K::Output {
+    kernel.run(simd)
+}
 
 #[inline(never)]
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
@@ -29,7 +40,7 @@ pub fn opaque(mut a: __m512i) -> __m512i {
     a
 }
 
-impl<const VNNI: bool> Simd for Avx512<VNNI> {
+impl<const VNNI: bool, const VBMI: bool> Simd for Avx512<VNNI, VBMI> {
     type Floats = __m512;
     type Ints = __m512i;
     type Sums = __m512i;
@@ -40,13 +51,39 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl");
-        (base && (!VNNI || is_x86_feature_detected!("avx512vnni"))).then_some(Self(()))
+        let (vnni, vbmi) = (is_x86_feature_detected!("avx512vnni"), is_x86_feature_detected!("avx512vbmi"));
+        (base && (!VNNI || vnni) && (!VBMI || vnni && vbmi)).then_some(Self(()))
     }
 
     #[inline(always)]
     fn enter<K: Kernel>(self, kernel: K) -> K::Output {
         // SAFETY: `detect` saw the features that each function enables.
-        unsafe { if VNNI { enter_with_vnni(self, kernel) } else { enter_without_vnni(self, kernel) } }
+        unsafe {
+            if VBMI {
+                enter_with_vbmi(self, kernel)
+            } else if VNNI {
+                enter_with_vnni(self, kernel)
+            } else {
+                enter_without_vnni(self, kernel)
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn span_sums<const L: usize, const R: usize, const N: usize>(
+        self,
+        tiles: [*const u8; R],
+        records: *const u8,
+    ) -> [[__m512i; R]; N] {
+        const { assert!(VBMI == (L == Layout::Trits as usize)) };
+        // SAFETY: the caller's promise, and `detect` saw what trits need.
+        unsafe {
+            if VBMI {
+                trit_sums::span_sums(tiles, records)
+            } else {
+                int_dots::span_sums::<Self, L, R, N>(self, tiles, records)
+            }
+        }
     }
 
     intrinsics! {

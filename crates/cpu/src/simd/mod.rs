@@ -66,7 +66,7 @@ pub use self::portable::Portable;
 #[cfg(target_feature = "simd128")]
 pub use self::simd128::Simd128;
 #[cfg(target_arch = "x86_64")]
-pub use self::{avx2::Avx2, avx512::Avx512, quarters::Quarters};
+pub use self::{avx2::Avx2, avx512::Avx512, avx512::Avx512Vbmi, quarters::Quarters};
 use crate::kernels::int_dots;
 
 pub const LANES: usize = 16;

@@ -53,7 +53,7 @@ impl Kernel {
         use Kernel::*;
         let mut all = vec![Gather, Initialise, Prepare, Rope, Store, Seal, Attend, Merge, ShortConvolution];
         all.extend([Convolve, Rank, Probe, TensorProbe].into_iter().chain(DELTA_HEADS.map(Delta)));
-        for layout in Layout::ALL {
+        for layout in Layout::ALL.into_iter().filter(|&layout| layout != Layout::Trits) {
             all.extend([Embed(layout), ManyRows(layout)]);
             all.extend(FEW_TOKENS.map(|tokens| FewRows(layout, tokens)));
             all.extend((!layout.is_float()).then_some(TensorRows(layout)));
