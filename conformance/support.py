@@ -13,6 +13,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from make_model import stand_in as stand_in
 
@@ -129,9 +130,14 @@ class Server:
     def count(self, text: str) -> int:
         return len(self.post("/tokenize", content=text)["tokens"])
 
-    def resident_mebibytes(self) -> float:
+    def metric(self, name: str) -> float:
+        with urllib.request.urlopen(self.url + "/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return float(next(one.value for family in families for one in family.samples if one.name == name))
+
+    def resident_mebibytes(self, peak: bool = False) -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.split("VmRSS:")[1].split()[0]) / 1024
+        return int(status.split("VmHWM:" if peak else "VmRSS:")[1].split()[0]) / 1024
 
     def logprobs(self, tokens: list[int], top: int) -> list[dict[int, float]]:
         """The likeliest tokens after each of `tokens`."""

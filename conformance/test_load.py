@@ -12,7 +12,6 @@ from contextlib import contextmanager
 
 import openai
 import pytest
-from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from support import Server, serve, stand_in, talker, template
 
 TOPICS = ["trees", "rivers", "bread", "clocks", "bees", "maps", "tea", "snow"]
@@ -60,12 +59,6 @@ def connect(url):
     return openai.OpenAI(base_url=url + "/v1", api_key="none", max_retries=0)
 
 
-def metric(server, name):
-    with urllib.request.urlopen(server.url + "/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    return next(sample.value for family in families for sample in family.samples if sample.name == name)
-
-
 @pytest.fixture(scope="module")
 def alone():
     with serve("-m", talker(), "-np", "1", "--no-cache-prompt", "--spec-type", "none") as server:
@@ -78,8 +71,8 @@ def test_32_clients_on_4_slots_get_what_each_would_alone(alone):
             list(pool.map(lambda index: answer(connect(server.url), index, index % 3 == 0), range(32)))
             == alone
         )
-        assert metric(server, "shohin:requests_total") == metric(server, "shohin:request_seconds_count") == 40
-        assert metric(server, "shohin:cached_prompt_tokens_total") > 32 * 80
+        assert server.metric("shohin:requests_total") == server.metric("shohin:request_seconds_count") == 40
+        assert server.metric("shohin:cached_prompt_tokens_total") > 32 * 80
 
 
 def free_port():
@@ -140,9 +133,7 @@ def test_behind_the_router_a_replica_can_be_killed_and_no_answer_changes(alone):
         answers = pool.map(lambda index: answer(connect(router.url), index), range(32))
         early = [next(answers) for _ in range(8)]
         while not (
-            busy := [
-                replica for replica in [first, second] if metric(replica, "llamacpp:requests_processing")
-            ]
+            busy := [replica for replica in [first, second] if replica.metric("llamacpp:requests_processing")]
         ):
             time.sleep(0.01)
         busy[0].process.kill()

@@ -4,7 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Result};
+use crate::{Error, Result, decode_text};
 
 /// The folder that `file` is in.
 pub fn of(file: &Path) -> &Path {
@@ -27,23 +27,13 @@ pub fn inside(folder: &Path, name: &str, referrer: &str) -> Result<PathBuf> {
     }
 }
 
-/// A text file as editors save it: UTF-8 or UTF-16, with any byte-order mark and line breaks. `None` if there is none.
+/// `None` if there is no such file.
 pub fn read_text(folder: &Path, name: &str) -> Result<Option<String>> {
     let bytes = match std::fs::read(folder.join(name)) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
         other => other.map_err(|error| Error::Io(name.to_owned(), error))?,
     };
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit))).ok()
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text
-        .ok_or_else(|| Error::NotAModel(format!("{name} is not UTF-8 or UTF-16 text; save it as UTF-8")))?;
-    Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")))
+    decode_text(&bytes).map(Some).map_err(|fault| Error::NotAModel(format!("cannot read {name}: {fault}")))
 }
 
 pub fn read_json<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<Option<T>> {

@@ -4,6 +4,7 @@
 
 mod block;
 mod checkpoint;
+mod encoding;
 mod error;
 mod fingerprint;
 mod folder;
@@ -19,6 +20,7 @@ mod tokenizer;
 
 pub use block::{BlockType, Unpacked};
 pub use checkpoint::{Adapter, ONNX_GRAPHS};
+pub use encoding::decode_text;
 pub use error::{Error, Result};
 pub use gguf::Part;
 pub use integers::Integers;

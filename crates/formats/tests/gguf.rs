@@ -96,3 +96,10 @@ fn absurd_counts_are_refused_before_anything_is_allocated() {
         }
     }
 }
+
+#[test]
+fn a_file_is_no_model_until_all_of_it_is_written() {
+    let (model, out) = (TinyModel::narrow().gguf().open().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    model.write(out.as_file(), 1, |_| assert!(ModelFile::open(out.path()).is_err())).unwrap();
+    assert_eq!(ModelFile::open(out.path()).unwrap().tensor_bytes(), model.tensor_bytes());
+}

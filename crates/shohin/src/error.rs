@@ -8,6 +8,15 @@ use shohin_engine::Error as EngineError;
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// A failure. Its message is one line, naming the cause and the fix.
+///
+/// ```
+/// use shohin::{ErrorKind, Model, Options};
+///
+/// let error = Model::load("nowhere.gguf", &Options::default()).err().expect("there is no such file");
+/// assert_eq!(error.kind(), ErrorKind::Model);
+/// assert!(error.to_string().contains("nowhere.gguf"));
+/// # Ok::<(), shohin::Error>(())
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {

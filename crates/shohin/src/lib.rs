@@ -4,13 +4,14 @@
 //! the same bits with them or without, on every instruction set and number of threads, and with a
 //! [seed](Sampling::seed) so is the text. A [GPU](Device) has bits of its own, and keeps them likewise.
 //!
-//! ```no_run
+//! ```
+//! # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
 //! use shohin::{Message, Model, Options};
 //!
-//! let path = shohin::pull("prism-ml/Ternary-Bonsai-1.7B-gguf")?;
-//! let model = Model::load(path, &Options::default())?;
+//! let model = Model::load(&path, &Options::default())?;
 //!
 //! let mut settings = model.settings();
+//! settings.max_tokens = Some(64);
 //! settings.sampling.seed = Some(7);
 //! for text in model.chat(&[Message::user("Why are bonsai small?")], &settings)? {
 //!     print!("{}", text?);
@@ -18,7 +19,8 @@
 //! # Ok::<(), shohin::Error>(())
 //! ```
 //!
-//! Notices, such as which kernels were chosen, go to the [`log`] crate.
+//! [`pull`] fetches a model from the hub and gives its path. Notices, such as which kernels were chosen,
+//! go to the [`log`] crate.
 
 #[doc(hidden)]
 pub mod cli;

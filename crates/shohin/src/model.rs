@@ -9,6 +9,23 @@ use shohin_text::{Chat, Specials};
 use crate::{Error, Options, Reply, Result, starting};
 
 /// A model, running on threads of its own. It can be shared, and answers several requests at once.
+///
+/// ```
+/// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
+/// # let model = shohin::Model::load(&path, &shohin::Options::default())?;
+/// let mut settings = model.settings();
+/// settings.max_tokens = Some(8);
+/// settings.sampling.seed = Some(7);
+/// let answer = || model.complete("Once upon a", &settings)?.collect::<shohin::Result<String>>();
+///
+/// // Requests that meet are batched, and get what they would have got alone.
+/// let alone = answer()?;
+/// let together = std::thread::scope(|scope| [(); 2].map(|()| scope.spawn(answer)).map(|run| run.join().unwrap()));
+/// for text in together {
+///     assert_eq!(text?, alone);
+/// }
+/// # Ok::<(), shohin::Error>(())
+/// ```
 pub struct Model {
     engine: Engine,
 }
@@ -74,6 +91,22 @@ impl Model {
     /// Answers a chat, through the model's chat template. Give the whole chat each time: what earlier
     /// requests had in common with it is not read again. A control token that is spelled in a message
     /// stays text, and a last message of the assistant's is continued.
+    ///
+    /// ```
+    /// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
+    /// # let model = shohin::Model::load(&path, &shohin::Options::default())?;
+    /// use shohin::Message;
+    ///
+    /// let mut settings = model.settings();
+    /// settings.max_tokens = Some(16);
+    /// let mut chat = vec![Message::system("Be brief.")];
+    /// for question in ["Why are bonsai small?", "How small?"] {
+    ///     chat.push(Message::user(question));
+    ///     let answer: String = model.chat(&chat, &settings)?.collect::<Result<_, _>>()?;
+    ///     chat.push(Message::assistant(answer));
+    /// }
+    /// # Ok::<(), shohin::Error>(())
+    /// ```
     pub fn chat(&self, messages: &[Message], settings: &Settings) -> Result<Reply<'_>> {
         let chat = Chat { messages: messages.iter().map(Message::to_json).collect(), ..Chat::default() };
         let language = self.engine.language();
@@ -81,6 +114,18 @@ impl Model {
     }
 
     /// Continues a text, with no template. Control tokens may be spelled out in it.
+    ///
+    /// ```
+    /// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
+    /// # let model = shohin::Model::load(&path, &shohin::Options::default())?;
+    /// let mut settings = model.settings();
+    /// settings.sampling.temperature = 0.0;
+    /// settings.max_tokens = Some(16);
+    /// settings.stop = vec![".".to_owned()];
+    /// let sentence: String = model.complete("A bonsai is", &settings)?.collect::<Result<_, _>>()?;
+    /// assert!(!sentence.contains('.'));
+    /// # Ok::<(), shohin::Error>(())
+    /// ```
     pub fn complete(&self, prompt: &str, settings: &Settings) -> Result<Reply<'_>> {
         self.answer(self.engine.language().encode_prompt(prompt, Specials::Parse), settings)
     }

@@ -7,6 +7,18 @@ use shohin_cpu::Isa;
 
 /// How to load and run a model. Only `device`, `weight_type`, `key_type`, `value_type`, `tokenizer` and `chat_template`
 /// have any effect on its output.
+///
+/// ```
+/// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
+/// use shohin::{Device, KvType, Model, Options};
+///
+/// let mut options = Options::default();
+/// options.device = Device::Cpu;
+/// options.context = Some(4096);
+/// options.key_type = KvType::Q8_0;
+/// let model = Model::load(&path, &options)?;
+/// # Ok::<(), shohin::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {

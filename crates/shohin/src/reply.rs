@@ -10,6 +10,20 @@ use shohin_engine::{Engine, Event, Request, Summary, Ticket};
 use crate::{Error, Result};
 
 /// The pieces of an answer, each as soon as it is certain. Dropping it stops the answer.
+///
+/// ```
+/// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
+/// # let model = shohin::Model::load(&path, &shohin::Options::default())?;
+/// let mut settings = model.settings();
+/// settings.max_tokens = Some(8);
+/// let mut reply = model.complete("Once upon a", &settings)?;
+/// for piece in &mut reply {
+///     print!("{}", piece?);
+/// }
+/// let summary = reply.summary().expect("the answer has ended");
+/// assert!(summary.generated_tokens <= 8);
+/// # Ok::<(), shohin::Error>(())
+/// ```
 pub struct Reply<'model> {
     /// `None` once the last event has been taken.
     events: Option<Receiver<Event>>,

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use shohin_formats::{BlockType, Metadata, ModelFile, Value};
+use tempfile::{NamedTempFile, TempPath};
 
 /// A tensor exactly as it is to be written.
 #[derive(Clone)]
@@ -82,10 +83,16 @@ impl GgufFile {
         path
     }
 
+    /// Writes it to a file that lasts as long as the path.
+    pub fn temporary(&self) -> TempPath {
+        let path = NamedTempFile::with_suffix(".gguf").expect("cannot make a file").into_temp_path();
+        std::fs::write(&path, self.to_bytes()).expect("cannot write the model");
+        path
+    }
+
     /// Writes it to a temporary file and opens that.
     pub fn open(&self) -> shohin_formats::Result<ModelFile> {
-        let folder = tempfile::tempdir().expect("cannot make a folder");
-        ModelFile::open(&self.write_in(folder.path()))
+        ModelFile::open(&self.temporary())
     }
 }
 

@@ -1,13 +1,16 @@
 //! Small models that the tests write for themselves. Everything here is a function of its seed, the
 //! same on every machine.
 
+mod answers;
 mod blocks;
+pub mod checkpoint;
 mod drafters;
 mod gguf;
 mod random;
 mod tiny;
 mod weights;
 
+pub use answers::parse_answer;
 pub use blocks::{pack_ternary, random_blocks};
 pub use drafters::Family;
 pub use gguf::{GgufFile, RawTensor};

@@ -26,7 +26,6 @@ impl ModelFile {
             let mut out = out.lock().unwrap_or_else(PoisonError::into_inner);
             out.seek(SeekFrom::Start(start)).and_then(|_| out.write_all(bytes)).map_err(Error::Output)
         };
-        put(0, &header)?;
         for (tensor, &start) in self.integers.values().zip(&starts[tensors.len()..]) {
             put(start, &tensor.read_bytes()?)?;
         }
@@ -55,7 +54,9 @@ impl ModelFile {
             others.into_iter().fold(work(), |outcome, other| {
                 outcome.and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             })
-        })
+        })?;
+        // Last, so that what a killed process leaves is no model with zeros for weights.
+        put(0, &header)
     }
 
     fn lay_out(&self, tensors: &[&Tensor]) -> Layout {

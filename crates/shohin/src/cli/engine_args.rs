@@ -152,7 +152,7 @@ impl EngineArgs {
         self.speculation.apply(&self.model.source, model, &mut options)?;
         options.parallel = self.parallel.try_into().unwrap_or(options.parallel);
         options.chat_template = match self.chat_template.as_deref() {
-            None => self.chat_template_file.as_deref().map(text_input::read).transpose()?,
+            None => self.chat_template_file.as_deref().map(read_template).transpose()?,
             Some("chatml") => Some(ChatTemplate::CHATML.to_owned()),
             Some(source) if source.contains('{') => Some(source.to_owned()),
             Some(name) => {
@@ -180,4 +180,11 @@ fn parse_bias(text: &str) -> Result<(Token, f32), &'static str> {
     parts
         .and_then(|(id, bias)| Some((id.parse().ok()?, bias.parse().ok()?)))
         .ok_or("expected a token id, + or -, and a number")
+}
+
+/// An empty one is valid Jinja, and would drop every message.
+fn read_template(path: &Path) -> Result<String> {
+    let source = text_input::read(path)?;
+    anyhow::ensure!(source.contains('{'), "{} has no Jinja in it, so it is no chat template", path.display());
+    Ok(source)
 }

@@ -9,8 +9,11 @@ use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use clap::{Arg, Command, Parser};
 
+use super::examples;
+
 pub fn parse<T: Parser>(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result<T, clap::Error> {
-    let mut command = lenient(T::command()).mut_subcommands(|command| match command.get_name() {
+    let command = examples::add_to(lenient(T::command()), "");
+    let mut command = command.mut_subcommands(|command| match command.get_name() {
         "serve" => command.mut_args(with_variable),
         _ => command,
     });

@@ -7,6 +7,7 @@ mod device_args;
 mod doctor;
 mod draft;
 mod engine_args;
+mod examples;
 mod flags;
 mod ignored_args;
 mod inspect;
@@ -80,6 +81,8 @@ enum Command {
     Cache(cache::Args),
     /// Check and time the CPU and every GPU, in a form to paste into a bug report
     Doctor,
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(clap::Args)]
@@ -106,6 +109,7 @@ impl Command {
             Self::Draft(command) => draft::main(command),
             Self::Cache(args) => cache::main(&args),
             Self::Doctor => doctor::main(),
+            Self::Completions { shell } => completions(shell),
         }
     }
 }
@@ -140,6 +144,19 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// For the fuzzer, which must not run all that it parses.
+#[cfg(fuzzing)]
+pub fn parse(words: &[&str]) -> Result<impl FnOnce() -> Result<()> + use<>, clap::Error> {
+    flags::parse(words).map(|cli: Cli| || cli.command.map_or(Ok(()), Command::run))
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<()> {
+    // The generator would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "shohin", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 fn pull(PullArgs { name, mut source }: PullArgs) -> Result<()> {

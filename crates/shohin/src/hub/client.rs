@@ -11,9 +11,12 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::{Error, Result};
+use crate::progress;
 
 const MAX_REDIRECTS: usize = 10;
 const MAX_LISTING_PAGES: usize = 100;
+/// For one request to a server that limits its rate.
+const MAX_WAIT_SECONDS: u64 = 60;
 
 pub struct Client {
     agent: Agent,
@@ -128,19 +131,12 @@ impl Client {
             if url.starts_with("https:") && !cfg!(feature = "ring") && !graviola::util::is_cpu_supported() {
                 return Err(Error::NoTls);
             }
-            let mut request = self.agent.get(&url);
-            if let Some(token) = self.token.as_ref().filter(|_| origin(&url) == origin(&self.endpoint)) {
-                request = request.header("Authorization", format!("Bearer {}", token.trim()));
-            }
-            if from > 0 {
-                request = request.header("Range", format!("bytes={from}-"));
-            }
-            let response = request.call().map_err(|error| Error::Unreachable(error.to_string()))?;
+            let response = self.get_patiently(&url, from)?;
             match (response.status().as_u16(), header(&response, "location")) {
                 (200..300, _) => return Ok(response),
                 (300..400, Some(path)) if path.starts_with('/') => url = origin(&url) + path,
                 (300..400, Some(elsewhere)) => url = elsewhere.to_owned(),
-                (status @ (408 | 429 | 500..), _) => {
+                (status @ (408 | 500..), _) => {
                     return Err(Error::Unreachable(format!("HTTP {status}")));
                 }
                 (status, _) => return Err(Error::Refused { repo: repo.to_owned(), status }),
@@ -148,6 +144,37 @@ impl Client {
         }
         Err(Error::BadAnswer("too many redirects".to_owned()))
     }
+
+    /// Waits out a rate limit, if it is short.
+    fn get_patiently(&self, url: &str, from: u64) -> Result<Response<Body>> {
+        let mut waited = 0;
+        loop {
+            let mut request = self.agent.get(url);
+            if let Some(token) = self.token.as_ref().filter(|_| origin(url) == origin(&self.endpoint)) {
+                request = request.header("Authorization", format!("Bearer {}", token.trim()));
+            }
+            if from > 0 {
+                request = request.header("Range", format!("bytes={from}-"));
+            }
+            let response = request.call().map_err(|error| Error::Unreachable(error.to_string()))?;
+            if response.status() != StatusCode::TOO_MANY_REQUESTS {
+                return Ok(response);
+            }
+            let seconds = seconds_to_wait(&response).unwrap_or(waited).max(1);
+            if seconds > MAX_WAIT_SECONDS - waited {
+                return Err(Error::RateLimited(seconds));
+            }
+            progress::paused(|| log::warn!("the hub is limiting requests, so waiting {seconds} s"));
+            std::thread::sleep(Duration::from_secs(seconds));
+            waited += seconds;
+        }
+    }
+}
+
+/// From `Retry-After`, or from the hub's own `RateLimit: "api";r=0;t=55`.
+fn seconds_to_wait(response: &Response<Body>) -> Option<u64> {
+    let reset = || header(response, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="));
+    header(response, "retry-after").or_else(reset)?.trim().parse().ok()
 }
 
 /// Scheme, host and port.

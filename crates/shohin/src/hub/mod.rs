@@ -30,6 +30,10 @@ pub enum Error {
     Refused { repo: String, status: u16 },
     #[error("cannot reach the hub ({0}); check the network and HF_ENDPOINT")]
     Unreachable(String),
+    #[error(
+        "the hub is limiting requests (HTTP 429); run again in {0} s, or set HF_TOKEN for a higher limit"
+    )]
+    RateLimited(u64),
     #[error("the download broke off ({0}); run again to resume")]
     BrokenOff(String),
     #[error(
@@ -60,6 +64,7 @@ impl Error {
         match self {
             Self::Refused { repo, status } => Some(format!("the hub refused {repo} (HTTP {status})")),
             Self::Unreachable(cause) => Some(format!("cannot reach the hub ({cause})")),
+            Self::RateLimited(_) => Some("the hub is limiting requests".to_owned()),
             Self::BrokenOff(cause) => Some(format!("the download broke off ({cause})")),
             Self::NoTls => {
                 Some("this build cannot download on this processor (`--features ring` can)".to_owned())
@@ -75,6 +80,11 @@ impl Error {
 ///
 /// It honours `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` and the cache's variables, and shows its
 /// progress if standard error is a terminal.
+///
+/// ```no_run
+/// let path = shohin::pull("prism-ml/Ternary-Bonsai-1.7B-gguf")?;
+/// # Ok::<(), shohin::Error>(())
+/// ```
 pub fn pull(name: &str) -> crate::Result<PathBuf> {
     let fetch = || Hub::new(None, false).fetch(&Wanted::parse(name)?);
     fetch().map_err(|error| crate::Error::new(crate::ErrorKind::Hub, error))
@@ -120,8 +130,10 @@ impl Hub {
     pub fn fetch_default(&self) -> Result<(PathBuf, Wanted)> {
         let fetch = |name| Wanted::parse(name).and_then(|wanted| Ok((self.fetch(&wanted)?, wanted)));
         fetch(DEFAULT_MODEL).or_else(|error| {
-            // A download that broke off is better resumed than replaced.
-            let why = error.unavailability().filter(|_| !matches!(error, Error::BrokenOff(_)));
+            // A download that broke off, or must wait, is better resumed than replaced.
+            let why = error
+                .unavailability()
+                .filter(|_| !matches!(error, Error::BrokenOff(_) | Error::RateLimited(_)));
             log::warn!("{}, so using {SUBSTITUTE_MODEL} instead", why.ok_or(error)?);
             fetch(SUBSTITUTE_MODEL)
         })

@@ -179,3 +179,23 @@ fn divergence_is_zero_from_a_speed_setting_and_not_from_another_model() {
     assert_eq!(against("'--isa portable -ub 3'"), 0.0);
     assert!(against("other.gguf") > 0.5);
 }
+
+#[test]
+fn help_has_examples_and_shells_get_completions() {
+    let sandbox = Sandbox::new();
+    assert!(sandbox.succeed("--help").stdout.contains("Examples:\n  shohin run -hf "));
+    let help = sandbox.succeed("draft eval --help").stdout;
+    assert!(help.contains("The lookup is off.\n\nExamples:\n  shohin draft eval -m "), "{help}");
+    for shell in ["bash", "zsh", "fish", "powershell", "elvish"] {
+        let script = sandbox.succeed(&format!("completions {shell}")).stdout;
+        assert!(script.contains("perplexity") && script.contains("cache-dir"), "{shell}");
+    }
+}
+
+#[test]
+fn an_empty_template_file_is_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.write("chat.jinja", "\n");
+    sandbox
+        .assert_refused(&format!("{RUN} -p hi --chat-template-file chat.jinja"), &["chat.jinja", "no Jinja"]);
+}

@@ -6,7 +6,7 @@ use std::fs;
 use serde_json::{Value, json};
 use shohin_formats::BlockType::{self, *};
 use shohin_formats::{Metadata, ModelFile};
-use shohin_testkit::{Family, GgufFile, RawTensor, TinyModel};
+use shohin_testkit::{Family, GgufFile, RawTensor, TinyModel, checkpoint};
 
 use crate::mock_hub::MockHub;
 use crate::safetensors;
@@ -57,8 +57,8 @@ fn unpacked(mut file: GgufFile) -> GgufFile {
 fn with_checkpoint(tiny: &TinyModel, weights: &[RawTensor]) -> Sandbox {
     let sandbox = safetensors::sandbox_with_folder(&TinyModel { types: vec![F32], ..tiny.clone() });
     sandbox.write("model.gguf", tiny.gguf().to_bytes());
-    sandbox.write("folder/model-1.safetensors", safetensors::shard(tiny, &weights[..9]));
-    sandbox.write("folder/model-2.safetensors", safetensors::shard(tiny, &weights[9..]));
+    sandbox.write("folder/model-1.safetensors", checkpoint::shard(tiny, &weights[..9]));
+    sandbox.write("folder/model-2.safetensors", checkpoint::shard(tiny, &weights[9..]));
     sandbox
 }
 
@@ -250,7 +250,7 @@ fn oxibonsai_s_files_run_say_what_was_assumed_and_become_standard() {
         "{log}"
     );
 
-    sandbox.write("elsewhere/vocabulary", safetensors::tokenizer(&tiny.gguf()).to_string());
+    sandbox.write("elsewhere/vocabulary", checkpoint::tokenizer(&tiny.gguf()).to_string());
     let expected = probabilities(&sandbox, "-m model.gguf");
     assert_eq!(probabilities(&sandbox, "-m oxi/model.gguf --tokenizer elsewhere/vocabulary"), expected);
     fs::rename(sandbox.path("elsewhere/vocabulary"), sandbox.path("oxi/tokenizer.json")).unwrap();
@@ -298,9 +298,22 @@ fn a_split_model_loads_by_any_part_and_its_parts_are_fetched_at_once() {
 fn a_repository_is_converted_by_its_name() {
     let tiny = TinyModel::new(F32);
     let (mut sandbox, hub) =
-        (Sandbox::with_model(&tiny.gguf()), MockHub::start("o/r", safetensors::folder(&tiny)));
+        (Sandbox::with_model(&tiny.gguf()), MockHub::start("o/r", checkpoint::folder(&tiny)));
     sandbox.variables = vec![("HF_ENDPOINT", hub.url())];
     sandbox.succeed("convert o/r -o out.gguf");
     assert!(tensors(&sandbox, "out.gguf") == tensors(&sandbox, "model.gguf"));
     assert_eq!(hub.state().downloads.last().unwrap().0, "config.json");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_conversion_that_is_killed_leaves_the_old_file_and_no_new_model() {
+    let mut sandbox = Sandbox::new();
+    sandbox.write("out.gguf", "the old one");
+    sandbox.limit_files("");
+    assert_eq!(sandbox.run_with_input("quantize model.gguf out.gguf pq2_0 --overwrite", b"").code, None);
+    assert_eq!(std::fs::read(sandbox.path("out.gguf")).unwrap(), b"the old one");
+    let unfinished = names_in(&sandbox).into_iter().find(|name| name.ends_with(".unfinished")).unwrap();
+    sandbox.launcher.clear();
+    sandbox.assert_refused(&format!("run -m {unfinished} -p hi"), &[]);
 }

@@ -6,10 +6,9 @@ use std::path::PathBuf;
 use serde_json::json;
 use sha2::Digest;
 use shohin_formats::BlockType;
-use shohin_testkit::TinyModel;
+use shohin_testkit::{TinyModel, checkpoint};
 
 use crate::mock_hub::{COMMIT, MockHub, hex};
-use crate::safetensors;
 use crate::support::Sandbox;
 
 const BONSAI: &str = "prism-ml/Ternary-Bonsai-1.7B-gguf";
@@ -79,7 +78,7 @@ fn the_cache_works_without_links() {
 #[test]
 fn only_the_default_model_is_ever_swapped() {
     let (_hub, sandbox) =
-        connect(MockHub::start(SMOLLM, safetensors::folder(&TinyModel::new(BlockType::F32))));
+        connect(MockHub::start(SMOLLM, checkpoint::folder(&TinyModel::new(BlockType::F32))));
     let server = sandbox.serve("");
     let notices: Vec<_> = server.log.lines().filter(|line| line.contains(BONSAI)).collect();
     assert!(matches!(notices[..], [line] if line.contains("403") && line.contains(SMOLLM)), "{}", server.log);
@@ -150,12 +149,45 @@ fn wrong_bytes_never_reach_the_cache() {
 
 #[test]
 fn the_token_goes_to_the_hub_and_not_to_where_it_redirects() {
+    // Another port of the hub's host, and then another host.
+    for host in ["127.0.0.1", "localhost"] {
+        let (hub, mut sandbox) = bonsai_hub();
+        let elsewhere = hub.state().storage_url.replace("127.0.0.1", host);
+        hub.state().storage_url = elsewhere;
+        hub.state().required_token = Some("secret".into());
+        sandbox.assert_refused(&format!("pull {BONSAI}"), &["401", "HF_TOKEN"]);
+        sandbox.variables.push(("HF_TOKEN", "secret".into()));
+        sandbox.succeed(&format!("pull {BONSAI}"));
+        assert_eq!(hub.state().downloads, [(FILE.to_owned(), 0, false)]);
+    }
+}
+
+#[test]
+fn a_short_rate_limit_is_waited_out_and_a_long_one_swaps_no_model() {
+    let (hub, sandbox) = bonsai_hub();
+    let long = Some(r#"RateLimit: "api";r=0;t=280"#);
+    hub.state().limits = vec![long];
+    sandbox.assert_refused("pull", &["429", "in 280 s", "HF_TOKEN"]);
+
+    // The second page of the listing, and the download after its two redirects.
+    hub.state().limits = vec![None, None, Some("Retry-After: 1"), None, None, None, Some("Server: silent")];
+    assert_eq!(sandbox.succeed("pull").stderr.matches("waiting 1 s").count(), 2);
+    assert!(fs::read(blob(&sandbox)).unwrap() == model());
+
+    hub.state().limits = vec![long];
+    assert!(sandbox.succeed("pull").stderr.contains("limiting requests, so using the cached copy"));
+}
+
+#[cfg(unix)]
+#[test]
+fn a_download_that_is_killed_is_not_used_and_is_resumed() {
     let (hub, mut sandbox) = bonsai_hub();
-    hub.state().required_token = Some("secret".into());
-    sandbox.assert_refused(&format!("pull {BONSAI}"), &["401", "HF_TOKEN"]);
-    sandbox.variables.push(("HF_TOKEN", "secret".into()));
-    sandbox.succeed(&format!("pull {BONSAI}"));
-    assert_eq!(hub.state().downloads, [(FILE.to_owned(), 0, false)]);
+    sandbox.limit_files("");
+    assert_eq!(sandbox.run_with_input("pull", b"").code, None);
+    sandbox.launcher.clear();
+    sandbox.assert_refused(&format!("pull {BONSAI} --offline"), &["not in the cache"]);
+    sandbox.succeed("pull");
+    assert!(matches!(offsets(&hub)[..], [0, (1..)]) && fs::read(blob(&sandbox)).unwrap() == model());
 }
 
 #[test]

@@ -87,23 +87,17 @@ fn a_restart_finds_the_same_bits_and_a_cut_file_is_a_miss_with_its_reason() {
     assert!(server.stop().iter().any(|line| line.contains("it is cut short")));
 }
 
-/// The system kills a process that writes past its limit on a file's size, or fails the write if told not to.
 #[cfg(unix)]
 #[test]
 fn being_killed_in_a_write_or_running_out_of_disk_loses_only_the_cache() {
     let mut sandbox = Sandbox::new();
     let cold = cold_answers(&sandbox, 3);
-    let limited = |trap: &str| {
-        ["/bin/sh", "-c", &format!("{trap} ulimit -c 0; ulimit -f 20; exec \"$0\" \"$@\"")]
-            .map(String::from)
-            .to_vec()
-    };
 
-    sandbox.launcher = limited("");
+    sandbox.limit_files("");
     assert_eq!(sandbox.run_with_input(&format!("run {ON_DISK} -p x -n 1"), b"").code, None);
     assert!(matches!(&file_names(&sandbox)[..], [name] if name.contains("unfinished")));
 
-    sandbox.launcher = limited("trap '' XFSZ;");
+    sandbox.limit_files("trap '' XFSZ;");
     let mut server = sandbox.serve(ON_DISK);
     assert!((0..3).all(|seed| ask(&server, seed) == (0, cold[seed as usize].clone())));
     std::process::Command::new("kill").arg(server.child.id().to_string()).status().unwrap();

@@ -20,12 +20,14 @@ pub struct State {
     pub cuts: Vec<usize>,
     pub corrupts: bool,
     pub ignores_ranges: bool,
+    /// For each coming request, the header of a 429, or `None` to answer it.
+    pub limits: Vec<Option<&'static str>>,
     /// No download is answered until so many are under way.
     pub awaited_downloads: usize,
     /// What the download server was asked: the file, the offset, and whether with a token.
     pub downloads: Vec<(String, usize, bool)>,
     api_url: String,
-    storage_url: String,
+    pub storage_url: String,
 }
 
 pub struct MockHub(Arc<Mutex<State>>);
@@ -49,8 +51,8 @@ impl MockHub {
                 let mut held = Vec::new();
                 for client in listener.incoming().flatten() {
                     let request = read_request(&client);
-                    held.push((client, answer(&mut state.lock().unwrap(), request)));
-                    let state = state.lock().unwrap();
+                    let mut state = state.lock().unwrap();
+                    held.push((client, state.limit().unwrap_or_else(|| answer(&mut state, request))));
                     if held.last().is_some_and(|(_, reply)| reply.0.starts_with('2'))
                         && (1..state.awaited_downloads).contains(&state.downloads.len())
                     {
@@ -110,6 +112,11 @@ fn describe((path, bytes): &(String, Vec<u8>)) -> Value {
 }
 
 impl State {
+    fn limit(&mut self) -> Option<Reply> {
+        let header = (!self.limits.is_empty()).then(|| self.limits.remove(0))??;
+        Some((format!("429 Too Many Requests\r\n{header}"), Vec::new(), 0))
+    }
+
     fn api(&mut self, Request { path, token, .. }: Request) -> Reply {
         let api = format!("/api/models/{}", self.repo);
         let (head, body) = if self.required_token.is_some() && token != self.required_token {

@@ -56,6 +56,13 @@ impl Sandbox {
         std::fs::write(path, bytes).unwrap();
     }
 
+    /// The system kills a process that writes past its limit on a file's size, or fails the write if a `trap` says so.
+    #[cfg(unix)]
+    pub fn limit_files(&mut self, trap: &str) {
+        let script = format!("{trap} ulimit -c 0; ulimit -f 20; exec \"$0\" \"$@\"");
+        self.launcher = ["/bin/sh", "-c", &script].map(String::from).to_vec();
+    }
+
     pub fn spawn(&self, line: &str) -> Child {
         let words = [
             self.launcher.clone(),

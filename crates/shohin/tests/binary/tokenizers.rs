@@ -1,10 +1,9 @@
 //! `shohin tokenizer`, and SentencePiece. `conformance/` holds the latter to its own library.
 
 use shohin_formats::BlockType;
-use shohin_testkit::TinyModel;
+use shohin_testkit::{TinyModel, checkpoint};
 
 use crate::mock_hub::MockHub;
-use crate::safetensors;
 use crate::support::Sandbox;
 
 /// A field of a protocol buffer, of under 128 bytes.
@@ -54,7 +53,7 @@ fn a_tokenizer_that_is_cut_foreign_or_too_large_is_refused() {
     }
     sandbox.assert_refused("run -m model.gguf --tokenizer cut -p x", &["cut", "SentencePiece"]);
     sandbox.assert_refused("tokenizer decode -m model.gguf 1,265", &["265"]);
-    let mut large = safetensors::tokenizer(&TinyModel::narrow().gguf());
+    let mut large = checkpoint::tokenizer(&TinyModel::narrow().gguf());
     large["added_tokens"][0]["id"] = 400.into();
     sandbox.write("large.json", large.to_string());
     sandbox.assert_refused("run -m model.gguf --tokenizer large.json -p x", &["large.json", "401 tokens"]);
@@ -66,7 +65,7 @@ fn a_tokenizer_that_is_cut_foreign_or_too_large_is_refused() {
 #[test]
 fn download_copies_the_tokenizer_alone_and_replaces_nothing() {
     let (mut sandbox, hub) =
-        (Sandbox::new(), MockHub::start("o/r", safetensors::folder(&TinyModel::new(BlockType::F32))));
+        (Sandbox::new(), MockHub::start("o/r", checkpoint::folder(&TinyModel::new(BlockType::F32))));
     sandbox.variables = vec![("HF_ENDPOINT", hub.url())];
     sandbox.succeed("tokenizer download o/r -o models");
     assert_eq!(hub.state().downloads.len(), 2);

@@ -7,9 +7,8 @@ mod parsing;
 use std::sync::Arc;
 
 use serde_json::Value;
-use shohin_text::{
-    AnswerParser, Part, Scheme, Start, Token, TokenKind, Tokenizer, Tool, Vocabulary, byte_char,
-};
+use shohin_testkit::parse_answer as parse;
+use shohin_text::{Scheme, Token, TokenKind, Tokenizer, Tool, Vocabulary, byte_char};
 
 const END: Token = 256;
 
@@ -37,23 +36,4 @@ fn tokenizer(with_tags: bool) -> (Arc<Tokenizer>, usize) {
 
 fn tool(name: &str, parameters: Value) -> Tool {
     Tool { name: name.to_owned(), parameters, strict: true }
-}
-
-/// The parts of a text that comes in these pieces, with neighbours of one kind joined.
-fn parse<'a>(
-    start: Start,
-    tools: &[Tool],
-    pieces: impl IntoIterator<Item = &'a str>,
-    was_cut: bool,
-) -> Vec<Part> {
-    let (mut parser, mut joined) = (AnswerParser::new(start, tools.into()), Vec::new());
-    let parts: Vec<_> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();
-    for part in parts.into_iter().chain(parser.finish(was_cut)) {
-        match (joined.last_mut(), part) {
-            (Some(Part::Content(text)), Part::Content(more))
-            | (Some(Part::Reasoning(text)), Part::Reasoning(more)) => *text += &more,
-            (_, part) => joined.push(part),
-        }
-    }
-    joined
 }
