@@ -105,7 +105,7 @@ def draw(rows: list[Row], threads: int, path: Path) -> None:
     ]
     axes.bar_label(bars, labels, padding=4, fontsize=9)
     axes.axvline(1, color="black", linewidth=1)
-    axes.margins(x=0.65)
+    axes.margins(x=0.85)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(f"Speed over llama.cpp's, on {threads} threads, with stand-in weights", fontsize=11)
@@ -125,7 +125,7 @@ def main() -> None:
     print("| Test | shohin | llama.cpp | Ratio |\n|---|---|---|---|")
     for row in rows:
         share = f" ({row.share:.0%})" if row.share else ""
-        print(f"| {row.name} | {row.ours:#.3g}{share} | {row.theirs:#.3g} | {row.ours / row.theirs:.1f}x |")
+        print(f"| {row.name} | {row.ours:.1f}{share} | {row.theirs:.1f} | {row.ours / row.theirs:.1f}x |")
     draw(rows, args.threads, args.chart)
 
 
