@@ -13,19 +13,27 @@ from typing import Any
 
 import gguf
 import numpy as np
+import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from make_model import stand_in as stand_in
 
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = ROOT / "target/release/shohin"
-SHARED = Path(os.environ.get("SHOHIN_SHARED", ROOT.parent / "shared"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = ROOT / "conformance/text.txt"
 
 # Mean gaps in the top three log-probabilities, in nats. Two builds of llama.cpp differ by 0.02 on
 # quantised random weights and by 0.07 on trained ones; leaving out YaRN gives 0.35.
 FLOAT, RANDOM, TRAINED = 0.005, 0.1, 0.2
+
+
+def shared(name: str) -> Path:
+    """A reference file that is not ours to commit. Only a folder that was asked for must exist."""
+    folder = Path(os.environ.get("SHOHIN_SHARED", ROOT.parent / "shared"))
+    if not folder.exists() and "SHOHIN_SHARED" not in os.environ:
+        pytest.skip("it needs the reference files; set SHOHIN_SHARED", allow_module_level=True)
+    return folder / name
 
 
 def twin(packing: str) -> Path:
@@ -35,7 +43,7 @@ def twin(packing: str) -> Path:
 
 def template(letter: str) -> Path:
     """One of Bonsai's four chat templates."""
-    return next((SHARED / "reference/data").glob(f"chat-template-{letter}-*"))
+    return next(shared("reference/data").glob(f"chat-template-{letter}-*"))
 
 
 def talker() -> Path:
@@ -102,7 +110,7 @@ def llama_cpp_logprobs(model: Path, count: int) -> Any:
     """The first tokens of the text, and llama.cpp's ten likeliest after each."""
     command = [
         sys.executable,
-        str(SHARED / "tools/peer.py"),
+        str(shared("tools/peer.py")),
         "logprobs",
         str(model),
         str(TEXT),

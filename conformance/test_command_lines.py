@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from support import SHARED, serve, stand_in, talker
+from support import serve, shared, stand_in, talker
 from test_drafters import (
     CONTEXT,
     DFLASH_KEYS,
@@ -16,9 +16,7 @@ from test_drafters import (
     write,
 )
 
-LINES = re.findall(
-    r"^    (-.*(?:\n        .*)*)", (SHARED / "reference/commands.md").read_text(), re.MULTILINE
-)
+LINES = re.findall(r"^    (-.*(?:\n        .*)*)", shared("reference/commands.md").read_text(), re.MULTILINE)
 
 
 def cache_entry(cache, repo, name):

@@ -8,11 +8,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import jinja2
 from huggingface_hub import hf_hub_download
-from support import SHARED, serve, stand_in
+from support import serve, shared, stand_in
 
 REPO, COMMIT = "prism-ml/Ternary-Bonsai-1.7B-gguf", "c" * 40
 NAMES = ["README.md", *(f"Ternary-Bonsai-1.7B-{tag}.gguf" for tag in ["F16", "PQ2_0", "Q2_0", "Q2_0_g64"])]
-TEMPLATE = SHARED / "reference/data/chat-template-A-bonsai1-dense.jinja"
+TEMPLATE = shared("reference/data/chat-template-A-bonsai1-dense.jinja")
 
 
 @contextmanager

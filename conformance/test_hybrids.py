@@ -10,16 +10,16 @@ from support import (
     BINARY,
     FLOAT,
     RANDOM,
-    SHARED,
     TRAINED,
     capital_of_france,
     float_copy,
     gap,
     sampled_probabilities,
+    shared,
     stand_in,
 )
 
-DATA = SHARED / "reference/data"
+DATA = shared("reference/data")
 
 
 def tiny_hybrid(packing, block):

@@ -5,7 +5,7 @@
 //! [virtual lanes](simd), and compiled for every instruction set. That is why they all agree.
 
 #![expect(unsafe_code, reason = "kernels, memory mapping and the thread pool")]
-#![expect(rustdoc::private_intra_doc_links, reason = "the crate is read, not published")]
+#![expect(rustdoc::private_intra_doc_links, reason = "its docs are for those who work on it")]
 
 mod attention;
 mod backend;

@@ -4,7 +4,7 @@
 //! a thin [device] layer allocates, copies and launches: through [wgpu](wgpu_device) for Vulkan and Metal, or through
 //! [CUDA](cuda). The kernels are written once, in WGSL, and translated for CUDA.
 
-#![expect(rustdoc::private_intra_doc_links, reason = "the crate is read, not published")]
+#![expect(rustdoc::private_intra_doc_links, reason = "its docs are for those who work on it")]
 
 mod adapter;
 mod attention;

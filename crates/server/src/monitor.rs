@@ -11,7 +11,7 @@ use prometheus_client::registry::{Metric, Registry};
 use serde_json::Value;
 use shohin_engine::{Event, Finish, Request, Summary};
 
-use crate::api::report;
+use crate::options;
 
 type Seconds = Counter<f64, AtomicU64>;
 type Rate = Gauge<f64, AtomicU64>;
@@ -142,7 +142,7 @@ impl Monitor {
         self.waiting.inc();
         Watch {
             monitor: self.clone(),
-            settings: report::settings(request),
+            settings: options::describe(request),
             submitted: Instant::now(),
             place: Place::Waiting,
             has_spoken: false,

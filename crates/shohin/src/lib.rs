@@ -8,7 +8,10 @@
 //! # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
 //! use shohin::{Message, Model, Options};
 //!
-//! let model = Model::load(&path, &Options::default())?;
+//! let mut options = Options::default();
+//! options.context = Some(4096);
+//! # options.device = shohin::Device::Cpu;
+//! let model = Model::load(&path, &options)?;
 //!
 //! let mut settings = model.settings();
 //! settings.max_tokens = Some(64);

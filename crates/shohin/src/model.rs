@@ -12,7 +12,9 @@ use crate::{Error, Options, Reply, Result, starting};
 ///
 /// ```
 /// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
-/// # let model = shohin::Model::load(&path, &shohin::Options::default())?;
+/// # let mut options = shohin::Options::default();
+/// # options.device = shohin::Device::Cpu;
+/// # let model = shohin::Model::load(&path, &options)?;
 /// let mut settings = model.settings();
 /// settings.max_tokens = Some(8);
 /// settings.sampling.seed = Some(7);
@@ -94,7 +96,9 @@ impl Model {
     ///
     /// ```
     /// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
-    /// # let model = shohin::Model::load(&path, &shohin::Options::default())?;
+    /// # let mut options = shohin::Options::default();
+    /// # options.device = shohin::Device::Cpu;
+    /// # let model = shohin::Model::load(&path, &options)?;
     /// use shohin::Message;
     ///
     /// let mut settings = model.settings();
@@ -117,7 +121,9 @@ impl Model {
     ///
     /// ```
     /// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
-    /// # let model = shohin::Model::load(&path, &shohin::Options::default())?;
+    /// # let mut options = shohin::Options::default();
+    /// # options.device = shohin::Device::Cpu;
+    /// # let model = shohin::Model::load(&path, &options)?;
     /// let mut settings = model.settings();
     /// settings.sampling.temperature = 0.0;
     /// settings.max_tokens = Some(16);

@@ -13,7 +13,9 @@ use crate::{Error, Result};
 ///
 /// ```
 /// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
-/// # let model = shohin::Model::load(&path, &shohin::Options::default())?;
+/// # let mut options = shohin::Options::default();
+/// # options.device = shohin::Device::Cpu;
+/// # let model = shohin::Model::load(&path, &options)?;
 /// let mut settings = model.settings();
 /// settings.max_tokens = Some(8);
 /// let mut reply = model.complete("Once upon a", &settings)?;

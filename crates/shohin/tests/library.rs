@@ -1,6 +1,6 @@
 //! The public interface, as a dependent program sees it.
 
-use shohin::{ErrorKind, Finish, Message, Model, Options};
+use shohin::{Device, ErrorKind, Finish, Message, Model, Options};
 use shohin_formats::BlockType;
 use shohin_testkit::TinyModel;
 
@@ -8,6 +8,7 @@ fn load(context: usize) -> Model {
     let folder = tempfile::tempdir().unwrap();
     let mut options = Options::default();
     options.context = Some(context);
+    options.device = Device::Cpu;
     Model::load(TinyModel::new(BlockType::Q1_0).gguf().write_in(folder.path()), &options).unwrap()
 }
 

@@ -25,7 +25,8 @@ pub unsafe fn span_sums<const R: usize, const N: usize>(
         for n in 0..N {
             sums[n] = [_mm512_set1_epi32(record_offset::<{ Layout::Trits as usize }>(records, n)); R];
         }
-        let (singles, triples): ([__m512i; 2], [__m512i; 2]) = (transmute(SINGLES), transmute(TRIPLES));
+        let singles: [__m512i; 2] = transmute(SINGLES);
+        let triples: [__m512i; 2] = transmute(TRIPLES);
         let (mut packed, mut codes) = ([_mm512_setzero_si512(); R], [_mm512_setzero_si512(); R]);
         for word in 0..WORDS {
             for r in 0..R {

@@ -56,7 +56,7 @@ mod avx512;
 mod neon;
 mod portable;
 #[cfg(target_arch = "x86_64")]
-mod quarters;
+mod shuffles;
 #[cfg(target_feature = "simd128")]
 mod simd128;
 
@@ -66,7 +66,7 @@ pub use self::portable::Portable;
 #[cfg(target_feature = "simd128")]
 pub use self::simd128::Simd128;
 #[cfg(target_arch = "x86_64")]
-pub use self::{avx2::Avx2, avx512::Avx512, avx512::Avx512Vbmi, quarters::Quarters};
+pub use self::{avx2::Avx2, avx512::Avx512, avx512::Avx512Vbmi, shuffles::Quarters};
 use crate::kernels::int_dots;
 
 pub const LANES: usize = 16;

@@ -7,7 +7,7 @@ use super::{prompts, report};
 use crate::error::Result;
 use crate::field::Field;
 use crate::generation::{Choice, Job, Update};
-use crate::options::MAX_TOP_TOKENS;
+use crate::options::{self, MAX_TOP_TOKENS};
 use crate::respond::{Framing, Wording};
 use crate::state::Served;
 
@@ -17,7 +17,7 @@ pub fn prepare(served: &Served, body: &Field<'_>) -> Result<(Job, Native)> {
     requests.iter_mut().for_each(|request| request.log_probabilities = top_tokens);
     let native = Native {
         served: served.clone(),
-        settings: report::settings(&requests[0]),
+        settings: options::describe(&requests[0]),
         // As in llama-server, a stream always has the ids.
         with_ids: body.get("return_tokens").flag()? || body.get("stream").flag()?,
         tells_progress: body.get("return_progress").flag()?,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use shohin_engine::{GeneratedToken, Language, Request, Summary, Token};
+use shohin_engine::{GeneratedToken, Language, Summary, Token};
 
 use crate::error::Result;
 use crate::field::Field;
@@ -103,32 +103,6 @@ pub fn progress(choice: &Choice) -> Option<Value> {
             "processed": summary.prompt_tokens(),
             "time_ms": summary.prompt_time.as_millis() as u64,
         })
-    })
-}
-
-/// A request's settings, under the names of its fields.
-pub fn settings(request: &Request) -> Value {
-    let (sampling, count) = (&request.sampling, |count: Option<usize>| {
-        count.and_then(|count| i64::try_from(count).ok()).unwrap_or(-1)
-    });
-    // By way of its shortest spelling, or 0.8 would show as 0.800000011920929.
-    let number = |number: f32| number.to_string().parse::<f64>().ok();
-    json!({
-        "seed": sampling.seed.map_or(-1, u64::cast_signed),
-        "temperature": number(sampling.temperature),
-        "top_k": sampling.top_k,
-        "top_p": number(sampling.top_p),
-        "min_p": number(sampling.min_p),
-        "repeat_last_n": count(Some(sampling.penalty_window)),
-        "repeat_penalty": number(sampling.repeat_penalty),
-        "presence_penalty": number(sampling.presence_penalty),
-        "frequency_penalty": number(sampling.frequency_penalty),
-        "max_tokens": count(request.max_tokens),
-        "n_predict": count(request.max_tokens),
-        "ignore_eos": request.ignore_end,
-        "speculative.n_max": request.drafts.max_tokens,
-        "speculative.n_min": request.drafts.min_tokens,
-        "speculative.p_min": number(request.drafts.min_confidence),
     })
 }
 

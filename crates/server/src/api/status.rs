@@ -9,6 +9,7 @@ use shohin_engine::Error;
 use super::report;
 use crate::error::{ApiError, Result};
 use crate::monitor::Slot;
+use crate::options;
 use crate::state::Served;
 
 pub async fn health(served: Served) -> Result<Json<Value>> {
@@ -52,7 +53,7 @@ pub async fn props(served: Served) -> Json<Value> {
         })
     });
     Json(json!({
-        "default_generation_settings": {"n_ctx": engine.window(), "params": report::settings(&engine.request(Vec::new()))},
+        "default_generation_settings": {"n_ctx": engine.window(), "params": options::describe(&engine.request(Vec::new()))},
         "total_slots": engine.capacity().parallel,
         "model_path": served.model.path,
         "model_alias": served.model.name,

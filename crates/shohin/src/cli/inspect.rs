@@ -85,7 +85,7 @@ fn write_memory(out: &mut impl Write, file: &ModelFile, config: &Config) -> io::
     let weights = file.tensors.values().map(loaded_bytes).sum::<usize>() as u64;
     let per_token = config.attention.kv_bytes_per_token() as u64;
     writeln!(out, "Memory needed")?;
-    writeln!(out, "  weights: {}", HumanBytes(weights))?;
+    writeln!(out, "  weights: {}, or less on some processors", HumanBytes(weights))?;
     writeln!(
         out,
         "  KV cache: {} a token as {}, taken as used",

@@ -94,6 +94,14 @@ struct PullArgs {
     source: SourceArgs,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+struct Interrupted;
+
+impl Interrupted {
+    const STATUS: u8 = 130;
+}
+
 impl Command {
     fn run(self) -> Result<()> {
         match self {
@@ -138,7 +146,7 @@ pub fn main() -> ExitCode {
         {
             ExitCode::SUCCESS
         }
-        Err(error) if error.is::<run::Interrupted>() => ExitCode::from(run::Interrupted::STATUS),
+        Err(error) if error.is::<Interrupted>() => ExitCode::from(Interrupted::STATUS),
         Err(error) => {
             log::error!("{error:#}");
             ExitCode::FAILURE

@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 
-use super::run::Interrupted;
+use super::Interrupted;
 
 /// What Ctrl-C or SIGTERM must remove.
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());

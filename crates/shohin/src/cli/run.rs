@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
+use super::Interrupted;
 use super::engine_args::EngineArgs;
 use super::text_input;
 use crate::{ErrorKind, Finish, Message, Model, Reply};
@@ -19,14 +20,6 @@ const INTERRUPT_POLL: Duration = Duration::from_millis(50);
 
 /// Ctrl-C clears this to stop an answer. If it is clear already, Ctrl-C ends the program.
 static ANSWERING: AtomicBool = AtomicBool::new(false);
-
-#[derive(Debug, thiserror::Error)]
-#[error("interrupted")]
-pub struct Interrupted;
-
-impl Interrupted {
-    pub const STATUS: u8 = 130;
-}
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -85,10 +85,7 @@ impl RepoCache {
         let _ = fs::remove_file(&link);
         // From its parts, since Windows does not follow a link with slashes in it.
         let target: PathBuf = path.split('/').map(|_| "..").chain(["..", "blobs", hash]).collect();
-        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase());
-        if !variable("HF_HUB_DISABLE_SYMLINKS").is_some_and(is_on)
-            && shohin_platform::link(&target, &link).is_ok()
-        {
+        if !super::is_on("HF_HUB_DISABLE_SYMLINKS") && shohin_platform::link(&target, &link).is_ok() {
             return Ok(());
         }
         fs::rename(self.blob(hash), &link).map_err(Error::disk(&link))

@@ -101,6 +101,9 @@ impl Client {
             next = next_page(&response);
             files.extend(json::<Vec<_>>(response)?);
         }
+        if next.is_some() {
+            return Err(Error::BadAnswer(format!("the listing has over {MAX_LISTING_PAGES} pages")));
+        }
         let stays_inside = |path: &str| {
             path.split('/').all(|part| !["", ".", ".."].contains(&part) && !part.contains(['\\', ':']))
         };
@@ -157,12 +160,14 @@ impl Client {
                 request = request.header("Range", format!("bytes={from}-"));
             }
             let response = request.call().map_err(|error| Error::Unreachable(error.to_string()))?;
-            if response.status() != StatusCode::TOO_MANY_REQUESTS {
-                return Ok(response);
-            }
-            let seconds = seconds_to_wait(&response).unwrap_or(waited).max(1);
-            if seconds > MAX_WAIT_SECONDS - waited {
-                return Err(Error::RateLimited(seconds));
+            let asked = seconds_to_wait(&response);
+            // Each wait is at least as long as all before it.
+            let seconds = asked.unwrap_or(0).max(waited).max(1);
+            match (response.status(), seconds <= MAX_WAIT_SECONDS - waited) {
+                (StatusCode::TOO_MANY_REQUESTS, true) => {}
+                (StatusCode::TOO_MANY_REQUESTS, false) => return Err(Error::RateLimited(seconds)),
+                (StatusCode::SERVICE_UNAVAILABLE, true) if asked.is_some() => {}
+                _ => return Ok(response),
             }
             progress::paused(|| log::warn!("the hub is limiting requests, so waiting {seconds} s"));
             std::thread::sleep(Duration::from_secs(seconds));
@@ -173,8 +178,9 @@ impl Client {
 
 /// From `Retry-After`, or from the hub's own `RateLimit: "api";r=0;t=55`.
 fn seconds_to_wait(response: &Response<Body>) -> Option<u64> {
-    let reset = || header(response, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="));
-    header(response, "retry-after").or_else(reset)?.trim().parse().ok()
+    let reset = header(response, "ratelimit")
+        .and_then(|limits| limits.split([';', ',']).find_map(|part| part.trim().strip_prefix("t=")));
+    header(response, "retry-after").into_iter().chain(reset).find_map(|seconds| seconds.trim().parse().ok())
 }
 
 /// Scheme, host and port.

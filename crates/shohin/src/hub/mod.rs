@@ -98,8 +98,7 @@ pub struct Hub {
 impl Hub {
     /// The arguments go before what the environment says.
     pub fn new(token: Option<String>, offline: bool) -> Self {
-        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
-        let offline = offline || variable("HF_HUB_OFFLINE").is_some_and(is_on);
+        let offline = offline || is_on("HF_HUB_OFFLINE");
         let token = token.or_else(|| variable("HF_TOKEN")).or_else(cache::saved_token);
         let endpoint = variable("MODEL_ENDPOINT").or_else(|| variable("HF_ENDPOINT"));
         Self {
@@ -152,6 +151,10 @@ fn fetch_latest(client: &Client, cache: &RepoCache, wanted: &Wanted) -> Result<P
     download::fetch_files(client, cache, &listing, &files, matches!(choice, Choice::Folder(_)))?;
     cache.set_main(&listing.commit)?;
     Ok(choice.path_in(&cache.snapshot(&listing.commit)))
+}
+
+fn is_on(name: &str) -> bool {
+    variable(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
 }
 
 /// An environment variable that is set to something.

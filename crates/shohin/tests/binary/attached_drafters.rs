@@ -113,7 +113,7 @@ fn spec_type_fetches_its_drafter_and_says_when_it_gets_another() {
         ("M-DFlash2-Q8_0.gguf", tiny().dflash(Family::Dflash2)),
     ];
     let hub = MockHub::start("some/model", files.map(|(name, file)| (name.into(), file.to_bytes())).to_vec());
-    sandbox.variables = vec![("HF_ENDPOINT", hub.url())];
+    sandbox.use_hub(hub.url());
     let log = |flags: &str| sandbox.succeed(&format!("run -p hi -n 1 {flags}")).stderr;
     assert!(log("-hf some/model:PQ2_0 --spec-type draft-dflash").contains("loaded the DFlash 2"));
     assert!(log("-hf some/model:PQ2_0 --spec-type draft-mtp").contains("loaded the MTP"));

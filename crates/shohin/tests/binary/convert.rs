@@ -289,7 +289,7 @@ fn a_split_model_loads_by_any_part_and_its_parts_are_fetched_at_once() {
 
     let hub = MockHub::start("o/split", parts);
     hub.state().awaited_downloads = 3;
-    sandbox.variables = vec![("HF_ENDPOINT", hub.url())];
+    sandbox.use_hub(hub.url());
     assert!(!sandbox.succeed("pull o/split:Q2_0").stderr.contains("warning"));
     assert_eq!(probabilities(&sandbox, "-hf o/split --offline"), expected);
 }
@@ -299,7 +299,7 @@ fn a_repository_is_converted_by_its_name() {
     let tiny = TinyModel::new(F32);
     let (mut sandbox, hub) =
         (Sandbox::with_model(&tiny.gguf()), MockHub::start("o/r", checkpoint::folder(&tiny)));
-    sandbox.variables = vec![("HF_ENDPOINT", hub.url())];
+    sandbox.use_hub(hub.url());
     sandbox.succeed("convert o/r -o out.gguf");
     assert!(tensors(&sandbox, "out.gguf") == tensors(&sandbox, "model.gguf"));
     assert_eq!(hub.state().downloads.last().unwrap().0, "config.json");

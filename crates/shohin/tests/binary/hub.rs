@@ -1,7 +1,7 @@
 //! `-hf`, `pull` and the default model.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use sha2::Digest;
@@ -21,7 +21,7 @@ fn model() -> Vec<u8> {
 
 fn connect(hub: MockHub) -> (MockHub, Sandbox) {
     let mut sandbox = Sandbox::new();
-    sandbox.variables = vec![("HF_ENDPOINT", hub.url())];
+    sandbox.use_hub(hub.url());
     (hub, sandbox)
 }
 
@@ -59,8 +59,10 @@ fn bare_serve_fetches_bonsai_once_into_the_standard_cache() {
     assert_eq!(hub.state().downloads, [(FILE.to_owned(), 0, false)]);
     assert_eq!(fs::read_to_string(cached(&sandbox, "refs/main")).unwrap(), COMMIT);
     let entry = cached(&sandbox, &format!("snapshots/{COMMIT}/{FILE}"));
+    // Most users of Windows may not make links.
+    #[cfg(unix)]
     assert_eq!(entry.canonicalize().unwrap(), blob(&sandbox).canonicalize().unwrap());
-    assert_eq!(sandbox.succeed("pull").stdout.trim(), entry.to_str().unwrap());
+    assert_eq!(PathBuf::from(sandbox.succeed("pull").stdout.trim()), entry);
 }
 
 #[test]
@@ -121,7 +123,7 @@ fn an_update_that_breaks_off_leaves_the_cached_copy_in_use() {
     sandbox.write(&old, "an earlier version");
     hub.state().cuts = vec![0, 0, 0];
     let outcome = sandbox.succeed("pull");
-    assert!(outcome.stdout.trim() == old.to_str().unwrap() && outcome.stderr.contains("the cached copy"));
+    assert!(Path::new(outcome.stdout.trim()) == old && outcome.stderr.contains("the cached copy"));
 }
 
 #[test]
@@ -165,7 +167,8 @@ fn the_token_goes_to_the_hub_and_not_to_where_it_redirects() {
 #[test]
 fn a_short_rate_limit_is_waited_out_and_a_long_one_swaps_no_model() {
     let (hub, sandbox) = bonsai_hub();
-    let long = Some(r#"RateLimit: "api";r=0;t=280"#);
+    let long =
+        Some("Retry-After: Fri, 31 Dec 2027 23:59:59 GMT\r\nRateLimit: \"api\";r=0;t=280, \"pages\";r=9;t=1");
     hub.state().limits = vec![long];
     sandbox.assert_refused("pull", &["429", "in 280 s", "HF_TOKEN"]);
 

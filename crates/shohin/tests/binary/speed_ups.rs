@@ -199,7 +199,7 @@ fn the_published_command_line_works_with_a_drafter_from_the_hub() {
     let mut sandbox = sandbox();
     let drafter = std::fs::read(sandbox.path("drafter.gguf")).unwrap();
     let hub = MockHub::start("some/drafter", vec![("flash-Q4_0.gguf".into(), drafter)]);
-    sandbox.variables = vec![("HF_ENDPOINT", hub.url())];
+    sandbox.use_hub(hub.url());
     let flags = "-ngl 99 -ngld 99 -fa on -np 1 -c 4096 --spec-type draft-simple --spec-draft-n-max 3";
     let server = sandbox.serve(&format!("-m model.gguf -hfd some/drafter {flags}"));
     assert!(server.log.contains("speculation: drafter and lookup; prefix cache: on"), "{}", server.log);

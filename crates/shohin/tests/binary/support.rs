@@ -46,6 +46,11 @@ impl Sandbox {
         }
     }
 
+    pub fn use_hub(&mut self, url: String) {
+        self.variables.retain(|(name, _)| *name != "HF_HUB_OFFLINE");
+        self.variables.push(("HF_ENDPOINT", url));
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -74,6 +79,8 @@ impl Sandbox {
         command.args(&words[1..]).current_dir(&self.folder);
         command
             .env_clear()
+            // Windows opens no socket without it.
+            .envs(std::env::var_os("SystemRoot").map(|folder| ("SystemRoot", folder)))
             .env("HF_HOME", self.path("hf"))
             .env("XDG_CACHE_HOME", self.path("cache"))
             .envs(self.variables.clone());

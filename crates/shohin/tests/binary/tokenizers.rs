@@ -66,7 +66,7 @@ fn a_tokenizer_that_is_cut_foreign_or_too_large_is_refused() {
 fn download_copies_the_tokenizer_alone_and_replaces_nothing() {
     let (mut sandbox, hub) =
         (Sandbox::new(), MockHub::start("o/r", checkpoint::folder(&TinyModel::new(BlockType::F32))));
-    sandbox.variables = vec![("HF_ENDPOINT", hub.url())];
+    sandbox.use_hub(hub.url());
     sandbox.succeed("tokenizer download o/r -o models");
     assert_eq!(hub.state().downloads.len(), 2);
     sandbox.assert_refused("tokenizer download o/r -o models", &["exists"]);

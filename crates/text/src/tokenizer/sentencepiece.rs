@@ -11,6 +11,8 @@ use crate::{Error, Result, Token};
 
 /// How far below the least likely piece an unknown character scores.
 const UNKNOWN_PENALTY: f32 = 10.0;
+/// Past this, the library counts scores from zero again, for precision. Near ties in a long text depend on where.
+const LARGEST_SCORE: f32 = 100_000.0;
 
 /// What a SentencePiece vocabulary has besides its spellings.
 pub struct Pieces {
@@ -120,7 +122,11 @@ impl SentencePiece {
         // For each end: the best score up to it, and the start and the token of that cut's last piece.
         let mut best: Vec<Option<(f32, usize, Option<Token>)>> = vec![None; text.len() + 1];
         for (start, char) in text.char_indices() {
-            let before = best[start].map_or(0.0, |cut| cut.0);
+            let mut before = best[start].map_or(0.0, |cut| cut.0);
+            if before.abs() > LARGEST_SCORE {
+                best[start..].iter_mut().take(self.longest + 1).flatten().for_each(|cut| cut.0 -= before);
+                before = 0.0;
+            }
             let first_end = start + char.len_utf8();
             for (best, end) in
                 best[first_end..].iter_mut().zip(first_end..=first_end.max(start + self.longest))

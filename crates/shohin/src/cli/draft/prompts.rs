@@ -80,8 +80,9 @@ fn parse(text: &str, path: &Path) -> Result<Vec<Prompt>> {
         || path.extension().is_some_and(|end| end == "jsonl" || end == "json")
         || lines.clone().any(|(line, _)| serde_json::from_str(line).is_ok_and(|entry| is_prompt(&entry)));
     let entry = |line: &str| match is_json {
-        true => serde_json::from_str(line)
-            .map_err(|error| anyhow!("it is not JSON, from column {} on", error.column())),
+        true => serde_json::from_str(line).map_err(|error| {
+            anyhow!("it is not JSON, from column {} on; plain lines go in a .txt file", error.column())
+        }),
         false => Ok(line.into()),
     };
     lines.map(|(line, number)| prompt(format!("line {number} of {}", path.display()), entry(line))).collect()
