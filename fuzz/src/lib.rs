@@ -1,0 +1,64 @@
+//! What the targets share.
+
+pub mod folder;
+mod saved_cache;
+pub mod seeds;
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use shohin::{Device, Model, Options};
+use shohin_testkit::TinyModel;
+
+pub use self::saved_cache::SavedCache;
+
+pub const ROUTES: [&str; 9] = [
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/completions",
+    "/completion",
+    "/tokenize",
+    "/detokenize",
+    "/apply-template",
+];
+
+/// A hybrid with an MTP head: it has every kind of layer and of state.
+pub fn tiny_model() -> TinyModel {
+    TinyModel { mtp: true, ..TinyModel::narrow().hybrid() }
+}
+
+/// As cheap as a model can be run.
+pub fn options() -> Options {
+    let mut options = Options::default();
+    options.device = Device::Cpu;
+    options.threads = Some(1);
+    options.context = Some(256);
+    options.step_tokens = Some(8);
+    options.cache_bytes = Some(64 << 20);
+    options
+}
+
+/// Loads the model, and takes a short greedy answer.
+pub fn answer(path: &Path, options: &Options, prompt: &str) -> shohin::Result<String> {
+    let model = Model::load(path, options)?;
+    let mut settings = model.settings();
+    settings.sampling.temperature = 0.0;
+    settings.max_tokens = Some(3);
+    model.complete(prompt, &settings)?.collect()
+}
+
+/// Weights are left out of the inputs, so that mutations land in what is parsed. Zeros stand in for them.
+pub fn write_padded(path: &Path, start: &[u8], length: usize) {
+    let mut file = File::create(path).unwrap();
+    file.write_all(start).unwrap();
+    file.set_len(length.max(start.len()) as u64).unwrap();
+}
+
+/// A refusal is sound if it is one line.
+pub fn check<T>(outcome: Result<T, impl ToString>) -> Option<T> {
+    let message = |error: &dyn ToString| error.to_string();
+    outcome.inspect_err(|error| assert!(!message(error).contains('\n'), "{}", message(error))).ok()
+}
