@@ -119,7 +119,7 @@ pub struct ModelArgs {
     pub kv: KvArgs,
     #[command(flatten)]
     pub device: DeviceArgs,
-    /// Force the CPU, and a set of its kernels: avx512, avxvnni, avx512bw, avx2 or portable
+    /// Force a set of the CPU's kernels, and the CPU unless --device is given: avx512, avxvnni, avx512bw, avx2 or portable
     #[arg(long)]
     isa: Option<Isa>,
     /// [-ub] The most prompt tokens in one step [default: 256]
