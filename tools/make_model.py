@@ -28,20 +28,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from model_writer import GROUP, LOW_BIT, PLAIN, Array, Model, Q
 
 CACHE = Path(os.environ.get("SHOHIN_CI_CACHE", Path.home() / ".cache/shohin-ci"))
 
 
-def source(size: str, patterns: list[str] | None = None) -> Path:
-    return Path(
-        snapshot_download(
-            f"HuggingFaceTB/SmolLM2-{size}-Instruct",
-            allow_patterns=patterns or ["*.json", "model.safetensors"],
-        )
-    )
+def source(size: str, *more: str) -> Path:
+    """The folder with SmolLM2's tokenizer and `more` of its files. By name, as a mirror may list none."""
+    for name in ["tokenizer.json", "tokenizer_config.json", *more]:
+        path = hf_hub_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", name)
+    return Path(path).parent
 
 
 def bf16_reader(path: Path) -> Callable[[str], Array]:
@@ -82,7 +80,7 @@ def digits(weights: Array, copies: int, bits: int) -> tuple[Array, Array]:
 
 
 def smollm(size: str, path: Path, kind: str, copies: int, hadamard: int) -> None:
-    folder = source(size)
+    folder = source(size, "config.json", "model.safetensors")
     config, read = json.loads((folder / "config.json").read_text()), bf16_reader(folder / "model.safetensors")
     width, heads, kv_heads = (
         config["hidden_size"],
@@ -189,7 +187,7 @@ def shaped(name: str, path: Path, kind: str, seed: int, hadamard: int) -> None:
             "rope.scaling.original_context_length": 16384,
         }
     )
-    model.tokenizer(source("135M", ["*.json"]), vocabulary)
+    model.tokenizer(source("135M"), vocabulary)
 
     def matrix(name: str, rows: int, cols: int) -> None:
         codes = rng.integers(0, model.bits + 1, (rows, cols), np.uint8)

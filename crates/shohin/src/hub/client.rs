@@ -93,17 +93,15 @@ impl Client {
         if !is_hash(&commit) {
             return Err(Error::BadAnswer(format!("{commit:.80?} is not a commit")));
         }
-        let mut files: Vec<RemoteFile> = Vec::new();
-        let mut next = Some(format!("{api}/tree/{commit}?recursive=true"));
-        for _ in 0..MAX_LISTING_PAGES {
-            let Some(url) = next else { break };
-            let response = self.get(repo, url, 0)?;
-            next = next_page(&response);
-            files.extend(json::<Vec<_>>(response)?);
-        }
-        if next.is_some() {
-            return Err(Error::BadAnswer(format!("the listing has over {MAX_LISTING_PAGES} pages")));
-        }
+        let files_at = |revision: &str| self.all_pages(repo, format!("{api}/tree/{revision}?recursive=true"));
+        let mut files = match files_at(&commit) {
+            // A mirror's listings can lag behind. A file that has changed since then fails its checksum.
+            Err(Error::Refused { status: 404, .. }) => {
+                log::warn!("the hub has no listing of {repo} at {commit:.8}, so using that of main");
+                files_at("main")?
+            }
+            listed => listed?,
+        };
         let stays_inside = |path: &str| {
             path.split('/').all(|part| !["", ".", ".."].contains(&part) && !part.contains(['\\', ':']))
         };
@@ -111,6 +109,18 @@ impl Client {
             file.r#type != "directory" && stays_inside(&file.path) && !file.path.contains(char::is_control)
         });
         Ok(Listing { repo: repo.to_owned(), commit, files })
+    }
+
+    fn all_pages(&self, repo: &str, mut url: String) -> Result<Vec<RemoteFile>> {
+        let mut files = Vec::new();
+        for _ in 0..MAX_LISTING_PAGES {
+            let response = self.get(repo, url, 0)?;
+            let next = next_page(&response);
+            files.extend(json::<Vec<RemoteFile>>(response)?);
+            let Some(next) = next else { return Ok(files) };
+            url = next;
+        }
+        Err(Error::BadAnswer(format!("the listing has over {MAX_LISTING_PAGES} pages")))
     }
 
     /// A file's bytes, and the offset they start at: `from`, or 0 if the server will not resume.

@@ -136,6 +136,14 @@ fn a_server_that_cannot_resume_starts_the_file_again() {
 }
 
 #[test]
+fn a_mirror_that_lists_only_the_branch_is_used_with_a_warning() {
+    let (hub, sandbox) = bonsai_hub();
+    hub.state().lists_only_the_branch = true;
+    assert!(sandbox.succeed(&format!("pull {BONSAI}")).stderr.contains("so using that of main"));
+    assert!(fs::read(blob(&sandbox)).unwrap() == model());
+}
+
+#[test]
 fn wrong_bytes_never_reach_the_cache() {
     let (hub, sandbox) = bonsai_hub();
     hub.state().corrupts = true;

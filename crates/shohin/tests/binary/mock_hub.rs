@@ -20,6 +20,7 @@ pub struct State {
     pub cuts: Vec<usize>,
     pub corrupts: bool,
     pub ignores_ranges: bool,
+    pub lists_only_the_branch: bool,
     /// For each coming request, the header of a 429, or `None` to answer it.
     pub limits: Vec<Option<&'static str>>,
     /// No download is answered until so many are under way.
@@ -119,19 +120,19 @@ impl State {
 
     fn api(&mut self, Request { path, token, .. }: Request) -> Reply {
         let api = format!("/api/models/{}", self.repo);
+        let tree = format!("{api}/tree/{}", if self.lists_only_the_branch { "main" } else { COMMIT });
         let (head, body) = if self.required_token.is_some() && token != self.required_token {
             ("401 Unauthorized".into(), Value::Null)
         } else if path == format!("{api}/revision/main") {
             ("200 OK".into(), json!({"sha": COMMIT}))
-        } else if let Some(query) = path.strip_prefix(&format!("{api}/tree/{COMMIT}?")) {
+        } else if let Some(query) = path.strip_prefix(&format!("{tree}?")) {
             let first: usize = query.strip_prefix("cursor=").map_or(0, |cursor| cursor.parse().unwrap());
-            let link = format!(
-                "\r\nLink: <{}{api}/tree/{COMMIT}?cursor={}>; rel=\"next\"",
-                self.api_url,
-                first + PAGE_FILES
-            );
+            let link =
+                format!("\r\nLink: <{}{tree}?cursor={}>; rel=\"next\"", self.api_url, first + PAGE_FILES);
             let head = format!("200 OK{}", if first + PAGE_FILES < self.files.len() { &link } else { "" });
             (head, self.files[first..].iter().take(PAGE_FILES).map(describe).collect())
+        } else if path.starts_with(&format!("{api}/")) {
+            ("404 Not Found".into(), Value::Null)
         } else if let Some(file) = path.strip_prefix(&format!("/{}/resolve/{COMMIT}/", self.repo)) {
             (format!("307 Temporary Redirect\r\nLocation: /moved/{file}"), Value::Null)
         } else if let Some(file) = path.strip_prefix("/moved/") {
