@@ -49,7 +49,7 @@ def targets(tmp_path_factory, checkpoint):
     """By architecture, each with its data. The hybrid is rotated, and qwen3 has YaRN."""
     folder = tmp_path_factory.mktemp("targets")
     shohin("convert", checkpoint, "--type", "f32", "-o", folder / "llama.gguf")
-    hybrid = stand_in("shaped", "tiny-hybrid", "--type", "q2_0", "--hadamard", "128")
+    hybrid = stand_in("shaped", "tiny-hybrid", "--type", "tq2_0", "--hadamard", "128")
     float_copy(hybrid, folder / "qwen35.gguf")
     float_copy(stand_in("shaped", "tiny", "--type", "tq2_0"), folder / "qwen3.gguf")
     return {
@@ -138,7 +138,7 @@ def test_the_recorded_head_and_states_give_the_recorded_probabilities(targets):
 
 
 def test_llama_cpp_runs_both_heads(tmp_path):
-    model = float_copy(stand_in("shaped", "tiny-hybrid", "--type", "q2_0"), tmp_path / "model.gguf")
+    model = float_copy(stand_in("shaped", "tiny-hybrid", "--type", "tq2_0"), tmp_path / "model.gguf")
     folder, target = record(model, tmp_path), Context(model)
     for kind in ["mtp", "dflash"]:
         cli.carry_out(args := arguments(kind, folder, tmp_path / kind, "--vocabulary", 0, "--type", "f32"))
