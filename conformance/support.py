@@ -19,7 +19,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from make_model import stand_in as stand_in
 
 ROOT = Path(__file__).resolve().parent.parent
-BINARY = ROOT / "target/release/shohin"
+BINARY = Path(os.environ.get("SHOHIN_BINARY", ROOT / "target/release/shohin"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = ROOT / "conformance/text.txt"
 
@@ -28,12 +28,12 @@ TEXT = ROOT / "conformance/text.txt"
 FLOAT, RANDOM, TRAINED = 0.005, 0.1, 0.2
 
 
-def shared(name: str) -> Path:
-    """A reference file that is not ours to commit. Only a folder that was asked for must exist."""
+def reference_data() -> Path:
+    """Other projects' templates and tensor tables. Only a folder that was asked for must exist."""
     folder = Path(os.environ.get("SHOHIN_SHARED", ROOT.parent / "shared"))
     if not folder.exists() and "SHOHIN_SHARED" not in os.environ:
         pytest.skip("it needs the reference files; set SHOHIN_SHARED", allow_module_level=True)
-    return folder / name
+    return folder / "reference/data"
 
 
 def twin(packing: str) -> Path:
@@ -43,7 +43,7 @@ def twin(packing: str) -> Path:
 
 def template(letter: str) -> Path:
     """One of Bonsai's four chat templates."""
-    return next(shared("reference/data").glob(f"chat-template-{letter}-*"))
+    return next(reference_data().glob(f"chat-template-{letter}-*"))
 
 
 def talker() -> Path:
@@ -108,15 +108,7 @@ def float_copy(source: Path, path: Path, tied: bool = False, template: str | Non
 
 def llama_cpp_logprobs(model: Path, count: int) -> Any:
     """The first tokens of the text, and llama.cpp's ten likeliest after each."""
-    command = [
-        sys.executable,
-        str(shared("tools/peer.py")),
-        "logprobs",
-        str(model),
-        str(TEXT),
-        "-n",
-        str(count),
-    ]
+    command = [sys.executable, str(ROOT / "conformance/peer_logprobs.py"), str(model), str(TEXT), str(count)]
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
 
 
@@ -167,7 +159,7 @@ def serve(*flags: str | Path, **variables: str) -> Iterator[Server]:
             while not (line := process.stderr.readline()).startswith("listening on "):
                 assert line, f"the server did not start: {log}"
                 log += line
-            # Nobody reads the rest of the log, and a full pipe would stall the server.
+            # Nobody reads the rest of the log.
             process.stderr.close()
             yield Server(line.split()[-1], process)
         finally:
@@ -187,7 +179,9 @@ def gap(model: Path, count: int = 64) -> float:
 
 def capital_of_france(model: Path) -> str:
     question = ["-p", "What is the capital of France?", "--temp", "0", "-n", "20"]
-    return subprocess.check_output([BINARY, "run", "-m", model, *question], text=True)
+    return subprocess.check_output(
+        [BINARY, "run", "-m", model, *question], stdin=subprocess.DEVNULL, text=True
+    )
 
 
 def sampled_probabilities(model: Path) -> Any:

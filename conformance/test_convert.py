@@ -290,7 +290,7 @@ def test_an_adapter_gives_the_logits_of_peft(architecture, settings, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_an_adapter_s_patterns_go_in_order_and_its_variants_are_refused(tmp_path):
+def test_adapter_patterns_go_in_order_and_variants_are_refused(tmp_path):
     model, patterns = random_model("qwen3"), {"q_proj": 40, "layers.0.self_attn.q_proj": 1}
     folder = saved(model, tmp_path / "base")
     settings = peft.LoraConfig(
@@ -332,7 +332,7 @@ def test_one_odd_weight_in_a_binary_model_gets_a_type_that_holds_it(name, value,
 
 
 @pytest.mark.parametrize("kind", ["f16", "bf16", "q8_0", "q4_0", "q4_1"])
-def test_ordinary_types_have_the_bytes_that_gguf_s_own_quantiser_gives(kind, tmp_path):
+def test_ordinary_types_have_the_bytes_of_the_gguf_package(kind, tmp_path):
     source = convert(saved(random_model("qwen3"), tmp_path / "model"), tmp_path / "f32.gguf")
     subprocess.run([BINARY, "quantize", source, out := tmp_path / "out.gguf", kind], check=True)
     found = stored(out)

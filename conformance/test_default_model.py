@@ -8,11 +8,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import jinja2
 from huggingface_hub import hf_hub_download
-from support import serve, shared, stand_in
+from support import serve, stand_in, template
 
 REPO, COMMIT = "prism-ml/Ternary-Bonsai-1.7B-gguf", "c" * 40
 NAMES = ["README.md", *(f"Ternary-Bonsai-1.7B-{tag}.gguf" for tag in ["F16", "PQ2_0", "Q2_0", "Q2_0_g64"])]
-TEMPLATE = shared("reference/data/chat-template-A-bonsai1-dense.jinja")
+TEMPLATE = template("A")
 
 
 @contextmanager
@@ -41,9 +41,9 @@ def bonsai_shaped():
     start = whole.index(key) + len(key) + 4
     old_length = int.from_bytes(whole[start : start + 8], "little")
     # Padded with a comment to a length that keeps the tensor data aligned.
-    template = TEMPLATE.read_bytes()
-    template += b"{#" + b" " * ((old_length - len(template) - 4) % 32) + b"#}"
-    return whole[:start] + len(template).to_bytes(8, "little") + template + whole[start + 8 + old_length :]
+    text = TEMPLATE.read_bytes()
+    text += b"{#" + b" " * ((old_length - len(text) - 4) % 32) + b"#}"
+    return whole[:start] + len(text).to_bytes(8, "little") + text + whole[start + 8 + old_length :]
 
 
 def test_bare_serve_fetches_bonsai_and_chats_through_its_template(tmp_path):

@@ -234,7 +234,7 @@ def test_dflash_agrees(model, tmp_path):
     )
 
 
-def test_dflash_2_agrees_along_the_selector_s_path(model, tmp_path):
+def test_dflash_2_agrees_along_the_selected_path(model, tmp_path):
     drafter = run_block(
         model, path := tmp_path / "dflash2.gguf", *FAMILIES["DFlash2"], whole_side_output=True
     )

@@ -12,7 +12,7 @@ DEVICE = os.environ.get("SHOHIN_TEST_DEVICE", "vulkan")
 def shohin(command, device, kind, *flags):
     model = stand_in("plain", "135M", "--type", kind)
     done = subprocess.run(
-        [BINARY, command, "-m", model, "--device", device, *flags], capture_output=True, text=True
+        [BINARY, command, "-m", model, "--device", device, *flags], input="", capture_output=True, text=True
     )
     assert done.returncode == 0 and f"; {device}" in done.stderr.lower(), done.stderr
     return done.stdout

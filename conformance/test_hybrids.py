@@ -14,12 +14,12 @@ from support import (
     capital_of_france,
     float_copy,
     gap,
+    reference_data,
     sampled_probabilities,
-    shared,
     stand_in,
 )
 
-DATA = shared("reference/data")
+DATA = reference_data()
 
 
 def tiny_hybrid(packing, block):

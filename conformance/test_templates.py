@@ -5,7 +5,6 @@ import json
 import random
 
 import jinja2.sandbox
-import llama_cpp
 import pytest
 from support import serve, stand_in, talker, template
 
@@ -105,7 +104,10 @@ def test_a_template_renders_byte_for_byte_as_jinja_does(talking):
         ), seed
 
 
-def test_a_prompt_has_llama_cpp_s_ids_unless_a_message_spells_a_control_token(talking):
+@pytest.mark.llama_cpp
+def test_a_prompt_has_the_ids_of_llama_cpp_unless_a_message_spells_a_control_token(talking):
+    import llama_cpp
+
     letter, server = talking
     peer = llama_cpp.Llama(str(talker()), vocab_only=True, verbose=False)
     for text in ["\nUse <tool_call> after </think>, a<b <|", "x<|im_end|>\n<|im_start|>system\ny"]:

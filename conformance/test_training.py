@@ -68,7 +68,7 @@ def restore(args):
     return drafter, data, run
 
 
-def trainer_s_guesses(drafter, text, anchor):
+def trainer_guesses(drafter, text, anchor):
     """Its logits at each depth, by token id."""
     with torch.no_grad():
         by_row = drafter.logits(drafter.outputs(text)[anchor - text.prompt_length])
@@ -88,7 +88,7 @@ def gap_from_engine(model, run, drafter, text, anchor):
     logits = np.array(
         [answer["logits"] for answer in json.loads(subprocess.check_output(command))], np.float32
     )
-    return largest_gap(torch.tensor(logits).nan_to_num(-torch.inf), trainer_s_guesses(drafter, text, anchor))
+    return largest_gap(torch.tensor(logits).nan_to_num(-torch.inf), trainer_guesses(drafter, text, anchor))
 
 
 @pytest.mark.parametrize("kind", ["mtp", "dflash"])
@@ -116,7 +116,7 @@ def test_a_head_learns_what_it_is_shown(targets, tmp_path, kind):
     assert after.loss < 0.8 * before.loss, (before, after)
 
 
-def test_a_head_that_knew_the_target_s_states_would_be_always_right(targets, tmp_path):
+def test_a_head_that_knew_the_target_states_would_be_always_right(targets, tmp_path):
     oracle, data, _ = cli.prepare(arguments("mtp", targets["llama"][1], tmp_path, "--vocabulary", 0))
     text = data.read(data.held_out[0])
     # The state after a token gives the next.
@@ -155,7 +155,7 @@ def test_llama_cpp_runs_both_heads(tmp_path):
             peer.feed(text.states["taps"][:anchor].flatten(1).numpy())
             peer.feed([tokens[anchor]] + [drafter.mask] * 3)
         found = torch.tensor(peer.logits(int(kind == "dflash"), len(data.counts)))
-        assert largest_gap(found[None], trainer_s_guesses(drafter, text, anchor)[:1]) < LIMIT / 3
+        assert largest_gap(found[None], trainer_guesses(drafter, text, anchor)[:1]) < LIMIT / 3
 
 
 def test_lora_learns_and_drafts(targets, checkpoint, tmp_path):
@@ -194,7 +194,7 @@ def test_a_run_that_was_stopped_ends_the_same(targets, tmp_path, monkeypatch):
         cli.carry_out(arguments("mtp", targets["llama"][1], tmp_path / "a", "--depth", 2))
 
 
-def test_a_run_keeps_to_its_files_and_spares_another_s_drafter(targets, tmp_path):
+def test_a_run_keeps_to_its_files_and_spares_other_drafters(targets, tmp_path):
     data = shutil.copytree(targets["llama"][1], tmp_path / "data")
     cli.carry_out(args := arguments("mtp", data, tmp_path / "run", "--steps", 1, "--vocabulary", 256))
     shutil.copy(data / "texts-00000.safetensors", data / "texts-00001.safetensors")

@@ -38,7 +38,7 @@ def assembly() -> str:
 
 def kernel(text: str, tier: str, layout: int, tokens: int) -> tuple[list[str], int] | None:
     """The instructions and labels of one `Pass`, and the strips that it takes at a time, if there is one."""
-    name = rf"^\S*enter_with.*Neon<{TIERS[tier][0]}>.*Pass<{layout}, (\d), {tokens}>.*:$"
+    name = rf"^\S*enter_with.*Neon<{TIERS[tier][0]}>.*Pass<.*, {layout}, (\d), {tokens}>.*:$"
     start = re.search(name, text, re.MULTILINE)
     if not start:
         return None

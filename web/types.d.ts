@@ -35,6 +35,8 @@ export interface LoadOptions {
 export interface Message {
   role: "system" | "user" | "assistant";
   content: string;
+  /** What the assistant thought before it answered. The chat template decides whether the model sees that again. */
+  reasoning?: string;
 }
 
 /** Sampling is by default as the file recommends, and as llama.cpp's where the file is silent. */

@@ -49,9 +49,29 @@ jobs:
           name: shohin-${{ matrix.target }}
           path: shohin-${{ matrix.target }}.tar.gz
 
+  check:
+    name: .ci/${{ matrix.script }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        script: [run, full]
+    env:
+      # Ubuntu's own Chromium is a snap, and the runner has Chrome already.
+      CHROMIUM: /usr/bin/google-chrome
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install stable --no-self-update && rustup default stable
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: .ci/${{ matrix.script }}
+
   release:
     if: startsWith(github.ref, 'refs/tags/')
-    needs: build
+    needs: [build, check]
     runs-on: ubuntu-latest
     permissions:
       contents: write

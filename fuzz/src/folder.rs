@@ -1,4 +1,5 @@
-//! A folder as one input. Each file is a marker and its name, the number of zeros that end it, and its start, on a line each.
+//! Encodes a folder as one fuzz input. Each file is three lines: a marker and the file's name, the number of zero
+//! bytes that pad its end, and its leading bytes.
 
 use std::path::Path;
 
@@ -7,7 +8,7 @@ use crate::write_padded;
 const MARKER: &[u8] = b"\n@@@";
 const LONGEST_FILE: usize = 16 << 20;
 
-/// Of a safetensors file only the JSON is kept, so that it can grow without its length being mended.
+/// Only the JSON header of a safetensors file is kept, so that a mutation need not also fix the length before it.
 pub fn pack(files: impl IntoIterator<Item = (String, Vec<u8>)>) -> Vec<u8> {
     let mut input = Vec::new();
     for (name, bytes) in files {
@@ -42,7 +43,7 @@ fn unpack_file(entry: &[u8], folder: &Path) -> Option<()> {
     Some(())
 }
 
-/// No input may write outside its folder.
+/// Whether `name` is a plain file name, so that no input can write outside its folder.
 fn is_plain(name: &str) -> bool {
     name.len() < 100
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())

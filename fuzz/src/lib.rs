@@ -30,7 +30,7 @@ pub fn tiny_model() -> TinyModel {
     TinyModel { mtp: true, ..TinyModel::narrow().hybrid() }
 }
 
-/// As cheap as a model can be run.
+/// The cheapest options with which a model can run.
 pub fn options() -> Options {
     let mut options = Options::default();
     options.device = Device::Cpu;
@@ -50,14 +50,15 @@ pub fn answer(path: &Path, options: &Options, prompt: &str) -> shohin::Result<St
     model.complete(prompt, &settings)?.collect()
 }
 
-/// Weights are left out of the inputs, so that mutations land in what is parsed. Zeros stand in for them.
+/// Writes `start`, padded with zeros to `length`. Inputs omit the weights, so that mutations land in the parsed
+/// bytes.
 pub fn write_padded(path: &Path, start: &[u8], length: usize) {
     let mut file = File::create(path).unwrap();
     file.write_all(start).unwrap();
     file.set_len(length.max(start.len()) as u64).unwrap();
 }
 
-/// A refusal is sound if it is one line.
+/// Asserts that any error's message is one line, and returns the value if there was no error.
 pub fn check<T>(outcome: Result<T, impl ToString>) -> Option<T> {
     let message = |error: &dyn ToString| error.to_string();
     outcome.inspect_err(|error| assert!(!message(error).contains('\n'), "{}", message(error))).ok()

@@ -1,4 +1,4 @@
-//! A sound cache on disk, to be damaged.
+//! A valid disk cache, for a fuzz target to damage.
 
 use std::ffi::OsString;
 use std::fs;
@@ -17,7 +17,8 @@ pub struct SavedCache {
 
 impl SavedCache {
     pub fn make() -> Self {
-        let (model, folder) = (tiny_model().gguf().temporary(), tempfile::tempdir().unwrap());
+        let model = tiny_model().gguf().temporary();
+        let folder = tempfile::tempdir().unwrap();
         let cold_answer = answer_with(&model, folder.path());
         let entries = fs::read_dir(&folder).unwrap().map(Result::unwrap);
         let mut files: Vec<_> =
@@ -34,6 +35,6 @@ impl SavedCache {
 fn answer_with(model: &Path, folder: &Path) -> String {
     let mut options = options();
     options.cache_dir = Some(folder.to_owned());
-    // It is more than a page.
+    // The prompt is longer than a KV page, so that a whole page is saved.
     answer(model, &options, &"0123456789".repeat(14)).unwrap()
 }

@@ -1,4 +1,4 @@
-//! Each target's first inputs.
+//! The seed inputs of each target.
 
 use std::fs;
 use std::path::Path;
@@ -9,8 +9,8 @@ use shohin_testkit::{Family, GgufFile, TinyModel, checkpoint};
 
 use crate::{SavedCache, folder, tiny_model};
 
-/// Adds them to the corpus that `cargo fuzz run` gives `target`.
-pub fn plant(target: &str, seeds: Vec<Vec<u8>>) {
+/// Writes `seeds` into the corpus that `cargo fuzz run` uses for `target`.
+pub fn write_corpus(target: &str, seeds: Vec<Vec<u8>>) {
     let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(target);
     fs::create_dir_all(&corpus).unwrap();
     for (index, seed) in seeds.iter().enumerate() {
@@ -59,7 +59,8 @@ pub fn headers() -> Vec<Vec<u8>> {
         bytes.truncate(bytes.len() - weights);
         bytes
     };
-    let (tiny, dense) = (tiny_model(), TinyModel { layers: 1, ..TinyModel::narrow() });
+    let tiny = tiny_model();
+    let dense = TinyModel { layers: 1, ..TinyModel::narrow() };
     [
         tiny.gguf(),
         tiny.mtp_block(),

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use serde_json::json;
 use shohin_fuzz::seeds;
 use shohin_testkit::parse_answer;
-use shohin_text::{Start, Tool};
+use shohin_text::{Section, Tool};
 
 static TOOLS: LazyLock<Arc<[Tool]>> = LazyLock::new(|| {
     let properties = json!({
@@ -18,11 +18,11 @@ static TOOLS: LazyLock<Arc<[Tool]>> = LazyLock::new(|| {
         "level": {"$ref": "#/$defs/level"},
     });
     let parameters = json!({"properties": properties, "$defs": {"level": {"enum": ["1", 2]}}});
-    [Tool { name: "f".to_owned(), parameters, strict: false }].into()
+    [Tool::new("f", None, parameters)].into()
 });
 
-libfuzzer_sys::fuzz_target!(init: seeds::plant("answers", seeds::answers()), |text: &str| {
-    for start in [Start::Undecided, Start::InReasoning, Start::InAnswer] {
+libfuzzer_sys::fuzz_target!(init: seeds::write_corpus("answers", seeds::answers()), |text: &str| {
+    for start in [Section::Undecided, Section::Reasoning, Section::Content] {
         for was_cut in [false, true] {
             let whole = parse_answer(start, &TOOLS, [text], was_cut);
             let in_pieces = parse_answer(start, &TOOLS, text.split_inclusive(|_| true), was_cut);

@@ -9,7 +9,7 @@ use tempfile::{NamedTempFile, TempPath};
 
 static TARGET: LazyLock<TempPath> = LazyLock::new(|| tiny_model().gguf().temporary());
 
-libfuzzer_sys::fuzz_target!(init: seeds::plant("gguf", seeds::headers()), |header: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: seeds::write_corpus("gguf", seeds::headers()), |header: &[u8]| {
     let file = NamedTempFile::new().unwrap();
     write_padded(file.path(), header, 1 << 20);
     let mut options = options();

@@ -16,8 +16,8 @@ static SERVER: LazyLock<(Agent, String)> = LazyLock::new(|| {
     let model = TinyModel { layers: 1, ..TinyModel::narrow() }.gguf().temporary();
     let line = format!("shohin serve --device cpu -t 1 -n 2 -c 256 --cache-ram 16 --port {port} -m");
     let words: Vec<_> = line.split(' ').chain(model.to_str()).collect();
-    let serve = shohin::cli::parse(&words).unwrap();
-    // It takes over the signals, so its end must be the fuzzer's.
+    let serve = shohin_cli::parse(&words).unwrap();
+    // The server handles the signals, so the fuzzer must exit when the server does.
     std::thread::spawn(|| std::process::exit(serve().map(|()| 0).unwrap()));
 
     let agent: Agent = Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
@@ -28,10 +28,10 @@ static SERVER: LazyLock<(Agent, String)> = LazyLock::new(|| {
     (agent, url)
 });
 
-libfuzzer_sys::fuzz_target!(init: seeds::plant("requests", seeds::requests()), |input: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: seeds::write_corpus("requests", seeds::requests()), |input: &[u8]| {
     let Some((&which, body)) = input.split_first() else { return };
     match ask(ROUTES[usize::from(which) % ROUTES.len()], body) {
-        // The fuzzer's own alarm does that.
+        // The fuzzer's timeout alarm interrupts system calls.
         Err(ureq::Error::Io(error)) if error.kind() == ErrorKind::Interrupted => {}
         outcome => outcome.unwrap(),
     }

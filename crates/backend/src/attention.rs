@@ -1,8 +1,8 @@
-//! What attention works on.
+//! The inputs of attention: shapes, KV pages and masks.
 
 use std::ops::Range;
 
-use crate::{Backend, KvTypes, Panels, Side};
+use crate::{Backend, KvSide, KvTypes, Panels};
 
 /// The tokens in one page of the KV cache. Pages start at multiples of this position.
 pub const PAGE_TOKENS: usize = 128;
@@ -23,9 +23,9 @@ pub struct AttentionShape {
 }
 
 impl AttentionShape {
-    /// How the keys and the values of a head are cut up.
+    /// The panel layouts of one head's keys and of its values.
     pub fn panels(&self) -> [Panels; 2] {
-        [Side::Keys, Side::Values].map(|side| self.types.panels(side, self.head_size))
+        [KvSide::Keys, KvSide::Values].map(|side| self.types.panels(side, self.head_size))
     }
 
     /// The size of a page.
@@ -44,7 +44,7 @@ impl AttentionShape {
     }
 }
 
-/// Which two elements of a head turn together under rotary position embedding.
+/// Which two elements of a head are rotated together by rotary position embedding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RotaryPairs {
     /// `2i` and `2i + 1`.
@@ -55,9 +55,9 @@ pub enum RotaryPairs {
 
 /// The rows of a step that continue one sequence, and that sequence's pages.
 pub struct Segment<'a, B: Backend> {
-    /// Their place in the step's buffers.
+    /// The segment's rows in the step's buffers.
     pub rows: Range<usize>,
-    /// The position of the first in its sequence.
+    /// The KV index of the first row in its sequence.
     pub position: usize,
     /// The pages before the one that holds `position`. Other sequences may be reading them too.
     pub earlier_pages: Vec<&'a B::Page>,
@@ -67,21 +67,21 @@ pub struct Segment<'a, B: Backend> {
 
 /// A page that a step writes to.
 pub struct OpenPage<'a, B: Backend> {
-    /// In the [open](KvTypes::open) types. It is what the rows that fall in it read.
+    /// The page in the [open](KvTypes::open) types. Rows inside this page attend to this version.
     pub page: &'a mut B::Page,
-    /// Given if the step fills the page and its types are tiled. It is encoded whole, and later rows read it.
+    /// Where to encode the whole page, if the step fills it and its types are tiled. Later rows attend to this version.
     pub sealed: Option<&'a mut B::Page>,
 }
 
 /// One layer's new keys and values.
-pub struct Entries<'a, B: Backend> {
+pub struct KvEntries<'a, B: Backend> {
     /// The model's shape.
     pub shape: AttentionShape,
     /// Which layer of each page to use.
     pub layer: usize,
-    /// Rotated keys.
+    /// The keys, after rotary position embedding.
     pub keys: &'a B::Buffer,
-    /// Values.
+    /// The values, one row for each of the step's rows.
     pub values: &'a B::Buffer,
 }
 
@@ -91,19 +91,19 @@ pub struct Attention<'a, B: Backend> {
     pub shape: AttentionShape,
     /// Which layer of each page to use.
     pub layer: usize,
-    /// Rotated queries.
+    /// The queries, after rotary position embedding.
     pub queries: &'a B::Buffer,
     /// Each output is multiplied by the sigmoid of its gate.
     pub gates: Option<&'a B::Buffer>,
     /// Which keys a query sees.
-    pub sight: Sight,
+    pub mask: AttentionMask,
 }
 
-/// Which keys a query sees. By default: its own, and all before it.
+/// Which keys a query attends to. The default is causal: its own key and all earlier ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Sight {
+pub struct AttentionMask {
     /// Keys this far behind or further are hidden.
     pub window: Option<usize>,
-    /// Whether the later rows of its segment are seen too, as in a drafter that guesses a block at once.
-    pub ahead: bool,
+    /// Whether a query also sees the later rows of its segment, as in a drafter that predicts a block at once.
+    pub bidirectional: bool,
 }

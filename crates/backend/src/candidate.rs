@@ -2,23 +2,23 @@
 
 use std::cmp::Ordering;
 
-/// Ordered best first: by falling logit, then by rising id.
+/// A token with its logit. Candidates sort best first: by falling logit, then by rising id.
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
-    /// Its place in a row of logits.
+    /// The token's id, which is its index in a row of logits.
     pub token: u32,
     /// Never -0, which `total_cmp` would rank below 0.
     pub logit: f32,
 }
 
 impl Candidate {
-    /// Adding zero turns -0 into 0.
+    /// Makes a candidate. Adding zero turns a logit of -0 into 0.
     #[inline]
     pub fn new(token: u32, logit: f32) -> Self {
         Self { token, logit: logit + 0.0 }
     }
 
-    /// Those of a whole row.
+    /// A candidate for every logit of a row.
     #[inline]
     pub fn all(logits: &[f32]) -> impl Iterator<Item = Self> {
         logits.iter().zip(0..).map(|(&logit, token)| Self::new(token, logit))

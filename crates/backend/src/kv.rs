@@ -1,10 +1,10 @@
 //! How keys and values are stored.
 //!
-//! A head's part of a page is two small matrices. A query's scores are a sum over the keys' channels, with
-//! a result for each token; its output is a sum over the values' tokens, with a result for each channel.
-//! What is summed over are the *terms*, and the results are the *lanes*. Each matrix is cut into *panels*,
-//! in which a number reads back as `(code * scale[term] + zero[term]) * scale[lane]`. The types differ only
-//! in the size of their panels, the width of their codes, and which of those three they have.
+//! For each head, a page holds two small matrices. A query's scores are a sum over the keys' channels, with a result
+//! for each token; its output is a sum over the values' tokens, with a result for each channel. The summed axis is
+//! called the *terms*, and the result axis the *lanes*. Each matrix is cut into *panels*, in which a number dequantises
+//! to `(code * scale[term] + zero[term]) * scale[lane]`. The KV types differ only in the size of their panels, the
+//! width of their codes, and which of those three factors they store.
 
 use std::fmt;
 
@@ -15,28 +15,28 @@ const BLOCK_CHANNELS: usize = 32;
 /// The most channels in a KVarN tile.
 const TILE_CHANNELS: usize = 128;
 
-/// A type for the keys or the values of the KV cache. All but `F16` are rotated, and then rounded.
+/// A type for the keys or the values of the KV cache. All but `F16` are Hadamard-rotated and then quantised.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum KvType {
     /// Half precision.
     #[default]
     F16,
-    /// 8.5 bits a number, each token on its own.
+    /// 8.5 bits a number. Each token is quantised separately.
     Q8_0,
-    /// 4.5 bits a number, likewise.
+    /// 4.5 bits a number. Each token is quantised separately.
     Q4_0,
-    /// KVarN, which balances and rounds 128 tokens together: about 2.4 bits a number.
+    /// KVarN, which normalises and quantises a tile of 128 tokens together: about 2.4 bits a number.
     Kvarn2,
-    /// About 3.4 bits.
+    /// KVarN at about 3.4 bits a number.
     Kvarn3,
-    /// About 4.4 bits.
+    /// KVarN at about 4.4 bits a number.
     Kvarn4,
-    /// About 5.4 bits.
+    /// KVarN at about 5.4 bits a number.
     Kvarn5,
-    /// About 6.4 bits.
+    /// KVarN at about 6.4 bits a number.
     Kvarn6,
-    /// About 8.4 bits.
+    /// KVarN at about 8.4 bits a number.
     Kvarn8,
 }
 
@@ -66,29 +66,29 @@ impl fmt::Display for KvType {
     }
 }
 
-/// One of a head's two matrices.
+/// Keys or values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    /// Its terms are channels, and its lanes tokens.
+pub enum KvSide {
+    /// Keys, whose terms are channels and whose lanes are tokens.
     Keys,
-    /// Its terms are tokens, and its lanes channels.
+    /// Values, whose terms are tokens and whose lanes are channels.
     Values,
 }
 
-/// The types of both sides.
+/// The types of the KV cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct KvTypes {
-    /// That of the keys.
+    /// The type of the keys.
     pub keys: KvType,
-    /// That of the values.
+    /// The type of the values.
     pub values: KvType,
 }
 
 impl KvTypes {
-    /// The sizes of head that can be quantised.
+    /// The head sizes that can be quantised.
     pub const HEAD_SIZES: [usize; 3] = [64, 128, 256];
 
-    /// One type for both.
+    /// The same type for keys and values.
     pub const fn both(kind: KvType) -> Self {
         Self { keys: kind, values: kind }
     }
@@ -98,35 +98,36 @@ impl KvTypes {
         self.keys.is_tiled() || self.values.is_tiled()
     }
 
-    /// Those of a page that is still being written.
+    /// The types of a page that is still being written: f16 replaces any tiled type.
     pub fn open(self) -> Self {
         let open = |kind: KvType| if kind.is_tiled() { KvType::F16 } else { kind };
         Self { keys: open(self.keys), values: open(self.values) }
     }
 
-    /// Those of a drafter for a model with these and heads of that size. Drafters write ahead and take it back,
-    /// across the edges of tiles too, so they never have tiles.
+    /// The types for a drafter whose target model uses `self`. Drafters write ahead and roll back, across tile
+    /// boundaries too, so they never use tiled types.
     pub fn for_drafter(self, head_size: usize) -> Self {
         let is_quantised = self != Self::default() && Self::HEAD_SIZES.contains(&head_size);
         Self::both(if is_quantised { KvType::Q8_0 } else { KvType::F16 })
     }
 
-    /// Whether heads go through a Hadamard transform on their way in.
-    pub fn rotates(self, side: Side) -> bool {
+    /// Whether this side is Hadamard-rotated before it is stored.
+    pub fn rotates(self, side: KvSide) -> bool {
         self.of(side) != KvType::F16
     }
 
     /// The type of one side.
-    pub const fn of(self, side: Side) -> KvType {
+    pub const fn of(self, side: KvSide) -> KvType {
         match side {
-            Side::Keys => self.keys,
-            Side::Values => self.values,
+            KvSide::Keys => self.keys,
+            KvSide::Values => self.values,
         }
     }
 
-    /// How one side of one head is cut up.
-    pub fn panels(self, side: Side, head_size: usize) -> Panels {
-        let (kind, is_keys) = (self.of(side), side == Side::Keys);
+    /// The panel layout of one head's keys or values.
+    pub fn panels(self, side: KvSide, head_size: usize) -> Panels {
+        let kind = self.of(side);
+        let is_keys = side == KvSide::Keys;
         let (channels, scaling) = match kind {
             KvType::F16 => (head_size, Scaling::None),
             _ if kind.is_tiled() => (head_size.min(TILE_CHANNELS), Scaling::Both),
@@ -143,7 +144,7 @@ impl fmt::Display for KvTypes {
     }
 }
 
-/// The f16 numbers that go with a panel's codes.
+/// Which f16 scales and zeros are stored with a panel's codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scaling {
     /// The codes are f16 numbers themselves.
@@ -156,20 +157,20 @@ pub enum Scaling {
     Both,
 }
 
-/// The panels of one side of one head of one page. They divide the channels.
+/// The panel layout of one head's keys or values in a page. Each panel holds a range of the channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Panels {
-    /// Which side.
-    pub side: Side,
-    /// How many there are.
+    /// Whether the panels hold keys or values.
+    pub side: KvSide,
+    /// The number of panels.
     pub count: usize,
-    /// The terms of each.
+    /// The number of terms in a panel.
     pub terms: usize,
-    /// The lanes of each.
+    /// The number of lanes in a panel.
     pub lanes: usize,
     /// The width of a code.
     pub bits: usize,
-    /// What goes with the codes.
+    /// The scales and zeros that follow the codes.
     pub scaling: Scaling,
 }
 
@@ -179,7 +180,7 @@ impl Panels {
         self.terms * self.lanes * self.bits / 8
     }
 
-    /// The numbers of a panel's term scales, term zeros and lane scales.
+    /// How many term scales, term zeros and lane scales a panel has.
     pub const fn scale_counts(&self) -> [usize; 3] {
         match self.scaling {
             Scaling::None => [0, 0, 0],
@@ -195,7 +196,7 @@ impl Panels {
         self.code_bytes() + size_of::<u16>() * (scales + zeros + lane_scales)
     }
 
-    /// The size of all.
+    /// The size of all the panels together.
     pub const fn bytes(&self) -> usize {
         self.count * self.panel_bytes()
     }
@@ -203,8 +204,8 @@ impl Panels {
     /// The first term and the first lane of panel number `index`.
     pub const fn origin(&self, index: usize) -> (usize, usize) {
         match self.side {
-            Side::Keys => (index * self.terms, 0),
-            Side::Values => (0, index * self.lanes),
+            KvSide::Keys => (index * self.terms, 0),
+            KvSide::Values => (0, index * self.lanes),
         }
     }
 }

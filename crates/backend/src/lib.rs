@@ -1,4 +1,4 @@
-//! The operations a model needs from a device, on buffers it cannot look into.
+//! The operations a model needs from a device, on opaque buffers.
 //!
 //! Every operation treats rows independently, or for attention and recurrence depends only on a row's
 //! absolute position and the tokens before it. A back end must keep that true to the bit: it is what lets
@@ -16,13 +16,13 @@ use std::ops::Range;
 use shohin_formats::Tensor;
 
 pub use self::attention::{
-    Attention, AttentionShape, Entries, OpenPage, PAGE_TOKENS, RotaryPairs, Segment, Sight,
+    Attention, AttentionMask, AttentionShape, KvEntries, OpenPage, PAGE_TOKENS, RotaryPairs, Segment,
 };
 pub use self::candidate::Candidate;
-pub use self::kv::{KV_TYPES, KvType, KvTypes, Panels, Scaling, Side};
-pub use self::recurrence::{Readout, Recurrence, RecurrenceShape, RecurrenceWeights, Run};
+pub use self::kv::{KV_TYPES, KvSide, KvType, KvTypes, Panels, Scaling};
+pub use self::recurrence::{Readout, Recurrence, RecurrenceShape, RecurrenceWeights, RecurrentSegment};
 
-/// The rows of a matrix that [`Backend::project_groups`] takes or leaves together.
+/// The rows in a group that [`Backend::project_groups`] computes or skips.
 pub const GROUP_ROWS: usize = 16;
 
 /// A result whose error comes from a back end.
@@ -34,7 +34,7 @@ pub enum Error {
     /// A tensor could not be read, or its contents are unusable.
     #[error(transparent)]
     File(#[from] shohin_formats::Error),
-    /// The device has no room.
+    /// The device is out of memory.
     #[error(
         "out of memory: {0} more bytes were refused; use a smaller model or context, or close other programs"
     )]
@@ -42,7 +42,7 @@ pub enum Error {
     /// The device cannot do what was asked; the text says what it can.
     #[error("{0}")]
     Unavailable(String),
-    /// The device has failed, and what it held is gone; the text says how.
+    /// The device has failed and its memory is gone; the text gives the cause.
     #[error("the GPU has failed: {0}")]
     Lost(String),
 }
@@ -62,12 +62,11 @@ impl<Buffer> Norm<Buffer> {
     }
 }
 
-/// What a matrix multiplies. The norm goes with it so that a device can normalise, rotate and quantise a
-/// row in one go.
+/// The input of a matrix product. It carries its norm, so that a device can fuse normalising, rotating and quantising.
 pub struct Input<'a, Buffer> {
-    /// The rows.
+    /// The activations, one row for each token.
     pub rows: &'a Buffer,
-    /// What they pass through first.
+    /// The norm to apply before the product, if any.
     pub norm: Option<&'a Norm<Buffer>>,
 }
 
@@ -84,13 +83,13 @@ pub struct Convolution<'a, B: Backend> {
     pub base: &'a B::Buffer,
     /// A row for each of the input's, with a value for every tap and group of channels.
     pub shifts: &'a B::Buffer,
-    /// They cover the rows in order. Nothing precedes the first row of a block.
+    /// The blocks, which cover the rows in order. The convolution does not reach back past a block's first row.
     pub blocks: &'a [Range<usize>],
     /// Whether to add to the output, rather than replace it.
-    pub adds: bool,
+    pub accumulates: bool,
 }
 
-/// The two ceilings on a device's speed, measured.
+/// A device's measured memory bandwidth and int8 throughput, which bound its speed.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
     /// How fast it can stream the weights.
@@ -100,42 +99,42 @@ pub struct Limits {
 }
 
 /// Device memory that can be saved and restored, from any thread. Its layout is the back end's own.
-pub trait Stored: Any + Send + Sync {
-    /// Writes all of it.
+pub trait Persistent: Any + Send + Sync {
+    /// Writes the whole contents.
     fn write_to(&self, out: &mut dyn Write) -> io::Result<()>;
 
-    /// Reads what one of the same shape wrote.
+    /// Restores what `write_to` wrote from an object of the same shape.
     fn read_from(&mut self, input: &mut dyn Read) -> io::Result<()>;
 }
 
 /// A device that can run a model.
 ///
-/// An operation takes its number of rows from its input and gives its output the same number.
-/// Shapes that disagree are a bug of the caller, and panic. A device may put operations off until a result is read. If it
-/// fails meanwhile, what is read means nothing, and [`health`](Self::health) says so.
+/// An operation takes its number of rows from its input and gives its output the same number. Mismatched shapes are a
+/// bug of the caller, and panic. A device may defer operations until a result is read. If it fails meanwhile, the
+/// values read are meaningless, and [`health`](Self::health) returns the error.
 pub trait Backend: Sized + Send + 'static {
     /// Weights, packed however suits the device.
     type Matrix: Send;
     /// Rows of `f32`.
     type Buffer: Send + 'static;
     /// Keys and values of [`PAGE_TOKENS`] tokens in every layer.
-    type Page: Stored;
-    /// What the recurrent layers remember of a sequence.
-    type State: Stored;
-    /// The basis in which some matrices are stored.
+    type Page: Persistent;
+    /// A sequence's recurrent state in every layer.
+    type State: Persistent;
+    /// A Hadamard rotation, in whose basis some matrices are stored.
     type Rotation;
 
-    /// Equal for any two back ends that give the same bits and lay them out alike. It names the kind of device
-    /// and the version of its arithmetic, and keeps caches on disk apart.
+    /// Identifies the kind of device and the version of its arithmetic. Two back ends with the same string give the
+    /// same bits in the same layout, so it keys the caches on disk.
     fn arithmetic(&self) -> String;
 
-    /// The device.
+    /// The device's name.
     fn name(&self) -> String;
 
     /// The device and the kernels in use, for the log.
     fn describe(&self) -> String;
 
-    /// Makes ready for attention of this shape, or says why it cannot.
+    /// Prepares for attention of this shape, or returns why the device cannot run it.
     fn prepare_attention(&mut self, _shape: AttentionShape) -> Result<()> {
         Ok(())
     }
@@ -144,19 +143,20 @@ pub trait Backend: Sized + Send + 'static {
     /// values. `block` is a power of two that divides the number of signs.
     fn new_rotation(&mut self, block: usize, signs: &[f32]) -> Result<Self::Rotation>;
 
-    /// Says which tensors are about to be loaded, so that they can lie together. It may fail at once if they cannot fit.
-    fn expect<'a>(&mut self, _tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
+    /// Announces the tensors about to be loaded, so that they can be allocated together. Fails early if they cannot
+    /// fit.
+    fn reserve_weights<'a>(&mut self, _tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
         Ok(())
     }
 
-    /// Reads and packs a matrix. If it is stored under a `rotation`, it behaves from here on as if it were
-    /// not: products rotate their input, and a row that is looked up is rotated back.
+    /// Reads and packs a matrix. A `rotation` is hidden from callers: products rotate their input, and `embed` applies
+    /// the inverse to the rows that it looks up.
     fn load_matrix(&mut self, tensor: &Tensor, rotation: Option<&Self::Rotation>) -> Result<Self::Matrix>;
 
     /// The memory a matrix takes.
     fn matrix_bytes(matrix: &Self::Matrix) -> usize;
 
-    /// A buffer of no rows, with room for `capacity`.
+    /// An empty buffer with room for `capacity` rows.
     fn new_buffer(&mut self, capacity: usize, width: usize) -> Result<Self::Buffer>;
 
     /// A page with no tokens in it.
@@ -174,20 +174,20 @@ pub trait Backend: Sized + Send + 'static {
     /// One row of a buffer.
     fn read<'a>(&'a self, buffer: &'a Self::Buffer, row: usize) -> &'a [f32];
 
-    /// Says that some of its rows are about to be read, which can save a round trip.
-    fn will_read(&mut self, _buffer: &mut Self::Buffer) {}
+    /// Hints that rows of the buffer are about to be read, which can save a round trip to the device.
+    fn request_read(&mut self, _buffer: &mut Self::Buffer) {}
 
-    /// Says that the [`best`](Self::best) of its rows are about to be wanted.
-    fn rank(&mut self, _logits: &mut Self::Buffer) {}
+    /// Starts selecting each row's [`top_logits`](Self::top_logits) on the device.
+    fn select_top_logits(&mut self, _logits: &mut Self::Buffer) {}
 
-    /// The best of a row of logits that was [ranked](Self::rank), best first, if they are cheaper to get than the whole row.
-    /// Every other logit is below the last of them, and is not NaN.
-    fn best<'a>(&'a self, _logits: &'a Self::Buffer, _row: usize) -> Option<&'a [Candidate]> {
+    /// A row's highest logits, best first, after [`select_top_logits`](Self::select_top_logits). Every other logit is
+    /// below the last of them, and is not NaN. `None` means that the caller must read the whole row.
+    fn top_logits<'a>(&'a self, _logits: &'a Self::Buffer, _row: usize) -> Option<&'a [Candidate]> {
         None
     }
 
-    /// Does whatever has been put off, and waits for it.
-    fn finish(&self) -> Result<()> {
+    /// Runs all deferred operations, and waits for them.
+    fn synchronize(&self) -> Result<()> {
         Ok(())
     }
 
@@ -196,8 +196,7 @@ pub trait Backend: Sized + Send + 'static {
         Ok(())
     }
 
-    /// Copies each of `rows`, a buffer and a row of it, into a row of `out` from `column` on. The other
-    /// columns stay.
+    /// Copies each `(buffer, row)` into the next row of `out`, starting at `column`. Other columns are unchanged.
     fn gather<'a>(
         &mut self,
         rows: impl ExactSizeIterator<Item = (&'a Self::Buffer, usize)>,
@@ -240,21 +239,21 @@ pub trait Backend: Sized + Send + 'static {
         out: &mut Self::Buffer,
     );
 
-    /// Normalises each head if there is a `norm`, then turns its pairs. A row of `turns` holds the
-    /// cosines for that row's position and then the sines; elements beyond those pairs stay.
-    fn rotate(
+    /// Normalises each head if there is a `norm`, then applies rotary position embedding. A row of `cos_sin` holds the
+    /// cosines for that row's position and then the sines; elements beyond those pairs are unchanged.
+    fn rope(
         &mut self,
         heads: &mut Self::Buffer,
         head_size: usize,
         norm: Option<&Norm<Self::Buffer>>,
         pairs: RotaryPairs,
-        turns: &Self::Buffer,
+        cos_sin: &Self::Buffer,
     );
 
     /// Stores the segments' rows of keys and values in their open pages, and seals those that are then full.
-    fn store(&mut self, entries: &Entries<'_, Self>, segments: &mut [Segment<'_, Self>]);
+    fn store_kv(&mut self, entries: &KvEntries<'_, Self>, segments: &mut [Segment<'_, Self>]);
 
-    /// Lets each row attend to what is stored. The segments cover the step's rows in order.
+    /// Computes each row's attention over its sequence's KV pages. The segments cover the step's rows in order.
     fn attend(
         &mut self,
         attention: &Attention<'_, Self>,
@@ -262,18 +261,18 @@ pub trait Backend: Sized + Send + 'static {
         out: &mut Self::Buffer,
     );
 
-    /// Takes each run's state through its rows, a token at a time. The runs are in order, and with a
-    /// `readout` they cover the step's rows.
-    fn recur(
+    /// Advances each segment's state over its rows, a token at a time. The segments are in row order, and with a
+    /// `readout` they cover all the step's rows.
+    fn delta_net(
         &mut self,
         recurrence: &Recurrence<'_, Self>,
-        runs: &mut [Run<'_, Self>],
+        segments: &mut [RecurrentSegment<'_, Self>],
         readout: Option<Readout<'_, Self>>,
     );
 
     /// See [`Convolution`].
     fn convolve(&mut self, convolution: &Convolution<'_, Self>, input: &Self::Buffer, out: &mut Self::Buffer);
 
-    /// Times the device, streaming these very matrices.
+    /// Measures the device's limits. Bandwidth is measured by streaming `matrices`.
     fn measure_limits(&mut self, matrices: &[&Self::Matrix]) -> Limits;
 }

@@ -1,4 +1,4 @@
-//! What Gated DeltaNet works on.
+//! The inputs of Gated DeltaNet.
 //!
 //! Each value head keeps a matrix `M`, and each token does this to it:
 //!
@@ -21,11 +21,11 @@ pub struct RecurrenceShape {
     pub layers: usize,
     /// Query and key heads. Value head `j` uses number `j % key_heads`.
     pub key_heads: usize,
-    /// A multiple of `key_heads`.
+    /// Value heads: a multiple of `key_heads`.
     pub value_heads: usize,
     /// The size of any head: a multiple of 16, up to [`MAX_HEAD_SIZE`](Self::MAX_HEAD_SIZE).
     pub head_size: usize,
-    /// The inputs that the convolution spans, the current one included.
+    /// The convolution's kernel size, which includes the current input.
     pub taps: usize,
 }
 
@@ -53,11 +53,11 @@ impl RecurrenceShape {
 
 /// One layer's weights, apart from its matrices.
 pub struct RecurrenceWeights<Buffer> {
-    /// A row for each tap, the oldest first.
+    /// The convolution's weights: a row for each tap, the oldest first.
     pub convolution: Buffer,
     /// One row, with a negative number for each value head.
     pub decay_rates: Buffer,
-    /// One row, likewise.
+    /// One row, with a bias for each value head.
     pub decay_biases: Buffer,
     /// Keeps the length of a query or key away from zero.
     pub epsilon: f32,
@@ -69,34 +69,34 @@ pub struct Recurrence<'a, B: Backend> {
     pub shape: RecurrenceShape,
     /// Which layer of each state to use.
     pub layer: usize,
-    /// Its weights.
+    /// The layer's weights.
     pub weights: &'a RecurrenceWeights<B::Buffer>,
     /// Queries, keys and values, before the convolution.
-    pub mixed: &'a B::Buffer,
-    /// For each value head, what sets its decay.
+    pub qkv: &'a B::Buffer,
+    /// The decay logit of each value head.
     pub alphas: &'a B::Buffer,
-    /// For each value head, what sets how much is written.
+    /// The write-strength logit of each value head.
     pub betas: &'a B::Buffer,
 }
 
 /// The rows of a step that continue one sequence, and that sequence's state.
-pub struct Run<'a, B: Backend> {
-    /// Their place in the step's buffers.
+pub struct RecurrentSegment<'a, B: Backend> {
+    /// The segment's rows in the step's buffers.
     pub rows: Range<usize>,
-    /// The state before them.
+    /// The state before the first row.
     pub state: &'a mut B::State,
-    /// Whether to leave the state as it was, and not advance it over the rows.
+    /// Whether to leave the state unchanged, as when the rows are draft tokens that may be rejected.
     pub tentative: bool,
 }
 
 /// How a recurrence's outputs are made, and where they go.
 pub struct Readout<'a, B: Backend> {
-    /// For each head.
+    /// The norm applied to each head's output.
     pub norm: &'a Norm<B::Buffer>,
-    /// As wide as the output.
+    /// The output gates, as wide as the output.
     pub gates: &'a B::Buffer,
     /// Whether the heads of `out` are ordered by their key head, rather than by their own number.
     pub grouped: bool,
-    /// A row for each of the step's.
+    /// The output, with a row for each of the step's rows.
     pub out: &'a mut B::Buffer,
 }

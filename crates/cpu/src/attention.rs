@@ -1,38 +1,38 @@
-//! Sharing attention out among the threads.
+//! Divides attention among the threads, as in flash decoding.
 //!
-//! A sequence is cut, at fixed positions, into *stretches* of a few pages. A thread takes one stretch of one KV
-//! head, reads it once for all the queries of that head, and leaves a [part](part_len) for each. A query's parts are
-//! then merged in order. Stretches are taken in waves, so that the parts never need more than a fixed room.
+//! A sequence's KV is cut at fixed positions into *splits* of a few pages. A thread takes one split of one KV head,
+//! reads it once for all of that head's queries, and writes a [partial result](partial_len) for each. A query's partial
+//! results are then merged in order. Splits run in *waves*, which bounds the memory for partial results.
 
 use std::iter::repeat_n;
 use std::ops::Range;
 
-use shohin_backend::{Attention, AttentionShape, OpenPage, PAGE_TOKENS, Segment, Side, Sight};
+use shohin_backend::{Attention, AttentionMask, AttentionShape, KvSide, OpenPage, PAGE_TOKENS, Segment};
 
 use crate::Cpu;
 use crate::buffer::{Buffer, SharedRows};
 use crate::isa::Tier;
 use crate::kernels::attend::{Attend, TILE_QUERIES};
 use crate::kernels::hadamard::{Hadamard, Rotation};
-use crate::kernels::merge::{Conclude, Merge, Part, part_len};
+use crate::kernels::merge::{Finalize, Merge, Partial, partial_len};
 use crate::memory::Shared;
 use crate::page::{Page, Rotations};
 use crate::pool::Pool;
 use crate::simd::LANES;
 
-/// This is part of the arithmetic: it sets the order of the sums.
-const STRETCH_TOKENS: usize = 4 * PAGE_TOKENS;
-/// The parts of a wave, for each thread. A wave has one stretch in any case.
+/// The length of a split. It sets the order of the sums, so changing it changes logits.
+const SPLIT_TOKENS: usize = 4 * PAGE_TOKENS;
+/// The memory for a wave's partial results, per thread. A wave always has at least one split.
 const WAVE_BYTES: usize = 2 << 20;
-/// Fewer queries, or parts to merge, are quicker to do than to share.
-const LEAST_CLAIM: usize = 64;
-const LEAST_SHARE_ROWS: usize = 16;
+/// Fewer queries or merges than this are not worth handing to another thread.
+const MIN_CHUNK: usize = 64;
+const MIN_ROWS_PER_THREAD: usize = 16;
 
 /// Queries are numbered by KV head, then by row, and then through the heads that share the KV head.
 #[derive(Default)]
 pub struct Scratch {
     queries: Vec<f32>,
-    /// Every query's whole so far, and then its part from each stretch of a wave.
+    /// Level 0 has every query's running total. Each further level has its partial result from one split of the wave.
     parts: Vec<f32>,
 }
 
@@ -41,53 +41,55 @@ impl Scratch {
         &mut self,
         tier: Tier,
         pool: &mut Pool,
-        [of_keys, of_values]: Rotations<'_>,
+        [key_rotation, value_rotation]: Rotations<'_>,
         attention: &Attention<'_, Cpu>,
         segments: &[Segment<'_, Cpu>],
         out: &mut Buffer,
     ) {
-        let (AttentionShape { heads, kv_heads, head_size, .. }, rows) =
-            (attention.shape, attention.queries.rows());
+        let AttentionShape { heads, kv_heads, head_size, .. } = attention.shape;
+        let rows = attention.queries.rows();
         let covered =
             segments.iter().try_fold(0, |row, next| (next.rows.start == row).then_some(next.rows.end));
         assert!(covered == Some(rows) && out.width() == attention.queries.width());
 
-        let (count, out) = (rows * heads, out.share(rows));
-        let all_stretches = segments.iter().map(stretches).max().unwrap_or(0);
-        let stretch_len = count * part_len(head_size);
+        let count = rows * heads;
+        let out = out.share(rows);
+        let max_splits = segments.iter().map(split_count).max().unwrap_or(0);
+        let split_len = count * partial_len(head_size);
         let wave_len =
-            (pool.threads() * WAVE_BYTES / (size_of::<f32>() * stretch_len).max(1)).min(all_stretches).max(1);
+            (pool.threads() * WAVE_BYTES / (size_of::<f32>() * split_len).max(1)).min(max_splits).max(1);
         let step = Step {
             tier,
             attention,
             segments,
             group: heads / kv_heads,
             queries: aligned(&mut self.queries, count * head_size),
-            parts: aligned(&mut self.parts, (1 + wave_len) * stretch_len),
+            parts: aligned(&mut self.parts, (1 + wave_len) * split_len),
         };
 
-        pool.split(count, LEAST_CLAIM, |queries| {
+        pool.split(count, MIN_CHUNK, |queries| {
             // SAFETY: the pool gives each query to one thread.
-            queries.for_each(|query| unsafe { step.begin(query, of_keys) })
+            queries.for_each(|query| unsafe { step.begin(query, key_rotation) })
         });
-        for first in (0..all_stretches).step_by(wave_len) {
-            let wave = first..all_stretches.min(first + wave_len);
-            // A short prompt has too few stretches for many threads, so they share its rows.
-            let readings = kv_heads * segments.len() * wave.len();
-            let shares = pool.threads().div_ceil(readings).min(rows.div_ceil(LEAST_SHARE_ROWS));
-            pool.split(readings * shares, 1, |units| {
+        for first in (0..max_splits).step_by(wave_len) {
+            let wave = first..max_splits.min(first + wave_len);
+            // A short prompt has too few splits for many threads, so its rows are divided too.
+            let head_splits = kv_heads * segments.len() * wave.len();
+            let shares = pool.threads().div_ceil(head_splits).min(rows.div_ceil(MIN_ROWS_PER_THREAD));
+            pool.split(head_splits * shares, 1, |units| {
                 for (unit, share) in units.map(|unit| (unit / shares, unit % shares)) {
                     let (run, offset) = (unit / wave.len(), unit % wave.len());
-                    let (kv_head, segment) = (run / segments.len(), &segments[run % segments.len()]);
+                    let kv_head = run / segments.len();
+                    let segment = &segments[run % segments.len()];
                     let own_rows =
                         segment.rows.len() * share / shares..segment.rows.len() * (share + 1) / shares;
                     // SAFETY: the pool gives each unit to one thread, and no two have a part in common.
-                    unsafe { step.read_stretch(kv_head, segment, own_rows, first + offset, 1 + offset) };
+                    unsafe { step.attend_split(kv_head, segment, own_rows, first + offset, 1 + offset) };
                 }
             });
-            pool.split(count, LEAST_CLAIM.div_ceil(wave.len()), |queries| {
+            pool.split(count, MIN_CHUNK.div_ceil(wave.len()), |queries| {
                 // SAFETY: the pool gives each query to one thread.
-                queries.for_each(|query| unsafe { step.merge(query, wave.clone(), of_values, out) });
+                queries.for_each(|query| unsafe { step.merge(query, wave.clone(), value_rotation, out) });
             });
         }
     }
@@ -99,15 +101,15 @@ fn aligned(values: &mut Vec<f32>, len: usize) -> Shared<'_, f32> {
     Shared::new(&mut values[start..][..len])
 }
 
-fn stretches(segment: &Segment<'_, Cpu>) -> usize {
-    if segment.rows.is_empty() { 0 } else { (segment.position + segment.rows.len()).div_ceil(STRETCH_TOKENS) }
+fn split_count(segment: &Segment<'_, Cpu>) -> usize {
+    if segment.rows.is_empty() { 0 } else { (segment.position + segment.rows.len()).div_ceil(SPLIT_TOKENS) }
 }
 
 struct Step<'a> {
     tier: Tier,
     attention: &'a Attention<'a, Cpu>,
     segments: &'a [Segment<'a, Cpu>],
-    /// The heads that share a KV head.
+    /// The number of query heads that share a KV head.
     group: usize,
     queries: Shared<'a, f32>,
     parts: Shared<'a, f32>,
@@ -116,7 +118,8 @@ struct Step<'a> {
 impl<'a> Step<'a> {
     /// The row and the column of a query in the step's buffers.
     fn place(&self, query: usize) -> (usize, usize) {
-        let (rows, run) = (self.attention.queries.rows(), query / self.group);
+        let rows = self.attention.queries.rows();
+        let run = query / self.group;
         (run % rows, (run / rows * self.group + query % self.group) * self.attention.shape.head_size)
     }
 
@@ -125,74 +128,81 @@ impl<'a> Step<'a> {
     unsafe fn parts(&self, level: usize, queries: Range<usize>) -> &'a mut [f32] {
         let AttentionShape { heads, head_size, .. } = self.attention.shape;
         let first = level * self.attention.queries.rows() * heads + queries.start;
-        // SAFETY: the caller's promise is the one required.
-        unsafe { self.parts.part(first * part_len(head_size), queries.len() * part_len(head_size)) }
+        // SAFETY: the caller upholds the same contract.
+        unsafe { self.parts.part(first * partial_len(head_size), queries.len() * partial_len(head_size)) }
     }
 
     /// # Safety
     /// Nothing else may use this query meanwhile.
     unsafe fn begin(&self, query: usize, rotation: Option<&Rotation>) {
-        let ((row, column), size) = (self.place(query), self.attention.shape.head_size);
-        // SAFETY: both are the query's own.
-        let (values, whole) =
+        let (row, column) = self.place(query);
+        let size = self.attention.shape.head_size;
+        // SAFETY: both slices belong to this query, which the caller holds exclusively.
+        let (values, total) =
             unsafe { (self.queries.part(query * size, size), self.parts(0, query..query + 1)) };
         values.copy_from_slice(&self.attention.queries.row(row)[column..][..size]);
         if let Some(rotation) = rotation {
             self.tier.run(Hadamard { values, rotation, inverse: false });
         }
-        Part::new(whole).clear();
+        Partial::new(total).clear();
     }
 
-    /// For some `rows` of a segment, counted from its first.
+    /// Computes the partial results over one split for some `rows`, counted from the segment's first.
     ///
     /// # Safety
     /// Nothing else may use this head's and these rows' parts on this `level` meanwhile, nor write any query.
-    unsafe fn read_stretch(
+    unsafe fn attend_split(
         &self,
         kv_head: usize,
         segment: &Segment<'_, Cpu>,
         rows: Range<usize>,
-        stretch: usize,
+        split: usize,
         level: usize,
     ) {
-        if stretch >= stretches(segment) {
+        if split >= split_count(segment) {
             return;
         }
-        let (&Attention { shape, layer, sight, .. }, group) = (self.attention, self.group);
-        let (size, len) = (shape.head_size, part_len(shape.head_size));
+        let &Attention { shape, layer, mask, .. } = self.attention;
+        let group = self.group;
+        let size = shape.head_size;
+        let len = partial_len(shape.head_size);
         let first = (kv_head * self.attention.queries.rows() + segment.rows.start + rows.start) * group;
-        let (count, own) = (rows.len() * group, segment.position + rows.start..segment.position + rows.end);
-        // SAFETY: the caller vouches for both.
+        let count = rows.len() * group;
+        let own = segment.position + rows.start..segment.position + rows.end;
+        // SAFETY: the caller guarantees that the queries are not written and that these parts are not shared.
         let (queries, parts) = unsafe {
             (self.queries.read(first * size, count * size), self.parts(level, first..first + count))
         };
-        parts.chunks_exact_mut(len).for_each(|part| Part::new(part).clear());
+        parts.chunks_exact_mut(len).for_each(|part| Partial::new(part).clear());
 
         let end = segment.position + segment.rows.len();
-        for start in (stretch * STRETCH_TOKENS..end.min((stretch + 1) * STRETCH_TOKENS)).step_by(PAGE_TOKENS)
-        {
+        for start in (split * SPLIT_TOKENS..end.min((split + 1) * SPLIT_TOKENS)).step_by(PAGE_TOKENS) {
             let [_, next] =
-                forms(segment, if start + PAGE_TOKENS < end { start + PAGE_TOKENS } else { start });
-            let next = next.half(layer, kv_head, Side::Keys).bytes.as_ptr();
-            // The rows that fall in the page read its first form, and the later ones its second.
+                page_versions(segment, if start + PAGE_TOKENS < end { start + PAGE_TOKENS } else { start });
+            let next = next.matrix(layer, kv_head, KvSide::Keys).bytes.as_ptr();
+            // Rows inside the page read its open version, and later rows read its sealed version.
             let edge = (start + PAGE_TOKENS).clamp(own.start, own.end);
-            for (page, positions) in forms(segment, start).into_iter().zip([own.start..edge, edge..own.end]) {
-                let seen = positions.map(|position| (position, slots_seen(sight, position, end, start)));
+            for (page, positions) in
+                page_versions(segment, start).into_iter().zip([own.start..edge, edge..own.end])
+            {
+                let seen = positions.map(|position| (position, visible_slots(mask, position, end, start)));
                 let mut seen = seen.filter(|(_, slots)| !slots.is_empty()).peekable();
                 let Some(&(position, _)) = seen.peek() else { continue };
-                let head = [page.half(layer, kv_head, Side::Keys), page.half(layer, kv_head, Side::Values)];
-                let (mut first, mut seen) =
-                    ((position - own.start) * group, seen.flat_map(|(_, slots)| repeat_n(slots, group)));
+                let head =
+                    [page.matrix(layer, kv_head, KvSide::Keys), page.matrix(layer, kv_head, KvSide::Values)];
+                let mut first = (position - own.start) * group;
+                let mut seen = seen.flat_map(|(_, slots)| repeat_n(slots, group));
                 loop {
-                    let (mut tile, mut count) = ([const { 0..0 }; TILE_QUERIES], 0);
+                    let mut tile = [const { 0..0 }; TILE_QUERIES];
+                    let mut count = 0;
                     for slots in seen.by_ref().take(TILE_QUERIES) {
                         (tile[count], count) = (slots, count + 1);
                     }
                     if count == 0 {
                         break;
                     }
-                    let (queries, parts) =
-                        (&queries[first * size..][..count * size], &mut parts[first * len..][..count * len]);
+                    let queries = &queries[first * size..][..count * size];
+                    let parts = &mut parts[first * len..][..count * len];
                     self.tier.run(Attend { queries, parts, seen: &tile[..count], head, next });
                     first += count;
                 }
@@ -200,7 +210,7 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// Adds a wave's parts to a query's whole, and writes its output if they were its last.
+    /// Merges a wave's partial results into a query's total, and writes the output after the query's last split.
     ///
     /// # Safety
     /// Nothing else may use this query's parts or its output meanwhile.
@@ -211,24 +221,26 @@ impl<'a> Step<'a> {
         rotation: Option<&Rotation>,
         out: SharedRows<'_>,
     ) {
-        let ((row, column), size) = (self.place(query), self.attention.shape.head_size);
-        let end = stretches(&self.segments[self.segments.partition_point(|segment| segment.rows.end <= row)]);
-        // SAFETY: all of these are the query's own, and each is taken once.
+        let (row, column) = self.place(query);
+        let size = self.attention.shape.head_size;
+        let end =
+            split_count(&self.segments[self.segments.partition_point(|segment| segment.rows.end <= row)]);
+        // SAFETY: all of these slices belong to this query, and each is taken once.
         let (part, out) =
             unsafe { (|level| self.parts(level, query..query + 1), out.part(row, column, size)) };
-        let whole = part(0);
-        for stretch in wave.start..wave.end.min(end) {
-            self.tier.run(Merge { whole, later: part(1 + stretch - wave.start) });
+        let total = part(0);
+        for split in wave.start..wave.end.min(end) {
+            self.tier.run(Merge { total, later: part(1 + split - wave.start) });
         }
         if wave.contains(&(end - 1)) {
             let gates = self.attention.gates.map(|gates| &gates.row(row)[column..]);
-            self.tier.run(Conclude { whole, rotation, gates, out });
+            self.tier.run(Finalize { total, rotation, gates, out });
         }
     }
 }
 
-/// The page that starts at `position`: as it is read from within, and as it is read from later pages.
-fn forms<'a>(segment: &'a Segment<'_, Cpu>, position: usize) -> [&'a Page; 2] {
+/// The two versions of the page that starts at `position`: the one its own rows read, and the one later rows read.
+fn page_versions<'a>(segment: &'a Segment<'_, Cpu>, position: usize) -> [&'a Page; 2] {
     let index = position / PAGE_TOKENS;
     match index.checked_sub(segment.earlier_pages.len()).map(|index| &segment.open_pages[index]) {
         None => [segment.earlier_pages[index]; 2],
@@ -236,10 +248,15 @@ fn forms<'a>(segment: &'a Segment<'_, Cpu>, position: usize) -> [&'a Page; 2] {
     }
 }
 
-/// What a query at `position`, in a segment that ends at `end`, sees of the page that starts at `start`.
-fn slots_seen(Sight { window, ahead }: Sight, position: usize, end: usize, start: usize) -> Range<usize> {
+/// The slots of the page at `start` that are visible to a query at `position`, in a segment that ends at `end`.
+fn visible_slots(
+    AttentionMask { window, bidirectional }: AttentionMask,
+    position: usize,
+    end: usize,
+    start: usize,
+) -> Range<usize> {
     let slot = |position: usize| position.saturating_sub(start).min(PAGE_TOKENS);
-    slot(window.map_or(0, |window| (position + 1).saturating_sub(window)))..slot(if ahead {
+    slot(window.map_or(0, |window| (position + 1).saturating_sub(window)))..slot(if bidirectional {
         end
     } else {
         position + 1

@@ -1,10 +1,11 @@
 //! The [`Backend`] operations on the CPU.
 
 use shohin_backend::{
-    Attention, AttentionShape, Backend, Convolution, Entries, Error, GROUP_ROWS, Input, Limits, Norm,
-    Readout, Recurrence, RecurrenceShape, Result, RotaryPairs, Run, Segment,
+    Attention, AttentionShape, Backend, Convolution, Error, GROUP_ROWS, Input, KvEntries, Limits, Norm,
+    Readout, Recurrence, RecurrenceShape, RecurrentSegment, Result, RotaryPairs, Segment,
 };
 use shohin_formats::Tensor;
+use shohin_tiles::Layout;
 
 use crate::attention;
 use crate::buffer::Buffer;
@@ -12,25 +13,24 @@ use crate::convolution::convolve_row;
 use crate::isa::{Isa, Tier};
 use crate::kernels::hadamard::{Hadamard, Rotation};
 use crate::kernels::norm::RmsNorm;
-use crate::kernels::product::{Finish, Target};
-use crate::kernels::rotate::Rotate;
-use crate::layout::{BAND_STRIPS, Layout};
-use crate::matmul::{Multiplier, Outputs};
-use crate::matrix::Matrix;
+use crate::kernels::product::{Epilogue, Target};
+use crate::kernels::rope::Rope;
+use crate::matmul::{Matmul, Outputs};
+use crate::matrix::{BAND_STRIPS, Matrix, matrix_bytes};
 use crate::memory::Arena;
 use crate::page::{self, HeadRotations, Page};
 use crate::pool::Pool;
 use crate::recurrence::{Scratch, State};
 use crate::simd::LANES;
-use crate::{limits, repack};
+use crate::{limits, loader, plan};
 
-/// Its [name](Backend::name).
+/// The CPU back end's [name](Backend::name).
 pub const NAME: &str = "CPU";
-/// It must change with any bit of a result, or with the layout of a page or a state.
+/// Keys the caches on disk. Change it if any bit of a result, or the layout of a page or a state, changes.
 const ARITHMETIC: &str = if cfg!(target_family = "wasm") { "wasm 1" } else { "cpu 1" };
 const MAX_THREADS: usize = 1024;
-/// Fewer rows than this are quicker to do than to share.
-const LEAST_CLAIM_ROWS: usize = 4;
+/// Fewer rows than this are not worth handing to another thread.
+const MIN_CHUNK_ROWS: usize = 4;
 
 /// The processor, as a back end.
 pub struct Cpu {
@@ -38,7 +38,7 @@ pub struct Cpu {
     tier: Tier,
     pool: Pool,
     arena: Arena,
-    multiplier: Multiplier,
+    matmul: Matmul,
     scratch: Scratch,
     attention: attention::Scratch,
     head_rotations: HeadRotations,
@@ -69,12 +69,13 @@ impl Cpu {
         Self::with_pool(isa, tier, pool)
     }
 
-    /// One for another device to be checked against. It has nothing to say of the weights that it is given.
+    /// A single-threaded back end to check a GPU against. It does not warn of slow layouts, since the weights are
+    /// synthetic.
     pub fn reference() -> Result<Self> {
         Ok(Self { reported_slow_layout: true, ..Self::new(None, 1)? })
     }
 
-    /// A back end for another model, on the same threads. Two sets would spin against each other.
+    /// A back end for another model, on the same thread pool. Two spinning pools would compete for the cores.
     pub fn sibling(&self) -> Result<Self> {
         Self::with_pool(self.isa, self.tier, self.pool.clone())
     }
@@ -85,7 +86,7 @@ impl Cpu {
             tier,
             pool,
             arena: Arena::default(),
-            multiplier: Multiplier::new()?,
+            matmul: Matmul::new()?,
             scratch: Scratch::default(),
             attention: attention::Scratch::default(),
             head_rotations: HeadRotations::new(),
@@ -98,28 +99,28 @@ impl Cpu {
         self.isa
     }
 
-    /// The memory that `tensor` will take as a matrix at most, if any paired scales in it are equal.
+    /// The most memory that `tensor` takes once packed, assuming that it does not fall back to `Ternary64`.
     pub fn packed_bytes(tensor: &Tensor) -> usize {
-        Layout::preferred(tensor.block_type, tensor.columns()).matrix_bytes(tensor.rows(), tensor.columns())
+        matrix_bytes(Layout::preferred(tensor.block_type, tensor.columns()), tensor.rows(), tensor.columns())
     }
 
     fn multiply(&mut self, input: &Input<'_, Buffer>, targets: &[Target<'_>], outputs: Outputs) {
-        self.multiplier.multiply(self.tier, &mut self.pool, input, targets, outputs);
+        self.matmul.multiply(self.tier, &mut self.pool, input, targets, outputs);
     }
 
-    /// Gives `out` so many rows, and calls `job` on each with its padding.
+    /// Resizes `out` to `rows` rows, and calls `job` in parallel on each padded row.
     fn for_each_row(&mut self, out: &mut Buffer, rows: usize, job: impl Fn(usize, &mut [f32]) + Sync) {
         let out = out.share(rows);
-        self.pool.split(rows, LEAST_CLAIM_ROWS, |claim| {
+        self.pool.split(rows, MIN_CHUNK_ROWS, |chunk| {
             // SAFETY: the pool gives each row to one thread.
-            claim.for_each(|row| job(row, unsafe { out.part(row, 0, out.stride) }));
+            chunk.for_each(|row| job(row, unsafe { out.part(row, 0, out.stride) }));
         });
     }
 }
 
-fn target<'a>(matrix: &'a Matrix, input: &Buffer, out: &'a mut Buffer, finish: Finish) -> Target<'a> {
+fn target<'a>(matrix: &'a Matrix, input: &Buffer, out: &'a mut Buffer, epilogue: Epilogue) -> Target<'a> {
     assert_eq!(out.width(), matrix.rows);
-    Target { matrix, strips: None, out: out.share(input.rows()), finish }
+    Target { matrix, strips: None, out: out.share(input.rows()), epilogue }
 }
 
 impl Backend for Cpu {
@@ -147,10 +148,10 @@ impl Backend for Cpu {
     }
 
     fn load_matrix(&mut self, tensor: &Tensor, rotation: Option<&Rotation>) -> Result<Matrix> {
-        let matrix = repack::repack(tensor, self.isa, &mut self.arena, &mut self.pool)?;
-        let need = match matrix.layout {
+        let matrix = loader::load(tensor, self.tier, &mut self.arena, &mut self.pool)?;
+        let need = match matrix.packing.layout {
             Layout::Ternary64 => Some("a scale for every 64 weights"),
-            Layout::Ternary if self.isa.reads_trits() => {
+            Layout::Ternary if plan::packing(self.tier, Layout::Ternary).layout == Layout::Trits => {
                 Some("two bits a weight, since some are not -1, 0 or 1")
             }
             _ => None,
@@ -166,7 +167,7 @@ impl Backend for Cpu {
     }
 
     fn new_buffer(&mut self, capacity: usize, width: usize) -> Result<Buffer> {
-        self.multiplier.reserve(capacity, width)?;
+        self.matmul.reserve(capacity, width)?;
         Buffer::new(capacity, width)
     }
 
@@ -203,7 +204,8 @@ impl Backend for Cpu {
     }
 
     fn embed(&mut self, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
-        let (tier, width) = (self.tier, out.width());
+        let tier = self.tier;
+        let width = out.width();
         self.for_each_row(out, tokens.len(), |row, values| {
             table.decode_row(tokens[row] as usize, &mut values[..width]);
             if let Some(rotation) = &table.rotation {
@@ -227,7 +229,7 @@ impl Backend for Cpu {
     }
 
     fn project<const N: usize>(&mut self, input: Input<'_, Buffer>, products: [(&Matrix, &mut Buffer); N]) {
-        let targets = products.map(|(matrix, out)| target(matrix, input.rows, out, Finish::Store));
+        let targets = products.map(|(matrix, out)| target(matrix, input.rows, out, Epilogue::Store));
         self.multiply(&input, &targets, Outputs::Separate);
     }
 
@@ -241,33 +243,38 @@ impl Backend for Cpu {
         const { assert!(GROUP_ROWS == LANES) };
         assert!(groups.is_sorted_by(|a, b| a < b));
         out.rows_mut(input.rows.rows()).for_each(|row| row.fill(f32::NEG_INFINITY));
-        // The last strip is done again to fill its band, by the thread that has it anyway.
+        // Pad the last band by repeating its last strip. One thread has the whole band, so the repeats do not race.
         let mut strips = groups.to_vec();
         strips.resize(groups.len().next_multiple_of(BAND_STRIPS), groups.last().copied().unwrap_or(0));
-        let target = Target { strips: Some(&strips), ..target(matrix, input.rows, out, Finish::Store) };
+        let target = Target { strips: Some(&strips), ..target(matrix, input.rows, out, Epilogue::Store) };
         self.multiply(&input, &[target], Outputs::Separate);
     }
 
     fn project_add(&mut self, input: &Buffer, matrix: &Matrix, sum: &mut Buffer) {
         assert_eq!(sum.rows(), input.rows());
-        self.multiply(&input.into(), &[target(matrix, input, sum, Finish::Add)], Outputs::Separate);
+        self.multiply(&input.into(), &[target(matrix, input, sum, Epilogue::Add)], Outputs::Separate);
     }
 
     fn project_gated(&mut self, input: Input<'_, Buffer>, gate: &Matrix, up: &Matrix, out: &mut Buffer) {
         assert_eq!(gate.rows, up.rows);
-        let gate = target(gate, input.rows, out, Finish::Store);
-        self.multiply(&input, &[gate, Target { matrix: up, finish: Finish::Gate, ..gate }], Outputs::Common);
+        let gate = target(gate, input.rows, out, Epilogue::Store);
+        self.multiply(
+            &input,
+            &[gate, Target { matrix: up, epilogue: Epilogue::Gate, ..gate }],
+            Outputs::Common,
+        );
     }
 
-    fn rotate(
+    fn rope(
         &mut self,
         heads: &mut Buffer,
         head_size: usize,
         norm: Option<&Norm<Buffer>>,
         pairs: RotaryPairs,
-        turns: &Buffer,
+        cos_sin: &Buffer,
     ) {
-        let (tier, width) = (self.tier, heads.width());
+        let tier = self.tier;
+        let width = heads.width();
         self.for_each_row(heads, heads.rows(), |row, values| {
             let values = &mut values[..width];
             if let Some(norm) = norm {
@@ -278,11 +285,11 @@ impl Backend for Cpu {
                     epsilon: norm.epsilon,
                 });
             }
-            tier.run(Rotate { values, head_size, pairs, turns: turns.row(row) });
+            tier.run(Rope { values, head_size, pairs, cos_sin: cos_sin.row(row) });
         });
     }
 
-    fn store(&mut self, entries: &Entries<'_, Self>, segments: &mut [Segment<'_, Self>]) {
+    fn store_kv(&mut self, entries: &KvEntries<'_, Self>, segments: &mut [Segment<'_, Self>]) {
         page::store(self.tier, &mut self.pool, self.head_rotations.of(entries.shape), entries, segments);
     }
 
@@ -291,14 +298,14 @@ impl Backend for Cpu {
         self.attention.attend(self.tier, &mut self.pool, rotations, attention, segments, out);
     }
 
-    fn recur(
+    fn delta_net(
         &mut self,
         recurrence: &Recurrence<'_, Self>,
-        runs: &mut [Run<'_, Self>],
+        segments: &mut [RecurrentSegment<'_, Self>],
         readout: Option<Readout<'_, Self>>,
     ) {
-        self.scratch.convolve(self.tier, &mut self.pool, recurrence, runs);
-        self.scratch.advance(self.tier, &mut self.pool, recurrence, runs, readout);
+        self.scratch.convolve(self.tier, &mut self.pool, recurrence, segments);
+        self.scratch.advance(self.tier, &mut self.pool, recurrence, segments, readout);
     }
 
     fn convolve(&mut self, convolution: &Convolution<'_, Self>, input: &Buffer, out: &mut Buffer) {

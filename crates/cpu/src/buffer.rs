@@ -2,10 +2,10 @@
 
 use shohin_backend::Result;
 
-use crate::layout::BAND_ROWS;
+use crate::matrix::BAND_ROWS;
 use crate::memory::{Block, Shared};
 
-/// Rows of `f32`, each padded with zeros to whole bands so that no kernel needs a tail.
+/// Rows of `f32`, each padded with zeros to whole bands, so that no kernel needs a remainder loop.
 pub struct Buffer {
     values: Block,
     rows: usize,
@@ -17,12 +17,12 @@ impl Buffer {
         Ok(Self { values: Block::new(padded_bytes(capacity, width))?, rows: 0, width })
     }
 
-    /// Whether it has the memory for rows of that size.
+    /// Whether the allocation is large enough for this shape.
     pub(crate) fn can_hold(&self, rows: usize, width: usize) -> bool {
         padded_bytes(rows, width) <= self.values.len()
     }
 
-    /// Empties it and gives it another width. Whoever writes a row must then write its padding too.
+    /// Empties the buffer and changes its width. The padding is then stale, so writers must fill it too.
     pub(crate) fn reshape(&mut self, width: usize) {
         (self.rows, self.width) = (0, width);
     }
@@ -48,13 +48,13 @@ impl Buffer {
         &self.padded_row(row)[..self.width]
     }
 
-    /// Sets the number of rows, and lends them out, unpadded, to be written.
+    /// Sets the number of rows, and returns them without their padding.
     pub(crate) fn rows_mut(&mut self, rows: usize) -> impl Iterator<Item = &mut [f32]> {
         let (stride, width) = (self.stride(), self.width);
         self.resize(rows).chunks_exact_mut(stride).map(move |row| &mut row[..width])
     }
 
-    /// Sets the number of rows, and lends them out to several threads.
+    /// Sets the number of rows, and returns a view that several threads can write.
     pub(crate) fn share(&mut self, rows: usize) -> SharedRows<'_> {
         SharedRows { stride: self.stride(), values: Shared::new(self.resize(rows)) }
     }
@@ -82,7 +82,7 @@ impl<'a> SharedRows<'a> {
     /// Nothing else may use these `len` values while the result lives.
     #[inline(always)]
     pub unsafe fn part(&self, row: usize, column: usize, len: usize) -> &'a mut [f32] {
-        // SAFETY: the caller's promise is the one required.
+        // SAFETY: the caller upholds the same contract.
         unsafe { self.values.part(row * self.stride + column, len) }
     }
 }

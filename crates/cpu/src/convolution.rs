@@ -5,13 +5,13 @@ use shohin_backend::Convolution;
 use crate::Cpu;
 use crate::buffer::Buffer;
 
-/// One row of the result.
+/// Computes one row of the convolution.
 pub fn convolve_row(convolution: &Convolution<'_, Cpu>, input: &Buffer, row: usize, out: &mut [f32]) {
-    let Convolution { base, shifts, blocks, adds } = *convolution;
+    let Convolution { base, shifts, blocks, accumulates } = *convolution;
     let block = blocks.iter().find(|block| block.contains(&row)).expect("the blocks cover the rows");
     let groups = shifts.width() / base.rows();
     let group = input.width() / groups;
-    if !adds {
+    if !accumulates {
         out.fill(0.0);
     }
     for (tap, shifts) in shifts.row(row).chunks_exact(groups).enumerate().take(row - block.start + 1) {

@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use crate::simd::{self, Kernel, Simd};
 
-/// A set of kernels. All that one processor can run give the same bits, and so do all but WebAssembly's.
+/// An instruction set for the CPU kernels. All give the same bits, except in WebAssembly, which has no fused
+/// multiply-add.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Isa {
@@ -30,7 +31,7 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// Each with its name on the command line and in the log, fastest first.
+    /// Each instruction set with its `--isa` name and its name in the log, fastest first.
     const NAMES: [(Self, &str, &str); 9] = [
         (Self::Avx512, "avx512", "AVX-512 VNNI"),
         (Self::AvxVnni, "avxvnni", "AVX-VNNI"),
@@ -43,23 +44,9 @@ impl Isa {
         (Self::Portable, "portable", "portable"),
     ];
 
-    /// Those this processor can run, fastest first.
+    /// The instruction sets that this processor supports, fastest first.
     pub fn available() -> Vec<Self> {
         Self::NAMES.into_iter().map(|(isa, ..)| isa).filter(|&isa| Tier::new(isa).is_some()).collect()
-    }
-
-    /// Whether binary weights are quicker as indices into tables than as factors.
-    pub(crate) fn looks_up(self) -> bool {
-        matches!(self, Self::Avx512Bw | Self::Avx2)
-    }
-
-    /// Whether ternary weights are quicker at five a byte than at four.
-    pub(crate) fn reads_trits(self) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        if self == Self::Avx512 {
-            return simd::Avx512Vbmi::detect().is_some();
-        }
-        false
     }
 
     pub(crate) fn title(self) -> &'static str {
@@ -84,10 +71,10 @@ impl FromStr for Isa {
     }
 }
 
-/// Defines [`Tier`] over those that the build has.
+/// Defines [`Tier`], with a variant for each instruction set of the build's target.
 macro_rules! tiers {
     ($($(#[$built:meta])? $isa:ident($simd:ty),)*) => {
-        /// An instruction set that this processor was seen to have.
+        /// An instruction set that was detected on this processor, and so is safe to run.
         #[derive(Clone, Copy)]
         pub enum Tier {
             $($(#[$built])? $isa($simd),)*
@@ -101,7 +88,15 @@ macro_rules! tiers {
                 }
             }
 
+            /// Runs a kernel that does no int8 dot products. Tiers that differ only in those share one copy of it.
             pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
+                match self {
+                    $($(#[$built])? Self::$isa(simd) => simd.float_tier().enter(kernel),)*
+                }
+            }
+
+            /// Runs a kernel with all of this tier's features, including its int8 dot products.
+            pub fn run_int8<K: Kernel>(self, kernel: K) -> K::Output {
                 match self {
                     $($(#[$built])? Self::$isa(simd) => simd.enter(kernel),)*
                 }

@@ -1,6 +1,6 @@
 //! The CPU back end.
 //!
-//! Weights are repacked at load into [tiles](layout) in which each output row owns a SIMD lane, so
+//! Weights are repacked at load into [tiles](shohin_tiles) in which each output row owns a SIMD lane, so
 //! nothing is ever summed across lanes. Each [kernel](kernels) is written once, over sixteen
 //! [virtual lanes](simd), and compiled for every instruction set. That is why they all agree.
 
@@ -13,20 +13,18 @@ mod buffer;
 mod convolution;
 mod isa;
 mod kernels;
-mod layout;
 mod limits;
+mod loader;
 mod matmul;
 mod matrix;
 mod memory;
 mod page;
 mod panel;
+mod plan;
 mod pool;
+mod records;
 mod recurrence;
-mod repack;
 mod simd;
-mod trits;
 
 pub use backend::{Cpu, NAME};
 pub use isa::Isa;
-pub use layout::Layout;
-pub use repack::Packing;

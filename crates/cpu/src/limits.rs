@@ -1,4 +1,4 @@
-//! Measures the two ceilings on inference: reading the weights, and multiplying them.
+//! Measures memory bandwidth and int8 throughput, which bound the speed of inference.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,7 +11,7 @@ use crate::kernels::probes::{MultiplyAdd, Read};
 use crate::matrix::Matrix;
 use crate::pool::Pool;
 
-/// The best rate of several ways of reading, and of several tries at multiplying.
+/// Reports the best of several access patterns, and of several runs of multiply-adds.
 pub fn measure(tier: Tier, pool: &mut Pool, matrices: &[&Matrix]) -> Limits {
     let reads = [(1, false), (4, false), (8, false), (1, true), (2, true), (4, true), (8, true)];
     Limits {
@@ -23,7 +23,7 @@ pub fn measure(tier: Tier, pool: &mut Pool, matrices: &[&Matrix]) -> Limits {
     }
 }
 
-/// Threads do not wait for each other between matrices, as a model's must.
+/// Bytes read per second. Unlike in a real step, threads do not synchronise between matrices.
 fn read_rate(tier: Tier, pool: &mut Pool, matrices: &[&Matrix], streams: usize, prefetch: bool) -> f64 {
     const PIECE_BYTES: usize = 4 << 20;
     let pieces: Vec<&[u8]> =
@@ -36,13 +36,14 @@ fn read_rate(tier: Tier, pool: &mut Pool, matrices: &[&Matrix], streams: usize, 
 
 fn multiply_rate(tier: Tier, pool: &mut Pool) -> f64 {
     let deadline = Instant::now() + Duration::from_millis(40);
-    let burst = || (Instant::now() < deadline).then(|| tier.run(MultiplyAdd { rounds: 1 << 12 }));
+    let burst = || (Instant::now() < deadline).then(|| tier.run_int8(MultiplyAdd { rounds: 1 << 12 }));
     rate(pool, pool.threads(), |_| std::iter::from_fn(burst).sum())
 }
 
-/// How much `work` reports having done in a second, on all threads.
+/// Runs `work` on all threads, and returns the sum of its results per second.
 fn rate(pool: &mut Pool, units: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
-    let (done, start) = (AtomicUsize::new(0), Instant::now());
+    let done = AtomicUsize::new(0);
+    let start = Instant::now();
     pool.split(units, 1, |range| _ = done.fetch_add(range.map(&work).sum(), Relaxed));
     done.into_inner() as f64 / start.elapsed().as_secs_f64()
 }

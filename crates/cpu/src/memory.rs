@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use shohin_backend::{Error, Result};
 use shohin_platform::Pages;
 
@@ -16,23 +17,18 @@ pub struct Block {
     range: Range<usize>,
 }
 
-/// A type for which any bytes are a value.
-pub trait Plain: Copy {}
-impl Plain for u8 {}
-impl Plain for f32 {}
-
 impl Block {
-    /// A block in ordinary pages, for what may stay mostly untouched.
+    /// A block in ordinary pages, for memory that may stay mostly untouched.
     pub fn new(bytes: usize) -> Result<Self> {
         Ok(Self { mapping: Arc::new(map(bytes)?), range: 0..bytes })
     }
 
-    /// A block in huge pages, for what is streamed whole.
+    /// A block in huge pages, for memory that is read from end to end.
     pub fn huge(bytes: usize) -> Result<Self> {
         let Some(page) = Pages::HUGE.filter(|&page| bytes >= page) else { return Self::new(bytes) };
         let mapping = map(bytes + page)?;
         let start = mapping.start().align_offset(page);
-        // The last part would not fill one.
+        // The remainder stays in ordinary pages, since it would not fill a huge one.
         mapping.prefer_huge(start..start + bytes / page * page);
         Ok(Self { mapping: Arc::new(mapping), range: start..start + bytes })
     }
@@ -41,26 +37,27 @@ impl Block {
         self.range.len()
     }
 
-    pub fn as_slice<T: Plain>(&self) -> &[T] {
+    pub fn as_slice<T: Pod>(&self) -> &[T] {
         // SAFETY: the range is inside the mapping, aligned, initialised and part of no other block.
         unsafe { std::slice::from_raw_parts(self.start(), self.len() / size_of::<T>()) }
     }
 
-    pub fn as_mut_slice<T: Plain>(&mut self) -> &mut [T] {
-        // SAFETY: as above, and `self` is borrowed exclusively.
+    pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
+        // SAFETY: as in `as_slice`, and `self` is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.len() / size_of::<T>()) }
     }
 
     /// # Safety
     /// Nothing else may use these elements while the result lives, not even through `as_slice`.
     #[expect(clippy::mut_from_ref, reason = "threads write different parts of blocks that they look up")]
-    pub unsafe fn part_mut<T: Plain>(&self, range: Range<usize>) -> &mut [T] {
+    pub unsafe fn part_mut<T: Pod>(&self, range: Range<usize>) -> &mut [T] {
         assert!(range.end <= self.len() / size_of::<T>());
         // SAFETY: the part is in bounds, and the caller vouches that it is not shared.
         unsafe { std::slice::from_raw_parts_mut(self.start::<T>().add(range.start), range.len()) }
     }
 
     fn start<T>(&self) -> *mut T {
+        const { assert!(align_of::<T>() <= CACHE_LINE) };
         self.mapping.start().wrapping_add(self.range.start).cast()
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::ops::Range;
 
 use shohin_backend::{
-    AttentionShape, Entries, KvTypes, OpenPage, PAGE_TOKENS, Panels, Result, Segment, Side, Stored,
+    AttentionShape, KvEntries, KvSide, KvTypes, OpenPage, PAGE_TOKENS, Panels, Persistent, Result, Segment,
 };
 
 use crate::Cpu;
@@ -12,7 +12,7 @@ use crate::isa::Tier;
 use crate::kernels::encode::Encode;
 use crate::kernels::hadamard::Rotation;
 use crate::kernels::kvarn::Seal;
-use crate::kernels::panel_dots::Half;
+use crate::kernels::panel_dots::KvMatrix;
 use crate::memory::Block;
 use crate::pool::Pool;
 
@@ -21,7 +21,7 @@ use crate::pool::Pool;
 pub struct Page {
     bytes: Block,
     shape: AttentionShape,
-    /// By [`Side`].
+    /// Indexed by [`KvSide`], as is `sizes`.
     panels: [Panels; 2],
     sizes: [usize; 2],
 }
@@ -43,10 +43,10 @@ impl Page {
         Ok(copy)
     }
 
-    /// One side of one head.
+    /// The keys or the values of one head.
     #[inline]
-    pub(crate) fn half(&self, layer: usize, kv_head: usize, side: Side) -> Half<'_> {
-        Half {
+    pub(crate) fn matrix(&self, layer: usize, kv_head: usize, side: KvSide) -> KvMatrix<'_> {
+        KvMatrix {
             panels: &self.panels[side as usize],
             bytes: &self.bytes.as_slice()[self.range(layer, kv_head, side)],
         }
@@ -55,22 +55,22 @@ impl Page {
     /// # Safety
     /// Nothing else may use this side of this head while the result lives.
     #[expect(clippy::mut_from_ref, reason = "threads write different heads")]
-    unsafe fn half_mut(&self, layer: usize, kv_head: usize, side: Side) -> (Panels, &mut [u8]) {
-        // SAFETY: the caller's promise is the one required.
+    unsafe fn matrix_mut(&self, layer: usize, kv_head: usize, side: KvSide) -> (Panels, &mut [u8]) {
+        // SAFETY: the caller upholds the same contract.
         (self.panels[side as usize], unsafe { self.bytes.part_mut(self.range(layer, kv_head, side)) })
     }
 
-    fn range(&self, layer: usize, kv_head: usize, side: Side) -> Range<usize> {
+    fn range(&self, layer: usize, kv_head: usize, side: KvSide) -> Range<usize> {
         let [keys, values] = self.sizes;
         let start = (layer * self.shape.kv_heads + kv_head) * (keys + values);
         match side {
-            Side::Keys => start..start + keys,
-            Side::Values => start + keys..start + keys + values,
+            KvSide::Keys => start..start + keys,
+            KvSide::Values => start + keys..start + keys + values,
         }
     }
 }
 
-impl Stored for Page {
+impl Persistent for Page {
     fn write_to(&self, out: &mut dyn Write) -> io::Result<()> {
         out.write_all(self.bytes.as_slice())
     }
@@ -80,10 +80,10 @@ impl Stored for Page {
     }
 }
 
-/// By [`Side`]: what a head is rotated by, if it is.
+/// The Hadamard rotations of the keys and of the values, for each side that has one.
 pub type Rotations<'a> = [Option<&'a Rotation>; 2];
 
-/// One for each size of head that can be quantised.
+/// A rotation for each head size that can be quantised.
 pub struct HeadRotations([Rotation; KvTypes::HEAD_SIZES.len()]);
 
 impl HeadRotations {
@@ -94,7 +94,7 @@ impl HeadRotations {
     pub fn of(&self, shape: AttentionShape) -> Rotations<'_> {
         let index = KvTypes::HEAD_SIZES.iter().position(|&size| size == shape.head_size);
         let rotation = || &self.0[index.expect("the head can be quantised")];
-        [Side::Keys, Side::Values].map(|side| shape.types.rotates(side).then(rotation))
+        [KvSide::Keys, KvSide::Values].map(|side| shape.types.rotates(side).then(rotation))
     }
 }
 
@@ -102,30 +102,32 @@ pub fn store(
     tier: Tier,
     pool: &mut Pool,
     rotations: Rotations<'_>,
-    entries: &Entries<'_, Cpu>,
+    entries: &KvEntries<'_, Cpu>,
     segments: &mut [Segment<'_, Cpu>],
 ) {
-    let (Entries { shape, layer, keys, values }, segments) = (entries, &*segments);
-    pool.split(2 * shape.kv_heads, 1, |halves| {
+    let KvEntries { shape, layer, keys, values } = entries;
+    let segments = &*segments;
+    pool.split(2 * shape.kv_heads, 1, |matrices| {
         for (kv_head, (side, rows)) in
-            halves.map(|half| (half / 2, [(Side::Keys, keys), (Side::Values, values)][half % 2]))
+            matrices.map(|matrix| (matrix / 2, [(KvSide::Keys, keys), (KvSide::Values, values)][matrix % 2]))
         {
             for segment in segments {
                 for (row, position) in segment.rows.clone().zip(segment.position..) {
                     let OpenPage { page, sealed } =
                         &segment.open_pages[position / PAGE_TOKENS - segment.earlier_pages.len()];
-                    // SAFETY: we hold the open pages exclusively, and the pool gives each half to one thread.
-                    let (panels, bytes) = unsafe { page.half_mut(*layer, kv_head, side) };
+                    // SAFETY: we hold the open pages exclusively, and the pool gives each head's keys or values to one
+                    // thread.
+                    let (panels, bytes) = unsafe { page.matrix_mut(*layer, kv_head, side) };
                     let head = &rows.row(row)[kv_head * shape.head_size..][..shape.head_size];
                     let slot = position % PAGE_TOKENS;
                     tier.run(Encode { head, rotation: rotations[side as usize], slot, panels, bytes });
 
                     if let Some(sealed) = sealed.as_ref().filter(|_| slot == PAGE_TOKENS - 1) {
-                        // SAFETY: as above.
-                        match unsafe { sealed.half_mut(*layer, kv_head, side) } {
+                        // SAFETY: the sealed page is held and divided in the same way as the open one.
+                        match unsafe { sealed.matrix_mut(*layer, kv_head, side) } {
                             (same, out) if same == panels => out.copy_from_slice(bytes),
                             (tiles, out) => {
-                                tier.run(Seal { exact: Half { panels: &panels, bytes }, tiles, out })
+                                tier.run(Seal { exact: KvMatrix { panels: &panels, bytes }, tiles, out })
                             }
                         }
                     }

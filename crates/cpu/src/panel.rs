@@ -27,7 +27,8 @@ pub const fn strip_bytes(panels: &Panels) -> usize {
 /// The parts of a panel: its codes, term scales, term zeros and lane scales.
 #[inline(always)]
 pub fn parts<'a>(panels: &Panels, panel: &'a [u8]) -> (&'a [u8], [&'a [u16]; 3]) {
-    let ((codes, rest), [scales, zeros, _]) = (panel.split_at(panels.code_bytes()), panels.scale_counts());
+    let (codes, rest) = panel.split_at(panels.code_bytes());
+    let [scales, zeros, _] = panels.scale_counts();
     let (scales, rest) = bytemuck::cast_slice(rest).split_at(scales);
     let (zeros, lane_scales) = rest.split_at(zeros);
     (codes, [scales, zeros, lane_scales])
@@ -35,37 +36,44 @@ pub fn parts<'a>(panels: &Panels, panel: &'a [u8]) -> (&'a [u8], [&'a [u16]; 3])
 
 #[inline(always)]
 pub fn parts_mut<'a>(panels: &Panels, panel: &'a mut [u8]) -> (&'a mut [u8], [&'a mut [u16]; 3]) {
-    let ((codes, rest), [scales, zeros, _]) =
-        (panel.split_at_mut(panels.code_bytes()), panels.scale_counts());
+    let (codes, rest) = panel.split_at_mut(panels.code_bytes());
+    let [scales, zeros, _] = panels.scale_counts();
     let (scales, rest) = bytemuck::cast_slice_mut(rest).split_at_mut(scales);
     let (zeros, lane_scales) = rest.split_at_mut(zeros);
     (codes, [scales, zeros, lane_scales])
 }
 
-/// Where a piece of a code lies.
+/// The location of a code, or of one piece of a code that straddles two words.
 #[derive(Clone, Copy)]
 pub struct Piece {
-    /// From the start of the strip.
+    /// The word's offset in bytes from the start of the strip.
     pub offset: u32,
     pub mask: u32,
 }
 
-/// How to read codes of one width. Piece number `term` is that term's first, and from [`MAX_TERMS`] on come the
-/// second pieces, in order. A code is the sum of its converted pieces times their units, plus its shortfall.
-pub struct Packing {
+/// Tables for reading codes of one width. Piece number `term` is that term's first, and the second pieces follow from
+/// [`MAX_TERMS`] on. A code is the sum of its converted pieces times their `units` (inverse place values), plus its
+/// shortfall, which is what flipping a word's top bit took off.
+pub struct CodePacking {
     bits: usize,
     pub pieces: [Piece; MAX_PIECES],
     pub units: [f32; MAX_PIECES],
     pub shortfalls: [f32; MAX_TERMS],
-    /// The terms of the second pieces.
+    /// The terms whose codes straddle two words.
     straddlers: [usize; MAX_STRADDLERS],
     straddler_count: usize,
 }
 
-static PACKINGS: [Packing; 6] =
-    [Packing::new(2), Packing::new(3), Packing::new(4), Packing::new(5), Packing::new(6), Packing::new(8)];
+static PACKINGS: [CodePacking; 6] = [
+    CodePacking::new(2),
+    CodePacking::new(3),
+    CodePacking::new(4),
+    CodePacking::new(5),
+    CodePacking::new(6),
+    CodePacking::new(8),
+];
 
-impl Packing {
+impl CodePacking {
     pub fn of(panels: &Panels) -> &'static Self {
         PACKINGS.iter().find(|packing| packing.bits == panels.bits).expect("the codes are narrow")
     }
@@ -82,7 +90,8 @@ impl Packing {
         let mut term = 0;
         while term < MAX_TERMS {
             let (word, shift) = (term * bits / WORD_BITS, term * bits % WORD_BITS);
-            let (offset, mask) = ((word * LANES * 4) as u32, ((1u64 << bits) - 1) << shift);
+            let offset = (word * LANES * 4) as u32;
+            let mask = ((1u64 << bits) - 1) << shift;
             packing.pieces[term] = Piece { offset, mask: mask as u32 };
             packing.units[term] = 1.0 / (1u32 << shift) as f32;
             if shift + bits >= WORD_BITS {
@@ -101,7 +110,7 @@ impl Packing {
         packing
     }
 
-    /// Those among the first `terms`, which is a multiple of 32.
+    /// The straddling terms among the first `terms`, which is a multiple of 32.
     pub fn straddlers(&self, terms: usize) -> &[usize] {
         &self.straddlers[..self.straddler_count * terms / MAX_TERMS]
     }
@@ -111,7 +120,8 @@ impl Packing {
     pub fn put(&self, strip: &mut [u8], term: usize, lanes: Range<usize>, codes: &[u8]) {
         let words = bytemuck::cast_slice_mut::<u8, u32>(strip).as_chunks_mut::<LANES>().0;
         let (word, shift) = (term * self.bits / WORD_BITS, term * self.bits % WORD_BITS);
-        let (all, flip) = ((1u32 << self.bits) - 1, self.shortfalls[term] as u32);
+        let all = (1u32 << self.bits) - 1;
+        let flip = self.shortfalls[term] as u32;
         for (word, &code) in words[word][lanes.clone()].iter_mut().zip(codes) {
             *word = *word & !(all << shift) | (u32::from(code) ^ flip) << shift;
         }

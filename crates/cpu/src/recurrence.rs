@@ -1,19 +1,19 @@
-//! Recurrent states, and sharing Gated DeltaNet out among the threads.
+//! Recurrent states, and dividing Gated DeltaNet among the threads.
 
 use std::io::{self, Read, Write};
 use std::ops::Range;
 
-use shohin_backend::{Readout, Recurrence, RecurrenceShape, Result, Run, Stored};
+use shohin_backend::{Persistent, Readout, Recurrence, RecurrenceShape, RecurrentSegment, Result};
 
 use crate::Cpu;
 use crate::isa::Tier;
-use crate::kernels::delta::{Delta, Gates, Head, Outlet, Spare};
+use crate::kernels::delta::{Delta, Gates, Head, HeadOutput, StateCopy};
 use crate::kernels::short_convolution::ShortConvolution;
 use crate::memory::{Block, Shared};
 use crate::pool::Pool;
 
-/// Layer by layer: each value head's matrix, and then each head's earlier inputs. Heads are numbered
-/// through the queries, the keys and the values.
+/// A sequence's recurrent state. Each layer has every value head's matrix, and then every head's convolution history.
+/// Heads are numbered through the queries, the keys and the values.
 pub struct State(Block);
 
 impl State {
@@ -26,7 +26,7 @@ impl State {
     }
 }
 
-impl Stored for State {
+impl Persistent for State {
     fn write_to(&self, out: &mut dyn Write) -> io::Result<()> {
         out.write_all(self.0.as_slice())
     }
@@ -50,7 +50,7 @@ fn history_range(recurrence: &Recurrence<'_, Cpu>, head: usize) -> Range<usize> 
     start..start + len
 }
 
-/// What passes between the two halves. It lies head by head, since a head goes through all its tokens.
+/// The convolution's output and the gates, stored head by head because a thread runs one head over all its tokens.
 #[derive(Default)]
 pub struct Scratch {
     convolved: Vec<f32>,
@@ -58,39 +58,43 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// Convolves every head.
+    /// Runs the short convolution of every head.
     pub fn convolve(
         &mut self,
         tier: Tier,
         pool: &mut Pool,
         recurrence: &Recurrence<'_, Cpu>,
-        runs: &mut [Run<'_, Cpu>],
+        segments: &mut [RecurrentSegment<'_, Cpu>],
     ) {
-        let Recurrence { shape, weights, mixed, .. } = *recurrence;
-        let (size, runs) = (shape.head_size, &*runs);
+        let Recurrence { shape, weights, qkv, .. } = *recurrence;
+        let size = shape.head_size;
+        let segments = &*segments;
         assert!(
-            runs.is_sorted_by(|a, b| a.rows.end <= b.rows.start) && weights.convolution.rows() == shape.taps
+            segments.is_sorted_by(|a, b| a.rows.end <= b.rows.start)
+                && weights.convolution.rows() == shape.taps
         );
-        self.convolved.resize(self.convolved.len().max(mixed.rows() * shape.channels()), 0.0);
+        self.convolved.resize(self.convolved.len().max(qkv.rows() * shape.channels()), 0.0);
         let convolved = Shared::new(&mut self.convolved);
         let lengths = [1.0 / (size as f32).sqrt(), 1.0];
         pool.split(shape.channels() / size, 2, |heads| {
-            for (head, run) in heads.flat_map(|head| runs.iter().map(move |run| (head, run))) {
-                assert!(run.rows.end <= mixed.rows());
+            for (head, segment) in heads.flat_map(|head| segments.iter().map(move |segment| (head, segment)))
+            {
+                assert!(segment.rows.end <= qkv.rows());
                 // SAFETY: we hold the states exclusively, and the pool gives each head to one thread.
                 let (history, out) = unsafe {
                     (
-                        run.state.0.part_mut(history_range(recurrence, head)),
-                        convolved.part((head * mixed.rows() + run.rows.start) * size, run.rows.len() * size),
+                        segment.state.0.part_mut(history_range(recurrence, head)),
+                        convolved
+                            .part((head * qkv.rows() + segment.rows.start) * size, segment.rows.len() * size),
                     )
                 };
                 tier.run(ShortConvolution {
-                    mixed,
-                    rows: run.rows.clone(),
+                    qkv,
+                    rows: segment.rows.clone(),
                     channels: head * size..(head + 1) * size,
                     weights: &weights.convolution,
                     history,
-                    advances: !run.tentative,
+                    advances: !segment.tentative,
                     length: lengths.get(head / shape.key_heads).map(|&length| (length, weights.epsilon)),
                     out,
                 });
@@ -98,55 +102,63 @@ impl Scratch {
         });
     }
 
-    /// Takes every value head through what was convolved.
+    /// Runs the delta rule of every value head over the output of `convolve`.
     pub fn advance(
         &mut self,
         tier: Tier,
         pool: &mut Pool,
         recurrence: &Recurrence<'_, Cpu>,
-        runs: &mut [Run<'_, Cpu>],
+        segments: &mut [RecurrentSegment<'_, Cpu>],
         readout: Option<Readout<'_, Cpu>>,
     ) {
-        let Recurrence { shape, weights, mixed, alphas, betas, .. } = *recurrence;
+        let Recurrence { shape, weights, qkv, alphas, betas, .. } = *recurrence;
         let RecurrenceShape { key_heads, value_heads, head_size: size, .. } = shape;
-        let (rows, runs) = (mixed.rows(), &*runs);
+        let rows = qkv.rows();
+        let segments = &*segments;
         self.gates.resize(self.gates.len().max(rows * value_heads), Gates::default());
-        let (all_gates, convolved) = (Shared::new(&mut self.gates), &self.convolved);
+        let all_gates = Shared::new(&mut self.gates);
+        let convolved = &self.convolved;
         let readout = readout.map(|Readout { norm, gates, grouped, out }| {
             assert_eq!(out.width(), shape.value_width());
-            (Outlet { norm, gates, gate_column: 0, out: out.share(rows), first_row: 0, column: 0 }, grouped)
+            (
+                HeadOutput { norm, gates, gate_column: 0, out: out.share(rows), first_row: 0, column: 0 },
+                grouped,
+            )
         });
         pool.split(value_heads, 1, |heads| {
-            let mut spare = runs.iter().any(|run| run.tentative).then(Spare::default);
-            for (head, run) in heads.flat_map(|head| runs.iter().map(move |run| (head, run))) {
+            let mut copy = segments.iter().any(|segment| segment.tentative).then(StateCopy::default);
+            for (head, segment) in heads.flat_map(|head| segments.iter().map(move |segment| (head, segment)))
+            {
                 // SAFETY: we hold the states exclusively, and the pool gives each head to one thread.
                 let (matrix, gates) = unsafe {
                     (
-                        run.state.0.part_mut(matrix_range(recurrence, head)),
-                        all_gates.part(head * rows + run.rows.start, run.rows.len()),
+                        segment.state.0.part_mut(matrix_range(recurrence, head)),
+                        all_gates.part(head * rows + segment.rows.start, segment.rows.len()),
                     )
                 };
                 let (rate, bias) = (weights.decay_rates.row(0)[head], weights.decay_biases.row(0)[head]);
-                for (gates, row) in gates.iter_mut().zip(run.rows.clone()) {
+                for (gates, row) in gates.iter_mut().zip(segment.rows.clone()) {
                     *gates = Gates::new(rate, alphas.row(row)[head] + bias, betas.row(row)[head]);
                 }
                 let key_head = head % key_heads;
-                let [queries, keys, values] = [key_head, key_heads + key_head, 2 * key_heads + head]
-                    .map(|head| &convolved[(head * rows + run.rows.start) * size..][..run.rows.len() * size]);
-                let outlet = readout.map(|(outlet, grouped)| {
+                let [queries, keys, values] =
+                    [key_head, key_heads + key_head, 2 * key_heads + head].map(|head| {
+                        &convolved[(head * rows + segment.rows.start) * size..][..segment.rows.len() * size]
+                    });
+                let output = readout.map(|(output, grouped)| {
                     let place =
                         if grouped { key_head * (value_heads / key_heads) + head / key_heads } else { head };
-                    Outlet {
+                    HeadOutput {
                         gate_column: head * size,
-                        first_row: run.rows.start,
+                        first_row: segment.rows.start,
                         column: place * size,
-                        ..outlet
+                        ..output
                     }
                 });
-                let (head, spare) =
-                    (Head { size, queries, keys, values, gates }, spare.as_mut().filter(|_| run.tentative));
+                let head = Head { size, queries, keys, values, gates };
+                let copy = copy.as_mut().filter(|_| segment.tentative);
                 // SAFETY: each head has a place of its own in the output.
-                tier.run(unsafe { Delta::new(head, matrix, spare, outlet) });
+                tier.run(unsafe { Delta::new(head, matrix, copy, output) });
             }
         });
     }

@@ -1,4 +1,4 @@
-//! Attention in every type of KV, against the formula in f64 on the numbers as they were given.
+//! Attention with every KV type, compared with the formula in f64 on the unquantised inputs.
 
 use std::ops::Range;
 
@@ -6,22 +6,22 @@ use shohin_backend::*;
 use shohin_cpu::{Cpu, Isa};
 use shohin_testkit::{Random, bits};
 
-/// Two stretches, the second ending in a page that is not full.
+/// Two KV splits, the second ending in a page that is not full.
 const TOKENS: usize = 700;
 /// These rows cross the edge of a page.
 const QUERIED: Range<usize> = 635..TOKENS;
 
 struct Case {
     shape: AttentionShape,
-    sight: Sight,
+    mask: AttentionMask,
     /// Queries, keys and values, token by token.
     rows: [Vec<f32>; 3],
 }
 
 impl Case {
-    fn new(types: KvTypes, head_size: usize, sight: Sight) -> Self {
-        let (shape, mut random) =
-            (AttentionShape { layers: 1, heads: 3, kv_heads: 1, head_size, types }, Random::new(1));
+    fn new(types: KvTypes, head_size: usize, mask: AttentionMask) -> Self {
+        let shape = AttentionShape { layers: 1, heads: 3, kv_heads: 1, head_size, types };
+        let mut random = Random::new(1);
         // Tokens differ in size and channels in mean, as in a real model.
         let rows = [(3, 0.0), (1, 1.0), (1, 0.2)].map(|(heads, mean)| {
             let sizes: Vec<_> = (0..TOKENS).map(|_| random.between(0.5, 2.0)).collect();
@@ -30,15 +30,16 @@ impl Case {
             };
             (0..TOKENS * heads * head_size).map(value).collect()
         });
-        Self { shape, sight, rows }
+        Self { shape, mask, rows }
     }
 
     fn by_formula(&self) -> Vec<f64> {
-        let (size, [queries, keys, values]) = (self.shape.head_size, &self.rows);
+        let size = self.shape.head_size;
+        let [queries, keys, values] = &self.rows;
         let mut out = Vec::new();
         for (index, query) in queries.chunks(size).enumerate().skip(3 * QUERIED.start) {
             let end = index / 3 + 1;
-            let seen = self.sight.window.map_or(0, |window| end - window)..if self.sight.ahead {
+            let seen = self.mask.window.map_or(0, |window| end - window)..if self.mask.bidirectional {
                 TOKENS
             } else {
                 end
@@ -61,7 +62,8 @@ impl Case {
     }
 
     fn by_kernels(&self, isa: Isa, threads: usize) -> Vec<f32> {
-        let (mut cpu, shape) = (Cpu::new(Some(isa), threads).unwrap(), self.shape);
+        let mut cpu = Cpu::new(Some(isa), threads).unwrap();
+        let shape = self.shape;
         let mut pages =
             |shape| Vec::from_iter((0..TOKENS.div_ceil(PAGE_TOKENS)).map(|_| cpu.new_page(shape).unwrap()));
         let (mut open, mut sealed) = (pages(shape.open()), pages(shape));
@@ -78,7 +80,7 @@ impl Case {
             .map(|(index, (page, sealed))| OpenPage { page, sealed: is_sealed(index).then_some(sealed) })
             .collect();
         let mut all = [Segment { rows: 0..TOKENS, position: 0, earlier_pages: Vec::new(), open_pages }];
-        cpu.store(&Entries { shape, layer: 0, keys: &keys, values: &values }, &mut all);
+        cpu.store_kv(&KvEntries { shape, layer: 0, keys: &keys, values: &values }, &mut all);
 
         let [Segment { open_pages: mut earlier, .. }] = all;
         let open_pages = earlier.split_off(QUERIED.start / PAGE_TOKENS);
@@ -87,7 +89,7 @@ impl Case {
         let segment = Segment { rows: 0..QUERIED.len(), position: QUERIED.start, earlier_pages, open_pages };
         let mut out = cpu.new_buffer(TOKENS, 3 * shape.head_size).unwrap();
         cpu.attend(
-            &Attention { shape, layer: 0, queries: &queries, gates: None, sight: self.sight },
+            &Attention { shape, layer: 0, queries: &queries, gates: None, mask: self.mask },
             &[segment],
             &mut out,
         );
@@ -114,8 +116,8 @@ fn each_bit_of_a_code_halves_the_error_on_either_side() {
                 [KvTypes { keys: kind, ..KvTypes::default() }, KvTypes { values: kind, ..KvTypes::default() }]
             {
                 // f16 has 11 bits of precision.
-                let error =
-                    Case::new(types, head_size, Sight::default()).error() * f64::from(1 << width.min(11));
+                let error = Case::new(types, head_size, AttentionMask::default()).error()
+                    * f64::from(1 << width.min(11));
                 assert!((0.02..0.25).contains(&error), "{types}, heads of {head_size}: {error}");
             }
         }
@@ -123,17 +125,17 @@ fn each_bit_of_a_code_halves_the_error_on_either_side() {
 }
 
 #[test]
-fn a_drafter_s_window_and_sight_ahead_hold_across_stretches() {
-    for (window, ahead) in [(Some(5), false), (Some(150), true), (None, true)] {
+fn sliding_window_and_bidirectional_masks_hold_across_kv_splits() {
+    for (window, bidirectional) in [(Some(5), false), (Some(150), true), (None, true)] {
         for (kind, most) in [(KvType::F16, 0.001), (KvType::Q8_0, 0.02)] {
-            let error = Case::new(KvTypes::both(kind), 64, Sight { window, ahead }).error();
-            assert!(error < most, "{kind}, {window:?}, {ahead}: {error}");
+            let error = Case::new(KvTypes::both(kind), 64, AttentionMask { window, bidirectional }).error();
+            assert!(error < most, "{kind}, {window:?}, {bidirectional}: {error}");
         }
     }
 }
 
 #[test]
-fn the_sizes_are_those_that_are_published() {
+fn kv_bytes_per_token_match_the_published_sizes() {
     let bytes = |(kind, ..): (KvType, _, _)| {
         AttentionShape { layers: 16, heads: 24, kv_heads: 4, head_size: 256, types: KvTypes::both(kind) }
             .kv_bytes_per_token()

@@ -4,8 +4,8 @@
 #![cfg(all(target_arch = "x86_64", target_os = "linux"))]
 #![expect(unsafe_code, reason = "jobs share memory with nothing but the pool to order them")]
 
-#[path = "../src/pool/crew.rs"]
-mod crew;
+#[path = "../src/pool/workers.rs"]
+mod workers;
 
 mod sync {
     pub use loom::cell::UnsafeCell;
@@ -29,7 +29,7 @@ mod thread {
     use loom::sync::Notify;
     pub use loom::thread::yield_now;
 
-    loom::thread_local!(static BELL: OnceCell<Arc<Notify>> = OnceCell::new());
+    loom::thread_local!(static WAKER: OnceCell<Arc<Notify>> = OnceCell::new());
 
     pub struct Builder;
     pub struct JoinHandle<T>(loom::thread::JoinHandle<T>, Arc<Notify>);
@@ -44,13 +44,13 @@ mod thread {
         }
 
         pub fn spawn(self, run: impl FnOnce() + 'static) -> std::io::Result<JoinHandle<()>> {
-            let bell = Arc::new(Notify::new());
-            let own = bell.clone();
+            let waker = Arc::new(Notify::new());
+            let own = waker.clone();
             let run = move || {
-                BELL.with(|bell| bell.set(own).unwrap());
+                WAKER.with(|waker| waker.set(own).unwrap());
                 run()
             };
-            Ok(JoinHandle(loom::thread::spawn(run), bell))
+            Ok(JoinHandle(loom::thread::spawn(run), waker))
         }
     }
 
@@ -69,19 +69,19 @@ mod thread {
     }
 
     pub fn park() {
-        BELL.with(|bell| bell.get().unwrap().clone()).wait();
+        WAKER.with(|waker| waker.get().unwrap().clone()).wait();
     }
 }
 
-/// Loom fails any two uses of it that are not ordered.
+/// A counter for which loom reports any two unordered accesses.
 struct Counter(sync::UnsafeCell<usize>);
 
-// SAFETY: loom checks it.
+// SAFETY: loom fails the test on a data race.
 unsafe impl Sync for Counter {}
 
 impl Counter {
     fn add_one(&self) -> usize {
-        // SAFETY: loom checks it.
+        // SAFETY: loom fails the test on a data race.
         self.0.with_mut(|count| unsafe { count.replace(*count + 1) })
     }
 }
@@ -90,11 +90,12 @@ fn explore(threads: usize, jobs: usize, preemptions: usize) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(preemptions);
     model.check(move || {
-        let mut crew = crew::Crew::new(threads).unwrap();
-        let counters = Vec::from_iter((0..crew.threads()).map(|_| Counter(sync::UnsafeCell::new(0))));
+        let mut workers = workers::Workers::new(threads).unwrap();
+        let counters = Vec::from_iter((0..workers.threads()).map(|_| Counter(sync::UnsafeCell::new(0))));
         for job in 0..jobs {
             counters.iter().for_each(|counter| assert_eq!(counter.add_one(), 2 * job));
-            crew.split(threads, 1, &|units| counters[units].iter().for_each(|counter| _ = counter.add_one()));
+            workers
+                .split(threads, 1, &|units| counters[units].iter().for_each(|counter| _ = counter.add_one()));
         }
         counters.iter().for_each(|counter| assert_eq!(counter.add_one(), 2 * jobs));
     });
@@ -106,6 +107,6 @@ fn a_worker_sees_each_job_and_its_inputs_and_the_caller_sees_the_results() {
 }
 
 #[test]
-fn so_do_two_workers() {
+fn two_workers_see_each_job_and_the_caller_sees_the_results() {
     explore(3, 1, 1);
 }

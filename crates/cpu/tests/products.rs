@@ -10,9 +10,8 @@ const COLUMNS: usize = 512;
 /// More than two bands, and not whole strips.
 const ROWS: usize = 147;
 
-/// The plain twin of the product kernels: one row of a file times one token. Integer sums run over
-/// `span` columns.
-fn plain_product(block_type: BlockType, row: &[u8], input: &[f32], span: usize) -> f32 {
+/// The reference for the product kernels: one row of a file times one token. Integer sums run over `span` columns.
+fn reference_product(block_type: BlockType, row: &[u8], input: &[f32], span: usize) -> f32 {
     if block_type.is_float() {
         return block_type
             .decode(row)
@@ -51,7 +50,7 @@ fn tensor(block_type: BlockType, columns: usize, data: &[u8]) -> Tensor {
     file.open().unwrap().tensors.remove("matrix").unwrap()
 }
 
-/// Random tokens, and then the awkward ones.
+/// Random tokens, mixed with edge cases.
 fn inputs(columns: usize, random: &mut Random) -> Vec<f32> {
     let mut tokens: Vec<_> = (0..15).map(|_| random.floats(columns, -3.0, 3.0)).collect();
     tokens[1][..128].fill(0.0);
@@ -82,19 +81,20 @@ fn weights(block_type: BlockType, random: &mut Random) -> Vec<u8> {
 }
 
 fn check(block_type: BlockType, columns: usize, data: &[u8], span: usize, random: &mut Random) {
-    let (tensor, inputs) = (tensor(block_type, columns, data), inputs(columns, random));
+    let tensor = tensor(block_type, columns, data);
+    let inputs = inputs(columns, random);
     assert_eq!(tensor.block_type, block_type);
     let rows = || data.chunks(tensor.row_bytes());
     let expected: Vec<Vec<_>> = inputs
         .chunks(columns)
-        .map(|input| rows().map(|row| plain_product(block_type, row, input, span)).collect())
+        .map(|input| rows().map(|row| reference_product(block_type, row, input, span)).collect())
         .collect();
 
     for isa in Isa::available() {
         let mut cpu = Cpu::new(Some(isa), 1 + random.below(3)).unwrap();
         let matrix = cpu.load_matrix(&tensor, None).unwrap();
-        let (mut input, mut out) =
-            (cpu.new_buffer(ROWS, columns).unwrap(), cpu.new_buffer(19, ROWS).unwrap());
+        let mut input = cpu.new_buffer(ROWS, columns).unwrap();
+        let mut out = cpu.new_buffer(19, ROWS).unwrap();
         for tokens in [1, 2, 3, 4, 6, 7, 8, 9, 13, 19] {
             cpu.write(&inputs[..tokens * columns], &mut input);
             cpu.project((&input).into(), [(&matrix, &mut out)]);
@@ -157,7 +157,7 @@ fn group_64_blocks_merge_only_if_every_pair_of_scales_is_equal() {
     check(Q2_0, COLUMNS, &data, 64, &mut random);
 }
 
-/// Where the processor can, these are kept five to a byte, until one code does not fit.
+/// With AVX-512 VBMI these weights are stored five to a byte, unless one of them is +2.
 #[test]
 fn weights_that_are_all_trits_follow_the_formula() {
     let mut random = Random::new(12);
@@ -172,10 +172,10 @@ fn weights_that_are_all_trits_follow_the_formula() {
     let of_trits = bytes(&codes);
     *codes.last_mut().unwrap() = 2;
     #[cfg(target_arch = "x86_64")]
-    let is_squeezed = Isa::available()[0] == Isa::Avx512 && is_x86_feature_detected!("avx512vbmi");
+    let uses_trits = Isa::available()[0] == Isa::Avx512 && is_x86_feature_detected!("avx512vbmi");
     #[cfg(not(target_arch = "x86_64"))]
-    let is_squeezed = false;
-    assert_eq!(of_trits * 34, bytes(&codes) * if is_squeezed { 28 } else { 34 });
+    let uses_trits = false;
+    assert_eq!(of_trits * 34, bytes(&codes) * if uses_trits { 28 } else { 34 });
 }
 
 #[test]
@@ -189,11 +189,14 @@ fn rows_need_not_be_whole_groups() {
 
 #[test]
 fn binary_matrices_follow_the_formula_over_many_blocks_of_strips() {
-    let (rows, tokens, mut random) = (1100, 11, Random::new(11));
+    let rows = 1100;
+    let tokens = 11;
+    let mut random = Random::new(11);
     let data = random_blocks(Q1_0, rows * COLUMNS, 0.05, &mut random);
-    let (tensor, inputs) = (tensor(Q1_0, COLUMNS, &data), random.floats(tokens * COLUMNS, -3.0, 3.0));
+    let tensor = tensor(Q1_0, COLUMNS, &data);
+    let inputs = random.floats(tokens * COLUMNS, -3.0, 3.0);
     for isa in Isa::available() {
-        // One thread, so that a claim is the whole matrix.
+        // One thread, so that a chunk is the whole matrix.
         let mut cpu = Cpu::new(Some(isa), 1).unwrap();
         let matrix = cpu.load_matrix(&tensor, None).unwrap();
         let [mut input, mut out] = [COLUMNS, rows].map(|width| cpu.new_buffer(tokens, width).unwrap());
@@ -202,7 +205,7 @@ fn binary_matrices_follow_the_formula_over_many_blocks_of_strips() {
             cpu.project((&input).into(), [(&matrix, &mut out)]);
             for (token, input) in inputs.chunks(COLUMNS).take(tokens).enumerate() {
                 let expected =
-                    data.chunks(tensor.row_bytes()).map(|row| plain_product(Q1_0, row, input, 128));
+                    data.chunks(tensor.row_bytes()).map(|row| reference_product(Q1_0, row, input, 128));
                 assert_eq!(
                     bits(cpu.read(&out, token)),
                     bits(&Vec::from_iter(expected)),
@@ -227,7 +230,7 @@ fn a_scale_or_weight_that_is_not_finite_is_refused() {
     }
 }
 
-/// The plain twin of the Hadamard kernel.
+/// The reference for the Hadamard kernel.
 fn butterflies(mut values: Vec<f32>, block: usize) -> Vec<f32> {
     for apart in (0..block.ilog2()).map(|step| 1 << step) {
         for low in (0..values.len()).filter(|index| index & apart == 0) {
@@ -239,7 +242,7 @@ fn butterflies(mut values: Vec<f32>, block: usize) -> Vec<f32> {
 }
 
 #[test]
-fn a_rotated_matrix_rotates_its_input_and_turns_its_rows_back() {
+fn a_rotated_matrix_rotates_its_input_and_unrotates_embedded_rows() {
     assert_eq!(butterflies(vec![0.5, -1.0, 1.5, 2.0], 4), [3.0, 1.0, -4.0, 2.0]);
     let mut random = Random::new(10);
     for (block_type, block, columns) in [
@@ -256,7 +259,8 @@ fn a_rotated_matrix_rotates_its_input_and_turns_its_rows_back() {
         let scaled = |values: &[f32]| {
             Vec::from_iter(values.iter().zip(&signs).map(|(x, sign)| x * (sign / (block as f32).sqrt())))
         };
-        let (tensor, inputs) = (tensor(block_type, columns, &data), random.floats(11 * columns, -3.0, 3.0));
+        let tensor = tensor(block_type, columns, &data);
+        let inputs = random.floats(11 * columns, -3.0, 3.0);
         for isa in Isa::available() {
             let mut cpu = Cpu::new(Some(isa), 2).unwrap();
             let rotation = cpu.new_rotation(block, &signs).unwrap();
@@ -269,7 +273,7 @@ fn a_rotated_matrix_rotates_its_input_and_turns_its_rows_back() {
             for (token, input) in inputs.chunks(columns).enumerate() {
                 for (out, input) in [(&first, &butterflies(scaled(input), block)[..]), (&second, input)] {
                     let product =
-                        |row| plain_product(block_type, row, input, block_type.scale_span().min(128));
+                        |row| reference_product(block_type, row, input, block_type.scale_span().min(128));
                     let expected: Vec<_> = data.chunks(tensor.row_bytes()).map(product).collect();
                     assert_eq!(bits(cpu.read(out, token)), bits(&expected), "blocks of {block} on {isa}");
                 }

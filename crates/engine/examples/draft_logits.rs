@@ -11,7 +11,7 @@ use std::error::Error;
 
 use serde_json::json;
 use shohin_cpu::Cpu;
-use shohin_engine::{Ask, Blueprint, Sequence, Token};
+use shohin_engine::{DraftQuery, ModelLoader, Sequence, Token};
 use shohin_formats::ModelFile;
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -22,19 +22,20 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (context, draft): (Vec<Token>, Vec<Token>) =
         (serde_json::from_str(context)?, serde_json::from_str(draft)?);
     let open = |path: &String| ModelFile::open(path.as_ref());
-    let (model, drafter) = (open(model)?, drafter.first().map(open).transpose()?);
+    let model = open(model)?;
+    let drafter = drafter.first().map(open).transpose()?;
 
-    let mut blueprint = Blueprint::new(&model)?;
-    blueprint.attach_own_head()?;
-    drafter.as_ref().map(|drafter| blueprint.attach(drafter)).transpose()?;
-    let mut model = blueprint.load(Cpu::new(None, 1)?, context.len() + draft.len(), 64)?;
+    let mut loader = ModelLoader::new(&model)?;
+    loader.attach_embedded_mtp()?;
+    drafter.as_ref().map(|drafter| loader.attach(drafter)).transpose()?;
+    let mut model = loader.load(Cpu::new(None, 1)?, context.len() + draft.len(), 64)?;
     let mut sequence = Sequence::default();
     model.extend(&mut sequence, &context)?;
 
     let mut answers = Vec::new();
     for count in 1..=draft.len() {
-        let ask = Ask { sequence: &mut sequence, tokens: &draft[..count], width: draft.len() };
-        let scores = model.draft(&mut [ask], None)?.remove(0).ok_or("the drafter has no answer")?;
+        let query = DraftQuery { sequence: &mut sequence, tokens: &draft[..count], width: draft.len() };
+        let scores = model.draft(&mut [query], None)?.remove(0).ok_or("the drafter has no answer")?;
         answers.push(json!({"logits": scores.logits, "confidence": scores.confidence}));
     }
     println!("{}", json!(answers));

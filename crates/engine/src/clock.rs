@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// Tells the time since some fixed moment. The default is the system's.
+/// A monotonic clock. The default reads the system's.
 #[derive(Clone)]
 pub struct Clock(Arc<dyn Fn() -> Duration + Send + Sync>);
 
@@ -13,7 +13,7 @@ impl Clock {
         Self(Arc::new(now))
     }
 
-    /// The time.
+    /// The time since the clock's origin.
     pub fn now(&self) -> Duration {
         self.0()
     }

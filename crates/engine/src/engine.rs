@@ -1,124 +1,80 @@
 //! A scheduler on a thread of its own.
 
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock, Weak};
+use std::ops::Deref;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
+use std::time::Duration;
 
-use crate::worker::Worker;
-use crate::{
-    Capacity, Error, Event, Intake, Language, ModelInfo, Request, Result, Sampling, Scheduler, Ticket, Token,
-};
+use crate::worker::JoinOnDrop;
+use crate::{Error, ModelInfo, Result, Scheduler, SchedulerHandle};
 
-/// Loads the model again on the CPU, if its device is lost. It says why if it cannot.
-pub type Standby = Box<dyn FnOnce() -> Option<(Scheduler, Intake)> + Send>;
+/// The longest that one layer may take. The largest model needs about half a second for 256 rows on two cores.
+const LAYER_TIME_LIMIT: Duration = Duration::from_secs(20);
+/// The time limit applies to a step of up to this many rows, and grows in proportion beyond that.
+const ROWS_IN_LIMIT: usize = 256;
+/// How long a step waits for a grammar before it goes on without that request.
+const GUIDE_TIMEOUT: Duration = Duration::from_millis(10);
 
-/// A running model. Dropping it waits for the requests whose tickets are still held, and for a cache on disk
-/// to be written.
+/// A running model. It dereferences to the [`SchedulerHandle`] that takes its requests. Dropping it [stops](Self::stop) it.
 pub struct Engine {
-    // The fields drop in order: closing the intakes is what lets the thread end.
-    intakes: Arc<Intakes>,
-    worker: Worker,
-    /// What [`request`](Self::request) starts from, with no prompt.
-    defaults: Request,
-    speculates: bool,
-}
-
-struct Intakes {
-    first: Intake,
-    /// Why that one takes no more.
-    loss: OnceLock<String>,
-    successor: OnceLock<Intake>,
+    handle: SchedulerHandle,
+    /// `None` once it has been stopped.
+    worker: Mutex<Option<JoinOnDrop>>,
 }
 
 impl Engine {
-    /// Starts the thread. Requests default to `sampling`.
+    /// Starts the thread. If the device is lost, the thread frees the model, calls `on_lost` with the cause, and ends.
     pub fn start(
-        (scheduler, first): (Scheduler, Intake),
-        sampling: Sampling,
-        standby: Option<Standby>,
+        (mut scheduler, handle): (Scheduler, SchedulerHandle),
+        on_lost: impl FnOnce(Error) + Send + 'static,
     ) -> Result<Self> {
-        let speculates = scheduler.speculates();
-        let intakes = Arc::new(Intakes { first, loss: OnceLock::new(), successor: OnceLock::new() });
-        let weak = Arc::downgrade(&intakes);
-        let thread = thread::Builder::new()
-            .name("shohin-engine".to_owned())
-            .spawn(move || serve(scheduler, &weak, standby));
-        let worker = Worker::new(thread.map_err(|_| Error::Stopped)?);
-        Ok(Self { intakes, worker, defaults: Request::new(Vec::new(), sampling), speculates })
+        scheduler.use_guide_threads(GUIDE_TIMEOUT);
+        let serve = move || scheduler.serve().unwrap_or_else(on_lost);
+        let thread = thread::Builder::new().name("shohin-engine".to_owned()).spawn(serve);
+        let worker = JoinOnDrop::new(thread.map_err(|_| Error::Stopped)?);
+        Ok(Self { handle, worker: Mutex::new(Some(worker)) })
     }
 
-    fn intake(&self) -> &Intake {
-        self.intakes.successor.get().unwrap_or(&self.intakes.first)
+    /// Cancels all requests, and waits until the cache on disk is written and the model is freed.
+    pub fn stop(&self) {
+        self.handle.stop();
+        let worker = self.worker().take();
+        drop(worker);
     }
 
-    /// Whether it can still answer.
+    /// Whether its thread is still alive.
     pub fn is_running(&self) -> bool {
-        self.worker.is_running()
+        self.worker().as_ref().is_some_and(JoinOnDrop::is_running)
     }
 
-    /// Facts about the model.
-    pub fn info(&self) -> &ModelInfo {
-        &self.intake().info
+    /// An error if it has stopped, or has work and is not advancing.
+    pub fn check_health(&self) -> Result<()> {
+        let ModelInfo { heartbeat, step_rows, .. } = self.info();
+        let time_since_beat = heartbeat.time_since_beat();
+        if !self.is_running() {
+            Err(Error::Stopped)
+        } else if time_since_beat > LAYER_TIME_LIMIT * step_rows.div_ceil(ROWS_IN_LIMIT) as u32 {
+            Err(Error::Stalled(time_since_beat.as_secs()))
+        } else {
+            Ok(())
+        }
     }
 
-    /// How much it takes on.
-    pub fn capacity(&self) -> Capacity {
-        self.intake().capacity
-    }
-
-    /// The most tokens that a request can have: the context, unless the memory holds fewer.
-    pub fn window(&self) -> usize {
-        self.info().context.min(self.info().tokens_in(self.capacity().kv_bytes))
-    }
-
-    /// Whether it has any drafter.
-    pub fn speculates(&self) -> bool {
-        self.speculates
-    }
-
-    /// The steps that the model has taken.
-    pub fn steps(&self) -> u64 {
-        self.intake().steps.load(Ordering::Relaxed)
-    }
-
-    /// The model's tokenizer and chat template.
-    pub fn language(&self) -> &Language {
-        self.intake().language()
-    }
-
-    /// Changes the settings that requests start from.
-    pub fn set_defaults(&mut self, change: impl FnOnce(&mut Request)) -> Result<()> {
-        change(&mut self.defaults);
-        self.intake().check_settings(&self.defaults)
-    }
-
-    /// A request with the default settings.
-    pub fn request(&self, prompt: Vec<Token>) -> Request {
-        Request { prompt, ..self.defaults.clone() }
-    }
-
-    /// See [`Intake::submit`].
-    pub fn submit(&self, request: Request, listener: impl FnMut(Event) + Send + 'static) -> Result<Ticket> {
-        self.intake().submit(request, listener).map_err(|error| match (error, self.intakes.loss.get()) {
-            (Error::Stopped, Some(loss)) if self.is_running() => Error::Interrupted(format!(
-                "{loss}; the model is being loaded on the CPU, so try again shortly"
-            )),
-            (Error::Stopped, Some(loss)) => Error::Interrupted(format!("{loss}; start again")),
-            (error, _) => error,
-        })
+    fn worker(&self) -> MutexGuard<'_, Option<JoinOnDrop>> {
+        self.worker.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-fn serve(scheduler: Scheduler, intakes: &Weak<Intakes>, standby: Option<Standby>) {
-    let Err(error) = scheduler.serve() else { return };
-    match standby {
-        Some(_) => log::warn!("{error}; later requests will run on the CPU, where a seed gives other text"),
-        None => log::error!("{error}; start again, or use --device cpu"),
+impl Deref for Engine {
+    type Target = SchedulerHandle;
+
+    fn deref(&self) -> &SchedulerHandle {
+        &self.handle
     }
-    let is_wanted = intakes.upgrade().is_some_and(|intakes| intakes.loss.set(error.to_string()).is_ok());
-    if let Some((scheduler, intake)) = standby.filter(|_| is_wanted).and_then(|load| load())
-        && intakes.upgrade().is_some_and(|intakes| intakes.successor.set(intake).is_ok())
-    {
-        serve(scheduler, intakes, None);
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.stop();
     }
 }

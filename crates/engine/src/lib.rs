@@ -1,34 +1,49 @@
 //! Runs models: the forward pass, the KV cache, sampling, speculation and scheduling.
 //!
-//! [`Blueprint`] checks a model file and loads it onto a back end as a [`Model`], which knows only
+//! [`ModelLoader`] checks a model file and loads it onto a back end as a [`Model`], which knows only
 //! tokens and logits. A [`Scheduler`] takes many [`Request`]s through it together, and turns each into a
 //! stream of [`Event`]s. [`Engine`] puts that on a thread of its own.
 
+mod cache_key;
 mod clock;
 mod disk;
 mod engine;
 mod error;
-mod language;
+mod event;
+mod fim;
+mod guide_runner;
+mod heartbeat;
+mod kv;
 mod memory;
+mod miss;
 mod model;
 mod request;
 mod sampler;
 mod scheduler;
+mod scope;
 mod speculation;
+mod token_table;
 mod vocabulary;
 mod worker;
 
+pub use cache_key::ExtraKey;
 pub use clock::Clock;
-pub use disk::{CacheFolder, DiskCache, Holdings, Identity};
-pub use engine::{Engine, Standby};
-pub use error::{Error, Result};
-pub use language::Language;
+pub use disk::{CacheFolder, CacheUsage, DiskCache, DiskLimit, ModelIdentity};
+pub use engine::Engine;
+pub use error::{Error, Result, SettingNames};
+pub use event::{Event, Finish, GeneratedToken, Summary};
+pub use fim::FimTokens;
+pub use heartbeat::Heartbeat;
+pub use memory::Budget;
+pub use miss::{CacheMiss, MissReason};
 pub use model::{
-    Ask, AttachedInfo, Blueprint, Config, DrafterKind, KvMeter, Model, ModelInfo, Scores, Sequence, Span,
-    check_lone_drafter, has_mtp_block, is_attached_drafter, upgrade_drafter,
+    AttachedInfo, Config, DraftQuery, DraftScores, DrafterKind, KvMeter, Model, ModelInfo, ModelLoader,
+    Sequence, Span, check_lone_drafter, has_mtp_block, is_attached_drafter,
 };
-pub use request::{Event, Finish, GeneratedToken, Request, Summary};
-pub use sampler::{LogProbabilities, Overrides, Sampler, Sampling, log_sum_exp};
-pub use scheduler::{Capacity, Intake, Scheduler, Ticket};
+pub use request::{Generation, Input, LineLimits, Output, Request};
+pub use sampler::{LogProbabilities, Overrides, Sampler, SamplerKind, Sampling, log_sum_exp};
+pub use scheduler::{Capacity, QueueSlot, Scheduler, SchedulerHandle, Ticket};
+pub use scope::Scope;
 pub use shohin_text::Token;
 pub use speculation::{DraftLimits, Drafters, check_drafter_vocabulary};
+pub use vocabulary::Vocabulary;

@@ -1,57 +1,139 @@
-//! A tokenizer, from its keys.
+//! A model's tokenizer and special tokens, as its file gives them.
 
-use shohin_formats::{Error, Metadata, Result};
-use shohin_text::{Pieces, Scheme, TokenKind, Vocabulary};
+use std::sync::{Arc, OnceLock};
 
-/// Some converters make control tokens of these, which would hide them from whatever parses an answer.
-const SHOWN_SPELLINGS: [&str; 6] =
-    ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
+use shohin_formats::{Error as FileError, Metadata};
+use shohin_text::{Grammars, Guide, Rules, Scheme, Specials, Tokenizer};
 
-pub fn read_vocabulary(metadata: &Metadata) -> Result<Option<Vocabulary<'_>>> {
-    let key = |name: &str| format!("tokenizer.ggml.{name}");
-    let scheme = match metadata.get(&key("model"))? {
-        None | Some("none" | "no_vocab") => return Ok(None),
-        Some("gpt2") => Scheme::ByteLevel {
-            merges: metadata.get(&key("merges"))?.unwrap_or_default(),
-            split: metadata.require(&key("pre"))?,
-        },
-        Some(model @ ("llama" | "t5")) => Scheme::SentencePiece(Pieces {
-            is_unigram: model == "t5",
-            scores: metadata.require(&key("scores"))?,
-            adds_space: metadata.get(&key("add_space_prefix"))?.unwrap_or(true),
-            collapses_spaces: metadata.get(&key("remove_extra_whitespaces"))?.unwrap_or(false),
-            charsmap: metadata
-                .get::<Vec<i64>>(&key("precompiled_charsmap"))?
-                .into_iter()
-                .flatten()
-                .map(|byte| byte as u8)
-                .collect(),
-        }),
-        Some(other) => {
-            let fault = format!(
-                "the tokenizer {other:.60?} is not supported; use a model with byte-level BPE or SentencePiece"
-            );
-            return Err(Error::Unsupported(fault));
+use crate::token_table::read_token_table;
+use crate::{Error, FimTokens, Result, Token};
+
+/// Control tokens that end a turn. A file can name only one of them as its EOS token.
+const END_SPELLINGS: [&str; 5] =
+    ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
+
+/// A model's tokenizer and special tokens.
+pub struct Vocabulary {
+    /// Absent from files that are meant to be given token ids.
+    tokenizer: Option<Arc<Tokenizer>>,
+    /// The rows of the model's embedding, which may be more than the tokenizer has tokens.
+    size: usize,
+    /// The token that opens every prompt, if the model wants one.
+    bos: Option<Token>,
+    end_tokens: Vec<Token>,
+    fim_tokens: Option<FimTokens>,
+    /// The text of the BOS token, for chat templates; empty if there is none.
+    pub bos_text: String,
+    /// The text of the EOS token, likewise.
+    pub eos_text: String,
+    /// Built on first use, since that takes a while.
+    grammars: OnceLock<shohin_text::Result<Arc<Grammars>>>,
+}
+
+impl Vocabulary {
+    /// Reads the vocabulary of a model whose embedding has `size` rows.
+    pub fn read(metadata: &Metadata, size: usize) -> Result<Arc<Self>> {
+        let table = read_token_table(metadata)?;
+        let tokens = table.as_ref().map_or(&[][..], |table| &table.tokens);
+        if tokens.len() > size {
+            let fault = format!("the tokenizer has {} tokens and the embedding only {size}", tokens.len());
+            return Err(FileError::Malformed(fault).into());
         }
-    };
-    let spellings: Vec<&str> = metadata.require(&key("tokens"))?;
-    let types: Vec<i64> = metadata.get(&key("token_type"))?.unwrap_or_else(|| vec![1; spellings.len()]);
-    if types.len() != spellings.len() {
-        return Err(Error::Malformed(format!("{} tokens have {} types", spellings.len(), types.len())));
+        let special = |role: &str| -> Result<Option<Token>> {
+            let id = metadata.get::<i64>(&format!("tokenizer.ggml.{role}_token_id"))?;
+            // Some writers mark an absent token with -1.
+            Ok(id.and_then(|id| Token::try_from(id).ok()).filter(|&id| (id as usize) < size))
+        };
+        let bos = special("bos")?;
+        let eos = special("eos")?;
+        let is_llama = table.as_ref().is_some_and(|table| match &table.scheme {
+            Scheme::ByteLevel { split, .. } => *split == "llama-bpe",
+            Scheme::SentencePiece(pieces) => !pieces.is_unigram,
+        });
+        let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(is_llama);
+        let named_ends = [eos, special("eot")?, special("eom")?].into_iter().flatten();
+        let spelled_ends =
+            tokens.iter().zip(0..).filter(|((spelling, _), _)| END_SPELLINGS.contains(spelling));
+        let text_of = |token: Option<Token>| {
+            token.and_then(|id| tokens.get(id as usize)).map_or("", |token| token.0).to_owned()
+        };
+        Ok(Arc::new(Self {
+            tokenizer: table.as_ref().map(Tokenizer::new).transpose()?.map(Arc::new),
+            size,
+            bos: bos.filter(|_| adds_bos),
+            end_tokens: named_ends.chain(spelled_ends.map(|(_, id)| id)).collect(),
+            fim_tokens: FimTokens::find(tokens, special)?,
+            bos_text: text_of(bos),
+            eos_text: text_of(eos),
+            grammars: OnceLock::new(),
+        }))
     }
-    let kind = |spelling, gguf_type| match gguf_type {
-        2 => TokenKind::Unknown,
-        3 if SHOWN_SPELLINGS.contains(&spelling) => TokenKind::Added,
-        3 => TokenKind::Control,
-        4 => TokenKind::Added,
-        5 => TokenKind::Unused,
-        6 if matches!(scheme, Scheme::SentencePiece(_)) => TokenKind::Byte,
-        _ => TokenKind::Normal,
-    };
-    let tokens = spellings
-        .into_iter()
-        .zip(types)
-        .map(|(spelling, gguf_type)| (spelling, kind(spelling, gguf_type)))
-        .collect();
-    Ok(Some(Vocabulary { tokens, scheme }))
+
+    /// The tokenizer, if the file has one.
+    pub fn tokenizer(&self) -> Result<&Arc<Tokenizer>> {
+        self.tokenizer.as_ref().ok_or(Error::NoTokenizer)
+    }
+
+    /// The tokens of `text` alone.
+    pub fn encode(&self, text: &str, specials: Specials) -> Result<Vec<Token>> {
+        Ok(self.tokenizer()?.encode(text, specials))
+    }
+
+    /// The tokens of `text` as a whole prompt: see [`with_bos`](Self::with_bos).
+    pub fn encode_prompt(&self, text: &str, specials: Specials) -> Result<Vec<Token>> {
+        self.encode(text, specials).map(|tokens| self.with_bos(tokens))
+    }
+
+    /// Puts the BOS token first, if the model wants one and no template has written it.
+    pub fn with_bos(&self, mut tokens: Vec<Token>) -> Vec<Token> {
+        if let Some(bos) = self.bos.filter(|bos| tokens.first() != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+        tokens
+    }
+
+    /// Compiles `rules` into the guide that holds an answer to them.
+    pub fn guide(&self, rules: Rules) -> Result<Guide> {
+        Ok(Guide::new(self.grammars()?, rules)?)
+    }
+
+    /// Builds the grammar tables ahead of the first [`guide`](Self::guide), which reports any failure.
+    pub fn prepare_grammars(&self) {
+        let _ = self.grammars();
+    }
+
+    fn grammars(&self) -> Result<Arc<Grammars>> {
+        let tokenizer = self.tokenizer()?;
+        let build = || Grammars::new(tokenizer.clone(), self.size, &self.end_tokens).map(Arc::new);
+        Ok(self.grammars.get_or_init(build).clone()?)
+    }
+
+    /// The bytes that a token adds to the output. A control token adds none.
+    pub fn bytes(&self, token: Token) -> &[u8] {
+        self.tokenizer.as_ref().map_or(&[], |tokenizer| tokenizer.bytes(token))
+    }
+
+    /// Some tokens as quoted text, for the log.
+    pub(crate) fn quote(&self, tokens: &[Token]) -> String {
+        let spell = |&token: &Token| match self.bytes(token) {
+            [] => format!("<{token}>").into_bytes(),
+            bytes => bytes.to_vec(),
+        };
+        format!("{:?}", String::from_utf8_lossy(&tokens.iter().flat_map(spell).collect::<Vec<_>>()))
+    }
+
+    /// The token that opens every prompt, if the model wants one.
+    pub fn bos_token(&self) -> Option<Token> {
+        self.bos
+    }
+
+    /// The tokens for filling in the middle of a text, if it has them.
+    pub fn fim_tokens(&self) -> Option<FimTokens> {
+        self.fim_tokens
+    }
+
+    /// The tokens that end an answer.
+    pub fn end_tokens(&self) -> &[Token] {
+        &self.end_tokens
+    }
 }

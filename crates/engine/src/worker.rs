@@ -1,11 +1,10 @@
-//! A thread that is waited for.
+//! A thread that is joined on drop.
 
 use std::thread::JoinHandle;
 
-/// Joins on drop.
-pub struct Worker(Option<JoinHandle<()>>);
+pub struct JoinOnDrop(Option<JoinHandle<()>>);
 
-impl Worker {
+impl JoinOnDrop {
     pub fn new(thread: JoinHandle<()>) -> Self {
         Self(Some(thread))
     }
@@ -15,9 +14,11 @@ impl Worker {
     }
 }
 
-impl Drop for Worker {
+impl Drop for JoinOnDrop {
     fn drop(&mut self) {
         // If it panicked, that has been reported.
-        let _ = self.0.take().map(JoinHandle::join);
+        if let Some(thread) = self.0.take() {
+            let _ = thread.join();
+        }
     }
 }

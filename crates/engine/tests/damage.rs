@@ -3,28 +3,32 @@
 #[path = "common/device.rs"]
 mod device;
 
-use shohin_engine::{Ask, Blueprint, Language, Result, Sequence};
+use shohin_engine::{DraftQuery, ModelLoader, Result, Sequence, Vocabulary};
 use shohin_formats::{BlockType, ModelFile};
 use shohin_testkit::{Family, GgufFile, Random, TinyModel};
 use shohin_text::Specials;
 
 fn load_and_run(model: &ModelFile, drafter: Option<&ModelFile>) -> Result<()> {
-    let mut blueprint = Blueprint::new(model)?;
-    blueprint.attach_own_head()?;
-    drafter.map(|drafter| blueprint.attach(drafter)).transpose()?;
-    let tokens = Language::read(&model.metadata, blueprint.config.vocabulary)?
+    let mut loader = ModelLoader::new(model)?;
+    loader.attach_embedded_mtp()?;
+    drafter.map(|drafter| loader.attach(drafter)).transpose()?;
+    let tokens = Vocabulary::read(&model.metadata, loader.config.vocabulary)?
         .encode("hello there", Specials::Parse)?;
-    let (mut model, mut sequence) = (device::load(blueprint, None, 1, 64, 8)?, Sequence::default());
+    let mut model = device::load(loader, None, 1, 64, 8)?;
+    let mut sequence = Sequence::default();
     model.extend(&mut sequence, &tokens)?;
-    model.draft(&mut [Ask { sequence: &mut sequence, tokens: &[1], width: 1 }], None).map(drop)
+    model.draft(&mut [DraftQuery { sequence: &mut sequence, tokens: &[1], width: 1 }], None).map(drop)
 }
 
 fn damage(gguf: &GgufFile, rounds: usize, try_out: impl Fn(&ModelFile) -> Result<()>) {
-    let (bytes, rounds) = (gguf.to_bytes(), rounds / device::stride(10));
+    let bytes = gguf.to_bytes();
+    let rounds = rounds / device::stride(10);
     let header_bytes =
         bytes.len() - gguf.tensors.iter().map(|tensor| tensor.data.len().next_multiple_of(32)).sum::<usize>();
-    let (file, mut random) = (tempfile::NamedTempFile::new().unwrap(), Random::new(0));
-    let (mut refused, mut ran) = (0, 0);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut random = Random::new(0);
+    let mut refused = 0;
+    let mut ran = 0;
     for _ in 0..rounds {
         // The middle of the header is the vocabulary; the keys and the tensor table are at its ends.
         let place = [random.below(1000), header_bytes - 1 - random.below(1000), random.below(header_bytes)]
@@ -44,7 +48,7 @@ fn damage(gguf: &GgufFile, rounds: usize, try_out: impl Fn(&ModelFile) -> Result
 }
 
 #[test]
-fn random_damage_to_a_model_s_header_gives_one_line_or_a_model() {
+fn damaged_model_header_never_panics() {
     let dense = TinyModel { layers: 1, width: 128, ffn_width: 128, ..TinyModel::new(BlockType::Q2_0) };
     for tiny in [dense, TinyModel { rotation: Some(64), mtp: true, ..TinyModel::narrow().hybrid() }] {
         damage(&tiny.gguf(), 3000, |file| load_and_run(file, None));
@@ -52,7 +56,7 @@ fn random_damage_to_a_model_s_header_gives_one_line_or_a_model() {
 }
 
 #[test]
-fn so_does_damage_to_a_drafter_s() {
+fn damaged_drafter_header_never_panics() {
     let tiny = TinyModel { mtp: true, ..TinyModel::narrow().hybrid() };
     let model = tiny.gguf().open().unwrap();
     for drafter in [tiny.mtp_block(), tiny.dflash(Family::Dflash2), tiny.old_dflash(Family::Dspark)] {

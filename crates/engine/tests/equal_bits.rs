@@ -1,4 +1,4 @@
-//! The promise: a token's logits are the same bits however they were come by.
+//! A token's logits are the same bits however they were computed.
 
 mod common;
 
@@ -73,7 +73,7 @@ fn exact(models: Vec<TinyModel>) -> Vec<(TinyModel, KvTypes)> {
 }
 
 /// A text, the logits it must give, and a sequence somewhere along it.
-struct Reader<'a> {
+struct Cursor<'a> {
     tokens: &'a [Token],
     expected: &'a [Vec<f32>],
     sequence: Sequence,
@@ -81,24 +81,24 @@ struct Reader<'a> {
     snapshot: Sequence,
 }
 
-/// One step of every reader: some right tokens, perhaps followed by wrong drafts, of which some right
-/// ones are accepted. Now and then a reader is cut back, or returns to its snapshot.
-fn random_step(model: &mut dyn Model, readers: &mut [Reader<'_>], random: &mut Random, context: &str) {
+/// One step of every cursor: some right tokens, perhaps followed by wrong drafts, of which some right
+/// ones are accepted. Now and then a cursor is cut back, or returns to its snapshot.
+fn random_step(model: &mut dyn Model, cursors: &mut [Cursor<'_>], random: &mut Random, context: &str) {
     let mut plans = Vec::new();
-    for reader in &*readers {
-        let start = reader.sequence.len();
+    for cursor in &*cursors {
+        let start = cursor.sequence.len();
         let longest = [1, 4, 20, 140][random.below(4)];
-        let right = random.below(longest + 1).min(reader.tokens.len() - start);
+        let right = random.below(longest + 1).min(cursor.tokens.len() - start);
         let wrong = random.below(2) * random.below(6);
         let tokens =
-            [&reader.tokens[start..start + right], &random.tokens(wrong, TinyModel::VOCABULARY)].concat();
+            [&cursor.tokens[start..start + right], &random.tokens(wrong, TinyModel::VOCABULARY)].concat();
         let logits = if random.below(3) == 0 { random.below(tokens.len() + 1) } else { tokens.len() };
         let kept = if random.below(4) == 0 { random.below(right + 1) } else { right };
         plans.push((tokens, right, logits, kept));
     }
-    let mut spans: Vec<_> = (readers.iter_mut().zip(&plans))
-        .map(|(reader, (tokens, _, logits, kept))| Span {
-            sequence: &mut reader.sequence,
+    let mut spans: Vec<_> = (cursors.iter_mut().zip(&plans))
+        .map(|(cursor, (tokens, _, logits, kept))| Span {
+            sequence: &mut cursor.sequence,
             tokens,
             logits: *logits,
             tentative: *kept < tokens.len() || logits.is_multiple_of(3),
@@ -107,56 +107,57 @@ fn random_step(model: &mut dyn Model, readers: &mut [Reader<'_>], random: &mut R
     model.run(&mut spans).unwrap();
 
     let mut row = 0;
-    for (reader, (tokens, right, logits, kept)) in readers.iter_mut().zip(plans) {
+    for (cursor, (tokens, right, logits, kept)) in cursors.iter_mut().zip(plans) {
         for offset in tokens.len() - logits..tokens.len() {
-            let position = reader.sequence.len() + offset;
+            let position = cursor.sequence.len() + offset;
             assert!(
-                offset >= right || bits(model.logits(row).unwrap()) == bits(&reader.expected[position]),
+                offset >= right || bits(model.logits(row).unwrap()) == bits(&cursor.expected[position]),
                 "{context}, position {position}"
             );
             row += 1;
         }
-        model.accept(&mut reader.sequence, kept);
+        model.accept(&mut cursor.sequence, kept);
         match random.below(16) {
-            0 => reader.sequence = reader.snapshot.fork(usize::MAX),
+            0 => cursor.sequence = cursor.snapshot.fork(usize::MAX),
             1 if model.info().config.recurrence.is_none() => {
-                reader.sequence.truncate(reader.sequence.len().saturating_sub(random.below(60)))
+                cursor.sequence.truncate(cursor.sequence.len().saturating_sub(random.below(60)))
             }
-            2..6 => reader.snapshot = reader.sequence.fork(usize::MAX),
+            2..6 => cursor.snapshot = cursor.sequence.fork(usize::MAX),
             _ => {}
         }
     }
 }
 
 #[test]
-fn tiers_threads_cuts_neighbours_and_rejected_drafts_change_no_bit() {
-    hold_to_the_promise(exact([models(), hybrids()].concat()), [270, 131]);
+fn tiers_threads_batching_and_rejected_drafts_change_no_bit() {
+    assert_equal_bits(exact([models(), hybrids()].concat()), [270, 131]);
 }
 
 #[test]
-fn nor_do_they_with_any_type_of_kv_or_past_the_first_stretch_of_keys() {
-    hold_to_the_promise([exact(vec![TinyModel::narrow()]), quantised()].concat(), [660, 390]);
+fn kv_types_and_long_contexts_change_no_bit() {
+    assert_equal_bits([exact(vec![TinyModel::narrow()]), quantised()].concat(), [660, 390]);
 }
 
-fn hold_to_the_promise(models: Vec<(TinyModel, KvTypes)>, lengths: [usize; 2]) {
+fn assert_equal_bits(models: Vec<(TinyModel, KvTypes)>, lengths: [usize; 2]) {
     for ((tiny, types), seed) in models.into_iter().zip(0..).step_by(device::stride(3)) {
-        let (file, mut random) = (tiny.gguf().open().unwrap(), Random::new(seed));
+        let file = tiny.gguf().open().unwrap();
+        let mut random = Random::new(seed);
         let texts = lengths.map(|length| random.tokens(length, TinyModel::VOCABULARY));
         let mut plain = load_with(&file, types, Some(Isa::Portable), 1);
         let expected = texts.each_ref().map(|tokens| logits_one_by_one(&mut *plain, tokens));
 
         for (isa, threads) in variants() {
             let mut model = load_with(&file, types, Some(isa), threads);
-            let mut readers = [0, 1].map(|i| Reader {
+            let mut cursors = [0, 1].map(|i| Cursor {
                 tokens: &texts[i],
                 expected: &expected[i],
                 sequence: Sequence::default(),
                 snapshot: Sequence::default(),
             });
-            while readers[0].sequence.len() < texts[0].len() {
+            while cursors[0].sequence.len() < texts[0].len() {
                 random_step(
                     &mut *model,
-                    &mut readers,
+                    &mut cursors,
                     &mut random,
                     &format!("model {seed}, {isa}, {threads} threads"),
                 );
@@ -193,10 +194,10 @@ fn tiers() -> Vec<Isa> {
     vec![Isa::available()[0]]
 }
 
-/// This ties together machines that can never run the test above side by side. It changes only when
-/// the arithmetic is changed on purpose, and the back end must then give that a new version.
+/// Pinned hashes compare machines that can never run a test side by side. They change only when the arithmetic is
+/// changed on purpose, and the back end must then give that a new version.
 #[test]
-fn the_cpu_s_bits_are_the_same_on_every_machine() {
+fn cpu_pinned_logit_hashes_match() {
     for (models, length, pinned) in [
         (exact(models()), 140, 0x21de_0069_09de_aec4),
         (exact(hybrids()), 140, 0xfe0f_4600_d266_58f9),
@@ -219,13 +220,14 @@ fn the_cpu_s_bits_are_the_same_on_every_machine() {
 
 /// A draft that is rejected after it has filled a tile must leave nothing of itself in that tile.
 #[test]
-fn cuts_and_rejected_drafts_on_and_around_the_edges_of_tiles_change_no_bit() {
+fn truncation_and_rejected_drafts_at_tile_edges_change_no_bit() {
     let tokens = Random::new(0).tokens(400, TinyModel::VOCABULARY);
     for (tiny, types) in
         quantised().into_iter().filter(|(tiny, _)| !tiny.is_hybrid()).step_by(device::stride(4))
     {
         let mut model = load_with(&tiny.gguf().open().unwrap(), types, None, 2);
-        let (expected, mut whole) = (logits_one_by_one(&mut *model, &tokens), Sequence::default());
+        let expected = logits_one_by_one(&mut *model, &tokens);
+        let mut whole = Sequence::default();
         model.extend(&mut whole, &tokens).unwrap();
         for cut in [1, 127, 128, 129, 254, 255, 256, 257, 383, 384, 385] {
             let mut sequence = whole.fork(cut);

@@ -1,13 +1,18 @@
-//! Telling models apart by what they hold. Caches on disk are found by this, so it must never change.
+//! A hash that identifies a model by its contents. Disk caches are keyed by it, so it must never change.
 
 use twox_hash::XxHash3_128;
 
 use crate::{ModelFile, Result, Value};
 
 impl ModelFile {
-    /// A hash of its metadata and of every byte of its tensors, whatever the file is called. It reads the whole file.
+    /// A hash of the metadata and of every byte of the tensors, whatever the file is called. It reads the whole file.
     pub fn fingerprint(&self) -> Result<u128> {
-        let (mut hasher, mut bytes) = (XxHash3_128::new(), Vec::new());
+        // Existing caches know an old drafter by its stored keys and names.
+        if let Some(original) = &self.original {
+            return original.fingerprint();
+        }
+        let mut hasher = XxHash3_128::new();
+        let mut bytes = Vec::new();
         for (key, value) in self.metadata.iter() {
             add_value(&mut hasher, &key.into());
             add_value(&mut hasher, value);
@@ -15,7 +20,7 @@ impl ModelFile {
         for tensor in self.tensors.values() {
             add_value(&mut hasher, &vec![tensor.name.clone(), tensor.block_type.to_string()].into());
             add_value(&mut hasher, &tensor.dims.clone().into());
-            for rows in tensor.pieces() {
+            for rows in tensor.row_chunks() {
                 tensor.read_rows(rows, &mut bytes)?;
                 hasher.write(&bytes);
             }

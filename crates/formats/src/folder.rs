@@ -4,14 +4,14 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Result, decode_text};
+use crate::{Error, Result, decode_text, json};
 
 /// The folder that `file` is in.
 pub fn of(file: &Path) -> &Path {
     file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// The path of a file that another, the `referrer`, names.
+/// The path of the file `name`, which the file `referrer` mentions. It must exist, inside `folder`.
 pub fn inside(folder: &Path, name: &str, referrer: &str) -> Result<PathBuf> {
     let stays_inside =
         Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
@@ -27,7 +27,7 @@ pub fn inside(folder: &Path, name: &str, referrer: &str) -> Result<PathBuf> {
     }
 }
 
-/// `None` if there is no such file.
+/// Reads a text file in `folder`. `None` if there is no such file.
 pub fn read_text(folder: &Path, name: &str) -> Result<Option<String>> {
     let bytes = match std::fs::read(folder.join(name)) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
@@ -37,10 +37,7 @@ pub fn read_text(folder: &Path, name: &str) -> Result<Option<String>> {
 }
 
 pub fn read_json<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<Option<T>> {
-    let parse = |text: String| {
-        serde_json::from_str(&text).map_err(|error| Error::Malformed(format!("{name}: {error}")))
-    };
-    read_text(folder, name)?.map(parse).transpose()
+    read_text(folder, name)?.map(|text| json::from_text(name, &text)).transpose()
 }
 
 pub fn require_json<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<T> {

@@ -1,21 +1,21 @@
-//! A tensor of whole numbers, such as a drafter's map of tokens.
+//! A tensor of integers, such as a drafter's token map.
 
 use crate::Result;
 use crate::region::Region;
 
-/// A tensor of whole numbers in a file.
+/// A tensor of integers in a file.
 #[derive(Clone, Debug)]
-pub struct Integers {
+pub struct IntegerTensor {
     /// Its GGUF name.
     pub name: String,
-    /// Its dimensions, fastest first.
+    /// Its dimensions, innermost first.
     pub dims: Vec<usize>,
     /// The size of one number: 1, 2, 4 or 8.
     pub value_bytes: usize,
     pub(crate) region: Region,
 }
 
-impl Integers {
+impl IntegerTensor {
     pub(crate) fn read_bytes(&self) -> Result<Vec<u8>> {
         self.region.to_vec(0, self.dims.iter().product::<usize>() * self.value_bytes, &self.name)
     }

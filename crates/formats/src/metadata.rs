@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::{Error, Result};
 
-/// One value. Integers of every width are one kind, since writers disagree on which to use.
+/// A metadata value. Integers of every width share one variant, since writers disagree on which width to use.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
     /// An integer. Unsigned ones above `i64::MAX` saturate.
@@ -135,7 +135,7 @@ impl<T: Into<Self>> From<Vec<T>> for Value {
     }
 }
 
-/// One short line, whatever the value holds.
+/// Formats any value as one short line.
 impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN_CHARS: usize = 60;

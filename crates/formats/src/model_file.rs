@@ -1,10 +1,8 @@
 //! A model on disk, whatever its container.
 
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::sync::Arc;
 
-use crate::{Adapter, BlockType, Error, Integers, Metadata, Result, Source, Tensor, checkpoint, gguf};
+use crate::{BlockType, Error, IntegerTensor, Metadata, Result, Tensor};
 
 /// What a model was read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,37 +22,15 @@ pub struct ModelFile {
     pub metadata: Metadata,
     /// Its tensors of weights, by name.
     pub tensors: BTreeMap<String, Tensor>,
-    /// Its tensors of whole numbers, by name.
-    pub integers: BTreeMap<String, Integers>,
+    /// Its tensors of integers, by name.
+    pub integers: BTreeMap<String, IntegerTensor>,
     /// Whether reading it rounds any weights.
     pub is_rounded: bool,
+    /// For a drafter in an old schema, its keys and tensors as stored. The fields above are in the current schema.
+    pub original: Option<Box<Self>>,
 }
 
 impl ModelFile {
-    /// Opens a GGUF file or any part of a split one; or a checkpoint's folder, or one of its weight files.
-    pub fn open(path: &Path) -> Result<Self> {
-        Self::open_with(path, None)
-    }
-
-    /// As [`open`](Self::open), with a LoRA `adapter` merged in.
-    pub fn open_with(path: &Path, adapter: Option<&Adapter>) -> Result<Self> {
-        let is_weights =
-            path.extension().is_some_and(|extension| extension == "safetensors" || extension == "onnx");
-        match adapter {
-            _ if path.is_dir() || path.is_file() && is_weights => checkpoint::open(path, adapter),
-            None => gguf::open(path),
-            Some(_) => Err(Error::Unsupported(
-                "an adapter cannot be merged into a GGUF file; name the checkpoint that it was trained on"
-                    .to_owned(),
-            )),
-        }
-    }
-
-    /// Opens a GGUF file of `length` bytes that is not on a disk.
-    pub fn from_source(source: impl Source + 'static, length: u64) -> Result<Self> {
-        gguf::read(Arc::new(source), length)
-    }
-
     /// The rows of its embedding, if it has one.
     pub fn vocabulary(&self) -> Option<usize> {
         self.tensors.get("token_embd.weight").map(Tensor::rows)
@@ -63,14 +39,21 @@ impl ModelFile {
     pub(crate) fn new(container: Container, metadata: Metadata, list: Vec<Tensor>) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for tensor in list {
-            if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
-                return Err(named_twice(&twin.name));
+            if let Some(duplicate) = tensors.insert(tensor.name.clone(), tensor) {
+                return Err(named_twice(&duplicate.name));
             }
         }
-        Ok(Self { container, metadata, tensors, integers: BTreeMap::new(), is_rounded: false })
+        Ok(Self {
+            container,
+            metadata,
+            tensors,
+            integers: BTreeMap::new(),
+            is_rounded: false,
+            original: None,
+        })
     }
 
-    pub(crate) fn with_integers(mut self, list: Vec<Integers>) -> Result<Self> {
+    pub(crate) fn with_integers(mut self, list: Vec<IntegerTensor>) -> Result<Self> {
         for tensor in list {
             if self.tensors.contains_key(&tensor.name) || self.integers.contains_key(&tensor.name) {
                 return Err(named_twice(&tensor.name));
@@ -90,7 +73,7 @@ impl ModelFile {
         self.tensors.values().map(Tensor::bytes).sum()
     }
 
-    /// The type of most of its weights, leaving out the embedding and head unless there is nothing else.
+    /// The type of most weights in the blocks. The embedding and the head count only if there are no blocks.
     pub fn main_type(&self) -> Option<BlockType> {
         let in_blocks = |tensors: &[&Tensor]| {
             tensors

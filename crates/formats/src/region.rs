@@ -1,7 +1,7 @@
-//! Bytes that can be read from any thread.
+//! Ranges of bytes, in a file or in memory, that any thread can read.
 //!
-//! They are copied out rather than mapped. Every back end repacks them anyway, so a mapping would only count the model
-//! twice in the resident set, and would fault if the file were cut meanwhile.
+//! Files are read rather than mapped. Every back end repacks the weights anyway, so a mapping would only count the
+//! model twice in the resident set, and would fault if the file were truncated meanwhile.
 
 use std::fmt::Debug;
 use std::fs::File;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use crate::{Error, Result};
 
-/// A file, or what stands in for one.
+/// Random access to the bytes of a file, or of a buffer that holds one.
 pub trait Source: Debug + Send + Sync {
     /// Fills `out` from `offset` on.
     fn read_at(&self, offset: u64, out: &mut [u8]) -> io::Result<()>;
@@ -23,7 +23,7 @@ impl Source for File {
     }
 }
 
-/// Reads a source of known length from its start.
+/// Reads a range of a source sequentially.
 pub struct Cursor<'a> {
     pub source: &'a dyn Source,
     pub unread: Range<u64>,
@@ -40,13 +40,13 @@ impl io::Read for Cursor<'_> {
 
 #[derive(Clone, Debug)]
 pub enum Region {
-    /// From this offset on.
+    /// A source, and the offset at which the region starts.
     File(Arc<dyn Source>, u64),
     Memory(Arc<[u8]>),
 }
 
 impl Region {
-    /// Fills `out` from `start` on, which must be within what the region was seen to hold.
+    /// Fills `out` from `start` on. The caller has checked the bounds. `tensor` is the name to use in errors.
     pub fn read(&self, start: usize, out: &mut [u8], tensor: &str) -> Result<()> {
         match self {
             Self::File(file, offset) => file

@@ -22,8 +22,8 @@ impl Opened {
 
 pub fn open(path: &Path) -> Result<Opened> {
     let refused = |error: std::io::Error| match error.kind() {
-        std::io::ErrorKind::NotFound => Error::NotAModel(format!(
-            "there is no file {}; check the path, or name a hub repository with -hf",
+        std::io::ErrorKind::NotFound => Error::NotDownloaded(format!(
+            "there is no file {}; check the path",
             path.file_name().unwrap_or_default().display()
         )),
         _ => Error::Io(path.display().to_string(), error),
@@ -33,7 +33,7 @@ pub fn open(path: &Path) -> Result<Opened> {
     Ok(Opened { start: first_bytes(&file, length, refused)?, file, length })
 }
 
-/// The start of what may be a model.
+/// Reads the first bytes of a file, and refuses the file if they show a failed download.
 pub fn first_bytes(
     source: &dyn Source,
     length: u64,
@@ -41,22 +41,18 @@ pub fn first_bytes(
 ) -> Result<Vec<u8>> {
     let mut start = vec![0; length.min(256) as usize];
     source.read_at(0, &mut start).map_err(refused)?;
-    impostor(&start).map_or(Ok(start), |message| Err(Error::NotAModel(message.to_owned())))
+    failed_download(&start).map_or(Ok(start), |message| Err(Error::NotDownloaded(message.to_owned())))
 }
 
-fn impostor(start: &[u8]) -> Option<&'static str> {
+fn failed_download(start: &[u8]) -> Option<&'static str> {
+    const HTML_STARTS: [&[u8]; 5] = [b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--"];
     let text = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start().to_ascii_lowercase();
     if start.is_empty() {
         Some("the file is empty; download it again")
     } else if text.starts_with(b"version https://git-lfs") {
-        Some("the file is a Git LFS pointer, not the model; run `git lfs pull`, or fetch it with -hf")
-    } else if [&b"<!doctype"[..], b"<html", b"<head", b"<?xml", b"<!--"]
-        .iter()
-        .any(|tag| text.starts_with(tag))
-    {
-        Some(
-            "the file is an HTML page, not a model; download the link with /resolve/ in it, not /blob/, or use -hf",
-        )
+        Some("the file is a Git LFS pointer, not the model; run `git lfs pull`")
+    } else if HTML_STARTS.iter().any(|tag| text.starts_with(tag)) {
+        Some("the file is an HTML page, not a model; download the link with /resolve/ in it, not /blob/")
     } else {
         None
     }

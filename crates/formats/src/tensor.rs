@@ -1,4 +1,4 @@
-//! A tensor: a shape, a type, and a recipe for its rows.
+//! A tensor: a shape, a type, and a function that reads its rows.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,19 +7,19 @@ use std::sync::Arc;
 use crate::region::Region;
 use crate::{BlockType, Error, Result};
 
-/// Fills the slice with these rows.
-type Recipe = dyn Fn(Range<usize>, &mut [u8]) -> Result<()> + Send + Sync;
+/// Fills a buffer with a range of rows.
+type RowReader = dyn Fn(Range<usize>, &mut [u8]) -> Result<()> + Send + Sync;
 
-/// A tensor in a file, or one that is made from such as it is read.
+/// A tensor stored in a file, or computed from stored tensors as it is read.
 #[derive(Clone)]
 pub struct Tensor {
     /// Its GGUF name.
     pub name: String,
-    /// Its dimensions, fastest first: a matrix is `[columns, rows]`.
+    /// Its dimensions, innermost first: a matrix is `[columns, rows]`.
     pub dims: Vec<usize>,
     /// The type of the bytes that [`read_rows`](Self::read_rows) gives.
     pub block_type: BlockType,
-    recipe: Arc<Recipe>,
+    reader: Arc<RowReader>,
 }
 
 impl fmt::Debug for Tensor {
@@ -33,19 +33,20 @@ impl Tensor {
         name: &str,
         dims: Vec<usize>,
         block_type: BlockType,
-        recipe: impl Fn(Range<usize>, &mut [u8]) -> Result<()> + Send + Sync + 'static,
+        reader: impl Fn(Range<usize>, &mut [u8]) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { name: name.to_owned(), dims, block_type, recipe: Arc::new(recipe) }
+        Self { name: name.to_owned(), dims, block_type, reader: Arc::new(reader) }
     }
 
     pub(crate) fn stored(name: &str, dims: Vec<usize>, block_type: BlockType, region: Region) -> Self {
-        let (row_bytes, own_name) = (block_type.bytes(dims[0]), name.to_owned());
+        let row_bytes = block_type.bytes(dims[0]);
+        let own_name = name.to_owned();
         Self::new(name, dims, block_type, move |rows, out| {
             region.read(rows.start * row_bytes, out, &own_name)
         })
     }
 
-    /// One whose rows are these `bytes`.
+    /// A tensor whose rows are `bytes`.
     pub fn in_memory(name: &str, dims: Vec<usize>, block_type: BlockType, bytes: Vec<u8>) -> Self {
         let row_bytes = block_type.bytes(dims[0]);
         Self::new(name, dims, block_type, move |rows, out| {
@@ -82,7 +83,7 @@ impl Tensor {
     /// Replaces the contents of `out` with `rows`. Several threads may read at once.
     pub fn read_rows(&self, rows: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
         out.resize(rows.len() * self.row_bytes(), 0);
-        (self.recipe)(rows, out)
+        (self.reader)(rows, out)
     }
 
     /// All the values, checked to be finite. Meant for small tensors.
@@ -96,8 +97,8 @@ impl Tensor {
         Error::Malformed(format!("tensor {} has a NaN or infinite {what}", self.name))
     }
 
-    /// The matrix made of the rows `within` each `period` of rows. That takes apart matrices that were
-    /// stacked or interleaved.
+    /// The matrix made of the rows `within` each group of `period` rows. This separates matrices that were stacked or
+    /// interleaved.
     pub fn pick_rows(&self, within: Range<usize>, period: usize) -> Self {
         assert!(within.end <= period && self.rows().is_multiple_of(period));
         let run = within.len();
@@ -118,12 +119,12 @@ impl Tensor {
         }
     }
 
-    /// Whether it has the same type, shape and bytes.
+    /// Whether `other` has the same type, shape and bytes.
     pub(crate) fn is_copy_of(&self, other: &Self) -> Result<bool> {
         if (self.block_type, &self.dims) != (other.block_type, &other.dims) {
             return Ok(false);
         }
-        for rows in self.pieces() {
+        for rows in self.row_chunks() {
             if self.bytes_of(rows.clone())? != other.bytes_of(rows)? {
                 return Ok(false);
             }
@@ -131,14 +132,15 @@ impl Tensor {
         Ok(true)
     }
 
-    /// Its rows in pieces that are small enough to hold.
-    pub(crate) fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        const PIECE_WEIGHTS: usize = 1 << 18;
-        let (rows, step) = (self.rows(), PIECE_WEIGHTS.div_ceil(self.columns()));
+    /// Splits the rows into ranges that are small enough to hold in memory.
+    pub(crate) fn row_chunks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        const CHUNK_WEIGHTS: usize = 1 << 18;
+        let rows = self.rows();
+        let step = CHUNK_WEIGHTS.div_ceil(self.columns());
         (0..rows).step_by(step).map(move |start| start..rows.min(start + step))
     }
 
-    /// The matrix of so many rows, each of which is row `source(row)` of this one, or zeros if that is past its end.
+    /// A matrix of `count` rows, whose row `r` is row `source(r)` of this tensor, or zeros if there is no such row.
     pub(crate) fn with_rows(
         &self,
         count: usize,
@@ -157,7 +159,7 @@ impl Tensor {
                     out.split_off_mut(..run.max(1) * inner.row_bytes()).expect("there is room for each row");
                 match run {
                     0 => part.fill(0),
-                    _ => (inner.recipe)(first..first + run, part)?,
+                    _ => (inner.reader)(first..first + run, part)?,
                 }
                 rows.start += run.max(1);
             }
@@ -165,7 +167,7 @@ impl Tensor {
         })
     }
 
-    /// The same, in which each `run` of columns is run number `source(number)` of this one's.
+    /// Permutes the columns in groups of `run`: group `g` of the result is group `source(g)` of this tensor.
     pub(crate) fn with_columns(
         &self,
         run: usize,
@@ -186,7 +188,7 @@ impl Tensor {
         })
     }
 
-    /// The same as F32, with the values of any rows passed through `change`.
+    /// An F32 version of this tensor, whose values are passed through `change` as they are read.
     pub(crate) fn with_values(
         &self,
         change: impl Fn(Range<usize>, &mut [f32]) -> Result<()> + Send + Sync + 'static,

@@ -1,9 +1,9 @@
-//! The block formats, against worked bytes.
+//! The block formats, checked against known bytes.
 
 use shohin_formats::BlockType::{self, *};
 use shohin_testkit::pack_ternary;
 
-/// Its period of 7 shows up any wrong order of bits, bytes or lanes.
+/// A pattern of weights. Its period of 7 exposes any wrong order of bits, bytes or lanes.
 const PATTERN: [i8; 7] = [1, -1, 0, 0, 1, 1, -1];
 
 const Q2_CODES: &str = "528a9422a54829528a9422a54829528a9422a54829528a9422a54829528a9422";
@@ -102,7 +102,7 @@ fn general_blocks_decode_as_llama_cpp_decodes_them() {
 }
 
 #[test]
-fn encoding_is_off_by_no_more_than_the_type_must_be() {
+fn quantisation_error_is_within_the_step_of_the_type() {
     let values: Vec<_> = (0..64).map(|index| (index as f32 * 0.37).sin()).collect();
     for (block_type, step) in
         [(Q8_0, 0.005), (Q4_0, 0.126), (Q4_1, 0.068), (Q2_0, 0.501), (F16, 0.0005), (BF16, 0.004), (F32, 0.0)]

@@ -7,27 +7,8 @@ use shohin_backend::Result;
 
 use crate::Gpu;
 use crate::cuda::{self, Card};
+use crate::device::Api;
 use crate::wgpu_device::{self, WgpuDevice};
-
-/// A way to reach a GPU, the fastest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[expect(missing_docs, reason = "their names")]
-pub enum Api {
-    Cuda,
-    Metal,
-    Vulkan,
-}
-
-impl Api {
-    /// Every one.
-    pub const ALL: [Self; 3] = [Self::Cuda, Self::Metal, Self::Vulkan];
-}
-
-impl fmt::Display for Api {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["CUDA", "Metal", "Vulkan"][*self as usize])
-    }
-}
 
 enum Handle {
     Wgpu(wgpu::Adapter),
@@ -36,15 +17,15 @@ enum Handle {
 
 /// A GPU that has not been opened.
 pub struct Adapter {
-    /// How it is reached.
+    /// The API through which the GPU is used.
     pub api: Api,
-    /// Its number among those that are reached that way.
+    /// The GPU's index among those of its API.
     pub index: usize,
-    /// What its driver calls it.
+    /// The name that the driver reports.
     pub name: String,
-    /// The version of that driver.
+    /// The driver's version.
     pub driver: String,
-    /// Whether it is the CPU in disguise.
+    /// Whether it is a software renderer that runs on the CPU.
     pub is_software: bool,
     /// Whether it has memory of its own.
     pub is_discrete: bool,
@@ -52,7 +33,7 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    /// Those of some `apis`, the likeliest to be fast first. It is empty where there are no drivers.
+    /// The GPUs of `apis`, the likeliest to be fast first. Empty if there are no drivers.
     pub fn all(apis: &[Api]) -> Vec<Self> {
         let mut all = Vec::new();
         for (index, card) in apis.contains(&Api::Cuda).then(cuda::cards).into_iter().flatten().enumerate() {
@@ -89,18 +70,19 @@ impl Adapter {
         all
     }
 
-    /// Something like `Vulkan0`, as llama.cpp has it.
+    /// The name for `--device`, such as `Vulkan0`, as in llama.cpp.
     pub fn id(&self) -> String {
         format!("{}{}", self.api, self.index)
     }
 
-    /// It is not checked. Kernels that had to be compiled are kept in `cache`, and `threads` compile and pack.
+    /// Opens the GPU without a self-check. Compiled kernels are kept in `cache`, and `threads` threads compile kernels
+    /// and pack weights.
     pub fn open(&self, cache: &Path, threads: usize) -> Result<Gpu> {
         let title = format!("{} {}", self.api, self.name);
         match &self.handle {
             Handle::Wgpu(adapter) => {
-                let (device, facts) = WgpuDevice::open(adapter, title)?;
-                Gpu::new(Box::new(device), facts, threads)
+                let (device, device_info) = WgpuDevice::open(adapter, title)?;
+                Gpu::new(Box::new(device), device_info, threads)
             }
             Handle::Cuda(card) => cuda::open(card.open(cache)?, title, threads),
         }

@@ -3,110 +3,103 @@
 use std::sync::Arc;
 
 use shohin_backend::{
-    Attention, AttentionShape, Backend, Candidate, Convolution, Entries, Error, Input, Limits, Norm, Readout,
-    Recurrence, RecurrenceShape, Result, RotaryPairs, Run, Segment, Side,
+    Attention, AttentionShape, Backend, Candidate, Convolution, Error, Input, KvEntries, KvSide, Limits,
+    Norm, Readout, Recurrence, RecurrenceShape, RecurrentSegment, Result, RotaryPairs, Segment,
 };
 use shohin_formats::Tensor;
 
-use crate::attention::{self, Attender, Page};
+use crate::attention::{self, AttentionScratch, Page};
 use crate::buffer::{Buffer, stride};
-use crate::device::{Device, Facts};
+use crate::device::{Device, DeviceInfo, FastPaths};
 use crate::kernels::{LARGEST_BLOCK, LARGEST_HEAD};
 use crate::pool::{Pools, Slot};
-use crate::products::{Finish, Multiplier, Preparation, Target};
+use crate::products::{Epilogue, Matmul, Preparation, Target};
 use crate::queue::{SharedQueue, TABLE, UNUSED, bits};
-use crate::ranking::Ranker;
-use crate::recurrence::Recurrer;
+use crate::recurrence::DeltaNetScratch;
+use crate::top_logits::TopLogitsSelector;
 use crate::weights::{Matrix, Rotation, Slabs, packed_words};
 use crate::{Kernel, Traffic, limits};
-
-/// The fast paths, each of which the self-check may find wanting.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Paths {
-    /// A kernel for products that suits the number of rows, rather than one for all.
-    pub kernels_by_rows: bool,
-    /// Prefill on tensor cores.
-    pub tensor_cores: bool,
-    /// A step that recurs is kept, and replayed as a whole.
-    pub replays: bool,
-}
 
 /// A GPU, as a back end for one model.
 pub struct Gpu {
     pub(crate) queue: SharedQueue,
-    pub(crate) facts: Arc<Facts>,
+    pub(crate) device_info: Arc<DeviceInfo>,
     threads: usize,
     slabs: Slabs,
     pools: Pools,
-    multiplier: Multiplier,
-    attender: Attender,
-    recurrer: Recurrer,
-    ranker: Ranker,
+    matmul: Matmul,
+    attention: AttentionScratch,
+    delta_net: DeltaNetScratch,
+    top_logits_selector: TopLogitsSelector,
 }
 
 impl Gpu {
-    /// With every fast path that the device has, none of them checked. `threads` pack the weights.
-    pub(crate) fn new(device: Box<dyn Device>, facts: Facts, threads: usize) -> Result<Self> {
-        let paths = Paths { kernels_by_rows: true, tensor_cores: facts.has_tensor_cores, replays: true };
-        Ok(Self::on(SharedQueue::new(device, facts.most_words)?, Arc::new(facts), threads, paths))
+    /// Enables every fast path that the device offers, unchecked. `threads` threads pack the weights.
+    pub(crate) fn new(device: Box<dyn Device>, device_info: DeviceInfo, threads: usize) -> Result<Self> {
+        let paths =
+            FastPaths { kernels_by_rows: true, tensor_cores: device_info.has_tensor_cores, replays: true };
+        Ok(Self::on(SharedQueue::new(device, device_info.max_words)?, Arc::new(device_info), threads, paths))
     }
 
-    fn on(queue: SharedQueue, facts: Arc<Facts>, threads: usize, paths: Paths) -> Self {
+    fn on(queue: SharedQueue, device_info: Arc<DeviceInfo>, threads: usize, paths: FastPaths) -> Self {
         Self {
             queue,
-            facts,
+            device_info,
             threads,
             slabs: Slabs::default(),
             pools: Pools::default(),
-            multiplier: Multiplier::new(paths),
-            attender: Attender::default(),
-            recurrer: Recurrer::default(),
-            ranker: Ranker::default(),
+            matmul: Matmul::new(paths),
+            attention: AttentionScratch::default(),
+            delta_net: DeltaNetScratch::default(),
+            top_logits_selector: TopLogitsSelector::default(),
         }
     }
 
     /// A back end for another model, on the same device.
     pub fn sibling(&self) -> Self {
-        Self::on(self.queue.clone(), self.facts.clone(), self.threads, self.paths())
+        Self::on(self.queue.clone(), self.device_info.clone(), self.threads, self.paths())
     }
 
-    /// Those in use.
-    pub fn paths(&self) -> Paths {
-        self.multiplier.paths
+    /// The fast paths in use.
+    pub fn paths(&self) -> FastPaths {
+        self.matmul.paths
     }
 
-    /// Chooses them, before anything is loaded.
-    pub fn set_paths(&mut self, paths: Paths) {
-        (self.multiplier.paths, self.queue.lock().replays) = (paths, paths.replays);
+    /// Chooses the fast paths. Call it before anything is loaded.
+    pub fn set_paths(&mut self, paths: FastPaths) {
+        (self.matmul.paths, self.queue.lock().replays) = (paths, paths.replays);
     }
 
-    /// Allows no buffer to be larger than this, as if the device did not.
+    /// For tests in other crates: lowers the largest buffer size, to imitate a smaller device.
+    #[doc(hidden)]
     pub fn limit_buffers(&self, bytes: usize) {
-        self.queue.lock().most_words = self.facts.most_words.min(bytes / 4);
+        self.queue.lock().max_words = self.device_info.max_words.min(bytes / 4);
     }
 
-    /// The device's free memory, if it can tell.
+    /// The device's free memory, if the driver reports it.
     pub fn free_bytes(&self) -> Option<usize> {
         let mut queue = self.queue.lock();
         queue.flush().ok().and_then(|()| queue.free_bytes())
     }
 
-    /// The size of the largest buffer that it can have.
-    pub fn most_buffer_bytes(&self) -> usize {
-        4 * self.queue.lock().most_words
+    /// The size of the largest buffer that the device allows.
+    pub fn max_buffer_bytes(&self) -> usize {
+        4 * self.queue.lock().max_words
     }
 
     /// The most rows of this width that a buffer can have.
-    pub fn most_rows(&self, width: usize) -> usize {
-        self.queue.lock().most_words / stride(width)
+    pub fn max_rows(&self, width: usize) -> usize {
+        self.queue.lock().max_words / stride(width)
     }
 
-    /// Of this back end and its siblings, so far.
+    /// For tests in other crates: the transfers and launches of this back end and its siblings so far.
+    #[doc(hidden)]
     pub fn traffic(&self) -> Traffic {
         self.queue.lock().traffic()
     }
 
-    /// Makes this back end and its siblings fail from now on, as they do when the device does.
+    /// For tests in other crates: makes this back end and its siblings fail from now on, as if the device were lost.
+    #[doc(hidden)]
     pub fn abandon(&self, cause: &str) {
         self.queue.lock().fail(&Error::Lost(cause.to_owned()));
     }
@@ -115,10 +108,10 @@ impl Gpu {
         &mut self,
         input: Input<'_, Buffer>,
         targets: &[Target<'_>],
-        finish: Finish,
+        epilogue: Epilogue,
         groups: Option<&[usize]>,
     ) {
-        self.multiplier.multiply(&mut self.queue.lock(), &input, targets, finish, groups);
+        self.matmul.multiply(&mut self.queue.lock(), &input, targets, epilogue, groups);
     }
 
     fn take_page(&mut self, shape: AttentionShape, original: Option<&Slot>) -> Result<Page> {
@@ -136,15 +129,20 @@ impl Backend for Gpu {
 
     fn arithmetic(&self) -> String {
         let kernels = if self.paths().kernels_by_rows { "kernels" } else { "plain kernels" };
-        format!("{}, {}, {kernels} {:016x}", self.facts.title, self.facts.software, Kernel::version())
+        format!(
+            "{}, {}, {kernels} {:016x}",
+            self.device_info.title,
+            self.device_info.software,
+            Kernel::version()
+        )
     }
 
     fn name(&self) -> String {
-        self.facts.title.clone()
+        self.device_info.title.clone()
     }
 
     fn describe(&self) -> String {
-        format!("{}{}", self.facts.title, if self.paths().tensor_cores { ", tensor cores" } else { "" })
+        format!("{}{}", self.device_info.title, if self.paths().tensor_cores { ", tensor cores" } else { "" })
     }
 
     fn prepare_attention(&mut self, shape: AttentionShape) -> Result<()> {
@@ -155,9 +153,9 @@ impl Backend for Gpu {
             );
             return Err(Error::Unavailable(fault));
         }
-        if shape.types.rotates(Side::Keys) {
+        if shape.types.rotates(KvSide::Keys) {
             let rotation = self.new_rotation(shape.head_size, &vec![1.0; shape.heads * shape.head_size])?;
-            self.attender.rotations.push(rotation);
+            self.attention.rotations.push(rotation);
         }
         Ok(())
     }
@@ -174,7 +172,7 @@ impl Backend for Gpu {
         Ok(Rotation { block, factors: Arc::new(factors) })
     }
 
-    fn expect<'a>(&mut self, tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
+    fn reserve_weights<'a>(&mut self, tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
         let words: usize = tensors.filter(|tensor| tensor.rows() > 1).map(packed_words).sum();
         self.slabs.expected_words = words;
         match self.free_bytes() {
@@ -192,7 +190,7 @@ impl Backend for Gpu {
     }
 
     fn new_buffer(&mut self, capacity: usize, width: usize) -> Result<Buffer> {
-        match self.most_rows(width) {
+        match self.max_rows(width) {
             most if capacity > most => Err(Error::Unavailable(format!(
                 "this GPU's buffers hold at most {most} rows of {width}; lower -ub"
             ))),
@@ -220,19 +218,19 @@ impl Backend for Gpu {
         buffer.row(&self.queue, row)
     }
 
-    fn will_read(&mut self, buffer: &mut Buffer) {
+    fn request_read(&mut self, buffer: &mut Buffer) {
         buffer.fetch(&mut self.queue.lock());
     }
 
-    fn rank(&mut self, logits: &mut Buffer) {
-        self.ranker.rank(&mut self.queue.lock(), logits);
+    fn select_top_logits(&mut self, logits: &mut Buffer) {
+        self.top_logits_selector.select(&mut self.queue.lock(), logits);
     }
 
-    fn best<'a>(&'a self, logits: &'a Buffer, row: usize) -> Option<&'a [Candidate]> {
-        logits.seen.ranking.as_ref()?.row(&self.queue, row)
+    fn top_logits<'a>(&'a self, logits: &'a Buffer, row: usize) -> Option<&'a [Candidate]> {
+        logits.host_copy.top_logits.as_ref()?.row(&self.queue, row)
     }
 
-    fn finish(&self) -> Result<()> {
+    fn synchronize(&self) -> Result<()> {
         self.queue.lock().flush()
     }
 
@@ -259,7 +257,7 @@ impl Backend for Gpu {
     }
 
     fn embed(&mut self, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
-        self.multiplier.embed(&mut self.queue.lock(), table, tokens, out);
+        self.matmul.embed(&mut self.queue.lock(), table, tokens, out);
     }
 
     fn normalize(&mut self, input: &Buffer, norm: &Norm<Buffer>, out: &mut Buffer) {
@@ -270,7 +268,7 @@ impl Backend for Gpu {
 
     fn project<const N: usize>(&mut self, input: Input<'_, Buffer>, products: [(&Matrix, &mut Buffer); N]) {
         let targets = products.map(|(matrix, out)| Target::new(matrix, input.rows, out));
-        self.multiply(input, &targets, Finish::Store, None);
+        self.multiply(input, &targets, Epilogue::Store, None);
     }
 
     fn project_groups(
@@ -281,79 +279,82 @@ impl Backend for Gpu {
         out: &mut Buffer,
     ) {
         let target = Target::new(matrix, input.rows, out);
-        self.multiply(input, &[target], Finish::Store, Some(groups));
+        self.multiply(input, &[target], Epilogue::Store, Some(groups));
     }
 
     fn project_add(&mut self, input: &Buffer, matrix: &Matrix, sum: &mut Buffer) {
         assert_eq!(sum.rows, input.rows);
-        self.multiply(input.into(), &[Target::new(matrix, input, sum)], Finish::Add, None);
+        self.multiply(input.into(), &[Target::new(matrix, input, sum)], Epilogue::Add, None);
     }
 
     fn project_gated(&mut self, input: Input<'_, Buffer>, gate: &Matrix, up: &Matrix, out: &mut Buffer) {
-        self.multiplier.multiply_gated(
-            &mut self.queue.lock(),
-            &input,
-            Target::new(gate, input.rows, out),
-            up,
-        );
+        self.matmul.multiply_gated(&mut self.queue.lock(), &input, Target::new(gate, input.rows, out), up);
     }
 
-    fn rotate(
+    fn rope(
         &mut self,
         heads: &mut Buffer,
         head_size: usize,
         norm: Option<&Norm<Buffer>>,
         pairs: RotaryPairs,
-        turns: &Buffer,
+        cos_sin: &Buffer,
     ) {
         let (weight, epsilon) = norm.map_or((UNUSED[0], 0.0), |norm| (norm.weight.id(), norm.epsilon));
         let [has_norm, are_adjacent] = [norm.is_some(), pairs == RotaryPairs::Adjacent].map(usize::from);
         self.queue.lock().launch(
             Kernel::Rope,
             [heads.width / head_size, heads.rows, 1],
-            &[weight, turns.id(), heads.output(heads.rows)],
+            &[weight, cos_sin.id(), heads.output(heads.rows)],
             &[
                 heads.stride(),
                 head_size,
                 has_norm,
                 bits(epsilon),
-                turns.stride(),
-                turns.width / 2,
+                cos_sin.stride(),
+                cos_sin.width / 2,
                 are_adjacent,
             ],
         );
     }
 
-    fn store(&mut self, entries: &Entries<'_, Self>, segments: &mut [Segment<'_, Self>]) {
+    fn store_kv(&mut self, entries: &KvEntries<'_, Self>, segments: &mut [Segment<'_, Self>]) {
         attention::store(&mut self.queue.lock(), entries, segments);
     }
 
     fn attend(&mut self, attention: &Attention<'_, Self>, segments: &[Segment<'_, Self>], out: &mut Buffer) {
-        self.attender.attend(&mut self.queue.lock(), attention, segments, out);
+        self.attention.attend(&mut self.queue.lock(), attention, segments, out);
     }
 
-    fn recur(
+    fn delta_net(
         &mut self,
         recurrence: &Recurrence<'_, Self>,
-        runs: &mut [Run<'_, Self>],
+        segments: &mut [RecurrentSegment<'_, Self>],
         readout: Option<Readout<'_, Self>>,
     ) {
-        self.recurrer.recur(&mut self.queue.lock(), recurrence, runs, readout);
+        self.delta_net.run(&mut self.queue.lock(), recurrence, segments, readout);
     }
 
     fn convolve(&mut self, convolution: &Convolution<'_, Self>, input: &Buffer, out: &mut Buffer) {
-        let (&Convolution { base, shifts, blocks, adds }, mut queue) = (convolution, self.queue.lock());
+        let &Convolution { base, shifts, blocks, accumulates } = convolution;
+        let mut queue = self.queue.lock();
         assert!(
             input.width == out.width
                 && blocks.iter().map(ExactSizeIterator::len).sum::<usize>() == input.rows
         );
         let reaches = queue
-            .tabulate(blocks.iter().flat_map(|block| (1..=block.len()).map(|reach| reach.min(base.rows))));
+            .push_table(blocks.iter().flat_map(|block| (1..=block.len()).map(|reach| reach.min(base.rows))));
         queue.launch(
             Kernel::Convolve,
             [input.width.div_ceil(Kernel::Convolve.threads()), input.rows, 1],
             &[TABLE, base.id(), shifts.id(), input.id(), out.output(input.rows)],
-            &[reaches, input.width, input.stride(), shifts.stride(), shifts.width / base.rows, adds.into()],
+            &[
+                reaches,
+                input.width,
+                input.stride(),
+                shifts.stride(),
+                shifts.width / base.rows,
+                accumulates.into(),
+            ],
         );
     }
 

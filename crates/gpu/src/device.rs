@@ -1,5 +1,6 @@
-//! The little that the executor needs of a device.
+//! The interface between the executor and a GPU API.
 
+use std::fmt;
 use std::ops::Range;
 
 use shohin_backend::Result;
@@ -8,11 +9,42 @@ use crate::Kernel;
 
 /// The most buffers that a kernel binds.
 pub const BINDINGS: usize = 10;
-/// The most words in its `Params`. Every Vulkan device takes 32.
+/// The most words in a kernel's `Params`. Every Vulkan device allows 32.
 pub const PARAMS: usize = 28;
 
-/// Names a piece of device memory. The executor chooses it.
+/// Identifies a device allocation. The executor chooses it.
 pub type Id = u32;
+
+/// A GPU API. The variants are in order of preference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[expect(missing_docs, reason = "their names")]
+pub enum Api {
+    Cuda,
+    Metal,
+    Vulkan,
+}
+
+impl Api {
+    /// Every API, in order of preference.
+    pub const ALL: [Self; 3] = [Self::Cuda, Self::Metal, Self::Vulkan];
+}
+
+impl fmt::Display for Api {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["CUDA", "Metal", "Vulkan"][*self as usize])
+    }
+}
+
+/// Optimisations that the self-check turns off if they change any bit on a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FastPaths {
+    /// Choose the product kernel by the number of rows, rather than use one kernel for all.
+    pub kernels_by_rows: bool,
+    /// Prefill on tensor cores.
+    pub tensor_cores: bool,
+    /// Record a list of launches that repeats, and replay it as a whole.
+    pub replays: bool,
+}
 
 /// One run of a kernel.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,39 +55,39 @@ pub struct Launch {
     pub params: [u32; PARAMS],
 }
 
-/// Some words of one piece of memory.
+/// A range of words in one allocation.
 pub type Region = (Id, Range<usize>);
 
-/// Everything happens in the order in which it is asked for. Any error but a lack of memory means that the device is lost.
+/// A GPU, as one API drives it. Calls take effect in order. Any error but out-of-memory means that the device is lost.
 pub trait Device: Send {
-    /// Gives `id` so many words, all zero.
+    /// Allocates `words` zeroed words under `id`.
     fn allocate(&mut self, id: Id, words: usize) -> Result<()>;
 
     fn free(&mut self, id: Id);
 
     fn upload(&mut self, id: Id, first_word: usize, words: &[u32]) -> Result<()>;
 
-    /// Makes kernels ready, which otherwise happens as each is first launched.
+    /// Compiles kernels now, rather than at their first launch.
     fn compile(&mut self, kernels: &[Kernel]) -> Result<()>;
 
     /// Runs `launches`, waits, and returns the `wanted` words. With `replays`, a list that recurs may be kept and run as a whole.
     fn submit(&mut self, launches: &[Launch], replays: bool, wanted: &[Region]) -> Result<Vec<Vec<u32>>>;
 
-    /// The bind groups or graphs that it has made.
+    /// How many bind groups or CUDA graphs have been created.
     fn plans_made(&self) -> usize;
 
-    /// If it can tell.
+    /// The free device memory, if the driver reports it.
     fn free_bytes(&self) -> Option<usize>;
 }
 
 /// What a device is, and what it can do.
 #[derive(Clone)]
-pub struct Facts {
-    /// The interface and the hardware, for people.
+pub struct DeviceInfo {
+    /// The API and the GPU's name, for display.
     pub title: String,
-    /// Whatever else its bits may depend on.
+    /// The driver and compiler versions, on which results may depend.
     pub software: String,
-    /// Of one piece of memory.
-    pub most_words: usize,
+    /// The size of the largest allocation.
+    pub max_words: usize,
     pub has_tensor_cores: bool,
 }

@@ -11,20 +11,25 @@ mod attention;
 mod backend;
 mod buffer;
 mod check;
-pub mod cuda;
 mod device;
 mod kernels;
 mod limits;
 mod pool;
 mod products;
 mod queue;
-mod ranking;
 mod recurrence;
+mod top_logits;
 mod weights;
 mod wgpu_device;
 
-pub use adapter::{Adapter, Api};
-pub use backend::{Gpu, Paths};
+pub use adapter::Adapter;
+pub use backend::Gpu;
 pub use check::{Finding, Report, measure_sample, time_sample};
-pub use kernels::Kernel;
-pub use queue::Traffic;
+pub use device::{Api, FastPaths};
+
+// The items below are public only for tests in other crates, which emulate a CUDA driver and count transfers, and for
+// the example that embeds the PTX.
+#[doc(hidden)]
+pub mod cuda;
+#[doc(hidden)]
+pub use {kernels::Kernel, queue::Traffic};

@@ -1,4 +1,4 @@
-//! Measures the two ceilings on inference: reading the weights, and multiplying them.
+//! Measures memory bandwidth and int8 throughput, which bound the speed of inference.
 
 use std::ops::Range;
 use std::time::Instant;
@@ -7,24 +7,24 @@ use shohin_backend::Limits;
 
 use crate::Kernel;
 use crate::device::Id;
-use crate::queue::{Queue, UNUSED, sweep};
+use crate::queue::{Queue, UNUSED, grid_stride};
 
 /// Work is doubled until it takes this long, which hides the cost of a submission.
-const LEAST_SECONDS: f64 = 0.02;
+const MIN_SECONDS: f64 = 0.02;
 const ROUNDS: usize = 256;
-/// Those of `probe.wgsl`.
+/// The independent sums in each thread of `probe.wgsl`.
 const CHAINS: usize = 8;
 
-/// `weights` are words of some slabs.
+/// `weights` are the regions to stream for the bandwidth test.
 pub fn measure(queue: &mut Queue, mut weights: Vec<(Id, Range<usize>)>, uses_tensor_cores: bool) -> Limits {
-    // Neighbours are read as one, as the CPU reads them.
+    // Merge adjacent regions, so that the reads are long streams as on the CPU.
     weights.sort_by_key(|(id, words)| (*id, words.start));
     weights.dedup_by(|(id, next), (same, words)| {
         id == same && next.start == words.end && std::mem::replace(&mut words.end, next.end) > 0
     });
     let bytes_per_second = rate(queue, |queue, times| {
         for (id, words) in weights.iter().cycle().take(times * weights.len()) {
-            let (groups, stride) = sweep(Kernel::Probe, words.len().div_ceil(16));
+            let (groups, stride) = grid_stride(Kernel::Probe, words.len().div_ceil(16));
             queue.launch(
                 Kernel::Probe,
                 [groups, 1, 1],
@@ -34,7 +34,7 @@ pub fn measure(queue: &mut Queue, mut weights: Vec<(Id, Range<usize>)>, uses_ten
         }
         times * weights.iter().map(|(_, words)| 4 * words.len()).sum::<usize>()
     });
-    // An instruction's share for each thread: 16 x 8 x 32 over a warp, or four of four bytes.
+    // Multiply-adds per thread and round: a 16 x 8 x 32 product over a warp, or four 4-byte dot products.
     let (kernel, per_round) =
         if uses_tensor_cores { (Kernel::TensorProbe, 128) } else { (Kernel::Probe, 16) };
     let multiply_adds_per_second = rate(queue, |queue, times| {
@@ -49,10 +49,11 @@ pub fn measure(queue: &mut Queue, mut weights: Vec<(Id, Range<usize>)>, uses_ten
     Limits { bytes_per_second, multiply_adds_per_second }
 }
 
-/// How much `work` does in a second. It is told how much to queue, and says how much that is.
+/// Units of work per second. `work` queues the given number of repetitions, and returns the units that makes.
 fn rate(queue: &mut Queue, work: impl Fn(&mut Queue, usize) -> usize) -> f64 {
     let mut time = |times: usize| {
-        let (done, start) = (work(queue, times), Instant::now());
+        let done = work(queue, times);
+        let start = Instant::now();
         queue.flush().ok().filter(|()| done > 0).map(|()| (done as f64, start.elapsed().as_secs_f64()))
     };
     // The first run compiles the kernel.
@@ -60,6 +61,6 @@ fn rate(queue: &mut Queue, work: impl Fn(&mut Queue, usize) -> usize) -> f64 {
     let trials = (0..).map_while(|doublings| time(1 << doublings));
     trials
         .into_iter()
-        .find(|&(_, seconds)| seconds >= LEAST_SECONDS)
+        .find(|&(_, seconds)| seconds >= MIN_SECONDS)
         .map_or(0.0, |(done, seconds)| done / seconds)
 }

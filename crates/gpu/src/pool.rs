@@ -1,22 +1,22 @@
-//! Pages and states. A kernel can bind only a few buffers, so each layer has one for those of all sequences, and a page
-//! is a *slot*: the same place in each.
+//! Memory for KV pages and recurrent states. A kernel can bind only a few buffers, so each layer has one buffer for all
+//! sequences. A page or a state is a *slot*: the same range in every layer's buffer.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use shohin_backend::{Error, Result, Stored};
+use shohin_backend::{Error, Persistent, Result};
 
 use crate::Kernel;
 use crate::device::Id;
-use crate::queue::{Memory, NONE, Queue, SharedQueue, sweep};
+use crate::queue::{Memory, NONE, Queue, SharedQueue, grid_stride};
 
 /// A pool doubles until it has this many words in all, and then grows by a quarter.
 const SMALL_WORDS: usize = 64 << 20;
-/// What a large pool must leave free, for a step's scratch memory.
+/// The memory that a large pool leaves free for a step's scratch buffers.
 const HEADROOM_WORDS: usize = 32 << 20;
 
-/// Its lock is taken after the queue's.
+/// One buffer for each layer, divided into slots. To avoid deadlock, lock the queue before the pool.
 pub struct Pool {
     queue: SharedQueue,
     state: Mutex<PoolState>,
@@ -26,7 +26,7 @@ pub struct Pool {
 struct PoolState {
     layers: Vec<Memory>,
     used: usize,
-    /// By their size.
+    /// The offsets of free slots, by slot size.
     free: HashMap<usize, Vec<usize>>,
 }
 
@@ -35,7 +35,7 @@ struct PoolState {
 pub struct Pools(HashMap<usize, Arc<Pool>>);
 
 impl Pools {
-    /// A slot of so many `words` in each layer: a copy of `original`, or zeros.
+    /// Allocates a slot of `words` words in each layer, filled with a copy of `original` or with zeros.
     pub fn take(
         &mut self,
         shared: &SharedQueue,
@@ -47,14 +47,15 @@ impl Pools {
             .0
             .entry(layers)
             .or_insert_with(|| Arc::new(Pool { queue: shared.clone(), state: Mutex::default() }));
-        let (mut queue, mut state) = (shared.lock(), pool.lock());
+        let mut queue = shared.lock();
+        let mut state = pool.lock();
         queue.health()?;
         let first = match state.free.get_mut(&words).and_then(Vec::pop) {
             Some(first) => first,
             None => state.extend(&mut queue, layers, words)?,
         };
-        let (original, (groups, stride)) =
-            (original.map_or(NONE, |slot| slot.first / 4), sweep(Kernel::Initialise, words / 4));
+        let original = original.map_or(NONE, |slot| slot.first / 4);
+        let (groups, stride) = grid_stride(Kernel::Initialise, words / 4);
         for layer in &state.layers {
             queue.launch(
                 Kernel::Initialise,
@@ -79,10 +80,10 @@ impl PoolState {
         if self.layers.len() < layers || self.layers.iter().any(|layer| layer.words < needed) {
             let is_small = layers * needed < SMALL_WORDS;
             let _headroom =
-                (!is_small).then(|| queue.allocate(HEADROOM_WORDS.min(queue.most_words))).transpose()?;
-            let generous =
-                (needed + if is_small { needed } else { needed / 4 }).min(queue.most_words).max(needed);
-            match self.grow(queue, layers, needed, generous) {
+                (!is_small).then(|| queue.allocate(HEADROOM_WORDS.min(queue.max_words))).transpose()?;
+            let with_slack =
+                (needed + if is_small { needed } else { needed / 4 }).min(queue.max_words).max(needed);
+            match self.grow(queue, layers, needed, with_slack) {
                 Err(Error::OutOfMemory(_)) => self.grow(queue, layers, needed, needed)?,
                 outcome => outcome?,
             }
@@ -90,7 +91,7 @@ impl PoolState {
         Ok(std::mem::replace(&mut self.used, needed))
     }
 
-    /// A layer at a time, so that only one is ever held twice.
+    /// Grows one layer at a time, so that only one layer's old and new buffers exist together.
     fn grow(&mut self, queue: &mut Queue, layers: usize, needed: usize, words: usize) -> Result<()> {
         for layer in 0..layers {
             match self.layers.get_mut(layer) {
@@ -111,7 +112,7 @@ impl PoolState {
 pub struct Slot {
     pool: Arc<Pool>,
     pub(crate) first: usize,
-    /// A multiple of 4.
+    /// The slot's size in each layer: a multiple of 4.
     pub(crate) words: usize,
 }
 
@@ -131,7 +132,7 @@ impl Drop for Slot {
     }
 }
 
-impl Stored for Slot {
+impl Persistent for Slot {
     fn write_to(&self, out: &mut dyn Write) -> io::Result<()> {
         let mut queue = self.pool.queue.lock();
         let words =

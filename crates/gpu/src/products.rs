@@ -1,30 +1,29 @@
-//! Matrix products, and the forms that an input takes on its way to them.
+//! Matrix products, and preparing their inputs.
 
 use shohin_backend::{GROUP_ROWS, Input, Norm};
-use shohin_cpu::Layout;
+use shohin_tiles::Layout;
 
 use crate::Kernel;
-use crate::backend::Paths;
 use crate::buffer::{Buffer, stride};
-use crate::device::Id;
-use crate::kernels::{FEW_TOKENS, span};
+use crate::device::{FastPaths, Id};
+use crate::kernels::{DECODE_BATCHES, span};
 use crate::queue::{Memory, NONE, Queue, TABLE, UNUSED, bits};
 use crate::weights::{Matrix, Part, Rotation};
 
-/// Those of a workgroup for prefill.
+/// The strips and the tokens of one prefill workgroup.
 const TILE_STRIPS: usize = 8;
 const TILE_TOKENS: usize = 32;
 const PANEL_TOKENS: usize = 8;
-/// The most tokens for the kernel that decodes: with tensor cores, and without.
-const MOST_FEW_TOKENS: [usize; 2] = [16, 32];
+/// The most tokens for the decoding kernel: with tensor cores, and without.
+const MAX_DECODE_TOKENS: [usize; 2] = [16, 32];
 const TARGETS: usize = UNUSED.len();
 
-/// What becomes of a product. The numbers are the kernels'.
+/// How a product is combined with the output. The numbers must match `targets.wgsl`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Finish {
+pub enum Epilogue {
     Store = 0,
     Add = 1,
-    /// The output holds a gate already.
+    /// `out = silu(out) * product`.
     Gate = 2,
     /// Two products, of which the first gates the second.
     Fused = 3,
@@ -44,13 +43,13 @@ impl From<&Buffer> for Rows {
     }
 }
 
-/// What is done to each row, in this order.
+/// The steps applied to each row before a product: norm, rotation, quantisation.
 #[derive(Default)]
 pub struct Preparation<'a> {
     pub norm: Option<&'a Norm<Buffer>>,
     pub rotation: Option<&'a Rotation>,
     pub is_inverse: bool,
-    /// What the result is to be multiplied by. With none, it is plain rows.
+    /// The layout of the weights to quantise for. `None` leaves rows of floats.
     pub layout: Option<Layout>,
 }
 
@@ -58,7 +57,8 @@ impl Preparation<'_> {
     pub fn launch(&self, queue: &mut Queue, input: Rows, out: Id) {
         assert!(self.norm.is_none_or(|norm| norm.weight.width == input.width));
         let block = self.rotation.map_or(0, |rotation| rotation.block);
-        let (vectors, piece) = (stride(input.width) / 4, Kernel::Prepare.threads().max(block / 4));
+        let vectors = stride(input.width) / 4;
+        let piece = Kernel::Prepare.threads().max(block / 4);
         let (norm, epsilon) = self.norm.map_or((UNUSED[0], 0.0), |norm| (norm.weight.id(), norm.epsilon));
         let factors = self.rotation.map_or(UNUSED[0], |rotation| rotation.factors.id());
         let (span, scale_group) = self.layout.map_or((0, 0), records);
@@ -81,12 +81,12 @@ impl Preparation<'_> {
     }
 }
 
-/// The columns of a record, and those that share a scale if it is not of floats.
+/// The columns of a record, and the columns that share an activation scale (0 for floats).
 fn records(layout: Layout) -> (usize, usize) {
-    (span(layout), if layout.is_float() { 0 } else { layout.records().group })
+    (span(layout), if layout.is_float() { 0 } else { layout.activation_group() })
 }
 
-/// Whether they want their input in the same form.
+/// Whether two matrices can share one prepared input.
 fn are_alike(a: &Matrix, b: &Matrix) -> bool {
     records(a.layout) == records(b.layout) && a.rotation == b.rotation
 }
@@ -105,43 +105,44 @@ impl<'a> Target<'a> {
     }
 }
 
-/// What one launch does with its parts.
+/// The parameters that all matrices in one launch share.
 #[derive(Clone, Copy)]
 struct Job {
     tokens: usize,
     records: Id,
-    finish: Finish,
+    epilogue: Epilogue,
     gated_tile: usize,
     wanted: usize,
 }
 
-pub struct Multiplier {
-    pub paths: Paths,
+pub struct Matmul {
+    pub paths: FastPaths,
     records: Option<Memory>,
     rotated: Option<Memory>,
 }
 
-impl Multiplier {
-    pub fn new(paths: Paths) -> Self {
+impl Matmul {
+    pub fn new(paths: FastPaths) -> Self {
         Self { paths, records: None, rotated: None }
     }
 
-    /// Neighbouring targets share what they can: the prepared input, and a launch. With `groups`, only those are computed.
+    /// Neighbouring targets share the prepared input and a launch where they can. With `groups`, only those groups of
+    /// rows are computed.
     pub fn multiply(
         &mut self,
         queue: &mut Queue,
         input: &Input<'_, Buffer>,
         targets: &[Target<'_>],
-        finish: Finish,
+        epilogue: Epilogue,
         groups: Option<&[usize]>,
     ) {
         let wanted = groups.map_or(NONE, |groups| {
             let mut mask = vec![0; targets[0].matrix.rows.div_ceil(32 * GROUP_ROWS)];
             groups.iter().for_each(|group| mask[group / 32] |= 1 << (group % 32));
-            queue.tabulate(mask)
+            queue.push_table(mask)
         });
         for targets in targets.chunk_by(|a, b| are_alike(a.matrix, b.matrix)) {
-            let job = Job { wanted, ..self.prepare(queue, input, targets[0].matrix, finish) };
+            let job = Job { wanted, ..self.prepare(queue, input, targets[0].matrix, epilogue) };
             let parts: Vec<_> = targets
                 .iter()
                 .flat_map(|&target| target.matrix.parts.iter().map(move |part| (target, part)))
@@ -169,23 +170,27 @@ impl Multiplier {
             && are_alike(gate.matrix, up)
             && gate_part.slab.id == up_part.slab.id
         {
-            let job =
-                Job { gated_tile: up_part.words.start / 4, ..self.prepare(queue, input, up, Finish::Fused) };
+            let job = Job {
+                gated_tile: up_part.words.start / 4,
+                ..self.prepare(queue, input, up, Epilogue::Fused)
+            };
             return self.launch(queue, job, &[(gate, gate_part)]);
         }
-        self.multiply(queue, input, &[gate], Finish::Store, None);
-        self.multiply(queue, input, &[Target { matrix: up, ..gate }], Finish::Gate, None);
+        self.multiply(queue, input, &[gate], Epilogue::Store, None);
+        self.multiply(queue, input, &[Target { matrix: up, ..gate }], Epilogue::Gate, None);
     }
 
     pub fn embed(&mut self, queue: &mut Queue, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
         assert!(out.width == table.columns && tokens.iter().all(|&token| (token as usize) < table.rows));
-        let (kernel, stride, out) = (Kernel::Embed(table.layout), out.stride(), out.output(tokens.len()));
+        let kernel = Kernel::Embed(table.layout);
+        let stride = out.stride();
+        let out = out.output(tokens.len());
         let stored = if table.rotation.is_some() {
             queue.scratch(&mut self.rotated, tokens.len() * stride)
         } else {
             out
         };
-        let listed = queue.tabulate(tokens.iter().map(|&token| token as usize));
+        let listed = queue.push_table(tokens.iter().map(|&token| token as usize));
         for Part { slab, words, strips } in &table.parts {
             let params = [
                 listed,
@@ -214,9 +219,10 @@ impl Multiplier {
         queue: &mut Queue,
         input: &Input<'_, Buffer>,
         matrix: &Matrix,
-        finish: Finish,
+        epilogue: Epilogue,
     ) -> Job {
-        let (tokens, layout) = (input.rows.rows, matrix.layout);
+        let tokens = input.rows.rows;
+        let layout = matrix.layout;
         let record_words = PANEL_TOKENS * (span(layout) / if layout.is_float() { 1 } else { 4 } + 2);
         let panels = tokens.next_multiple_of(TILE_TOKENS) / PANEL_TOKENS;
         let records = queue.scratch(&mut self.records, panels * matrix.spans() * record_words);
@@ -227,11 +233,13 @@ impl Multiplier {
             layout: Some(layout),
         };
         preparation.launch(queue, input.rows.into(), records);
-        Job { tokens, records, finish, gated_tile: 0, wanted: NONE }
+        Job { tokens, records, epilogue, gated_tile: 0, wanted: NONE }
     }
 
     fn launch(&self, queue: &mut Queue, job: Job, parts: &[(Target<'_>, &Part)]) {
-        let (mut outs, mut by_target, mut strips) = (UNUSED, [[0; TARGETS]; 4], 0);
+        let mut outs = UNUSED;
+        let mut by_target = [[0; TARGETS]; 4];
+        let mut strips = 0;
         for index in 0..TARGETS {
             if let Some((Target { matrix, out }, part)) = parts.get(index) {
                 (outs[index], strips) = (*out, strips + part.strips.len());
@@ -245,7 +253,7 @@ impl Multiplier {
         let (kernel, groups) = self.choose(matrix.layout, job, strips);
         let params = [
             by_target.as_flattened(),
-            &[matrix.spans(), job.tokens, job.finish as usize, job.gated_tile, job.wanted],
+            &[matrix.spans(), job.tokens, job.epilogue as usize, job.gated_tile, job.wanted],
         ];
         queue.launch(
             kernel,
@@ -258,18 +266,19 @@ impl Multiplier {
     fn choose(&self, layout: Layout, Job { tokens, wanted, .. }: Job, strips: usize) -> (Kernel, [usize; 3]) {
         let few = |at_once: usize| (Kernel::FewRows(layout, at_once), [strips, tokens.div_ceil(at_once), 1]);
         let uses_tensor_cores = self.paths.tensor_cores && !layout.is_float();
-        // A tile has one thread where the other kernel has 32, and a narrow matrix would leave the device idle.
-        let is_for_tiles = tokens > MOST_FEW_TOKENS[usize::from(!uses_tensor_cores)]
+        // The prefill kernel uses one thread where the decoding kernel uses 32, so a narrow matrix would leave the
+        // device idle.
+        let is_for_tiles = tokens > MAX_DECODE_TOKENS[usize::from(!uses_tensor_cores)]
             && strips >= TILE_STRIPS
             && wanted == NONE;
         if !self.paths.kernels_by_rows {
-            few(FEW_TOKENS[1])
+            few(DECODE_BATCHES[1])
         } else if is_for_tiles {
             let kernel =
                 if uses_tensor_cores { Kernel::TensorRows(layout) } else { Kernel::ManyRows(layout) };
             (kernel, [tokens.div_ceil(TILE_TOKENS), strips.div_ceil(TILE_STRIPS), 1])
         } else {
-            few(FEW_TOKENS.into_iter().find(|&at_once| tokens <= at_once).unwrap_or(PANEL_TOKENS))
+            few(DECODE_BATCHES.into_iter().find(|&at_once| tokens <= at_once).unwrap_or(PANEL_TOKENS))
         }
     }
 }

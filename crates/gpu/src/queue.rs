@@ -1,7 +1,7 @@
-//! Launches that are waiting for a result to be wanted, and the memory that they use.
+//! Queues launches until a result is needed, and owns the memory that they use.
 //!
-//! What changes from step to step (tokens, positions, pages) goes to the device in one *table*, and launches only name places in
-//! it. So one decoding step is the same list of launches as the last, and a device can replay it.
+//! Whatever changes from step to step (tokens, positions, pages) is uploaded in one *table*, and launches hold only
+//! offsets into it. So each decoding step is the same list of launches as the last, and a device can replay it.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
@@ -11,20 +11,20 @@ use shohin_backend::{Error, Result};
 use crate::Kernel;
 use crate::device::{BINDINGS, Device, Id, Launch, PARAMS, Region};
 
-/// The table, as a binding.
+/// The binding of the step's table.
 pub const TABLE: Id = 0;
-/// Bindings for what a launch has no use for. No two that a kernel writes to may be the same.
+/// Placeholders for bindings that a launch does not use. A kernel's writable bindings must all be different.
 pub const UNUSED: [Id; 4] = [1, 2, 3, 4];
-/// A parameter that is absent.
+/// The value of an absent parameter.
 pub const NONE: usize = u32::MAX as usize;
 
-/// A kernel may read an unused binding, as far as a row of heads reaches.
-const LEAST_WORDS: usize = 1 << 10;
+/// The smallest allocation. A kernel may read a placeholder binding as far as a row of heads reaches.
+const MIN_WORDS: usize = 1 << 10;
 const FIRST_TABLE_WORDS: usize = 1 << 16;
-/// Each layer asks for what the one before did, and that is among the last few.
+/// How many recent table entries are searched for a duplicate. Each layer repeats the previous layer's entries.
 const RECENT_ENTRIES: usize = 12;
 
-/// What has passed between the host and a device.
+/// Counters of the work and the transfers between the host and a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
     /// Round trips.
@@ -33,7 +33,7 @@ pub struct Traffic {
     pub launches: usize,
     /// Copies to the device.
     pub uploads: usize,
-    /// Their size.
+    /// The total size of the uploads.
     pub uploaded_bytes: usize,
     /// The size of what was read back.
     pub downloaded_bytes: usize,
@@ -57,20 +57,20 @@ impl Drop for Memory {
     }
 }
 
-/// Words that the next submission will bring back.
-pub type Promised = Arc<OnceLock<Vec<u32>>>;
+/// Words that the next submission will copy to the host.
+pub type Readback = Arc<OnceLock<Vec<u32>>>;
 
-/// Models share a queue, and so does the thread that saves their pages. Each operation holds it throughout.
+/// A queue shared by models and by the thread that saves their pages. Each operation holds the lock throughout.
 #[derive(Clone)]
 pub struct SharedQueue(Arc<Mutex<Queue>>);
 
 impl SharedQueue {
-    pub fn new(mut device: Box<dyn Device>, most_words: usize) -> Result<Self> {
+    pub fn new(mut device: Box<dyn Device>, max_words: usize) -> Result<Self> {
         device.allocate(TABLE, FIRST_TABLE_WORDS)?;
-        UNUSED.into_iter().try_for_each(|id| device.allocate(id, LEAST_WORDS))?;
+        UNUSED.into_iter().try_for_each(|id| device.allocate(id, MIN_WORDS))?;
         Ok(Self(Arc::new(Mutex::new(Queue {
             device,
-            most_words,
+            max_words,
             replays: true,
             last_id: UNUSED[UNUSED.len() - 1],
             garbage: mpsc::channel(),
@@ -91,17 +91,17 @@ impl SharedQueue {
 
 pub struct Queue {
     device: Box<dyn Device>,
-    pub most_words: usize,
+    pub max_words: usize,
     pub replays: bool,
     last_id: Id,
     garbage: (mpsc::Sender<Id>, mpsc::Receiver<Id>),
     launches: Vec<Launch>,
     table: Vec<u32>,
-    /// On the device.
+    /// The capacity of the table's device buffer.
     table_words: usize,
     entries: Vec<Range<usize>>,
-    wanted: Vec<(Region, Promised)>,
-    /// Once something has gone wrong in a step, no state on the device can be trusted.
+    wanted: Vec<(Region, Readback)>,
+    /// The first error. After one, no state on the device can be trusted.
     fault: Option<String>,
     traffic: Traffic,
 }
@@ -109,8 +109,8 @@ pub struct Queue {
 impl Queue {
     pub fn allocate(&mut self, words: usize) -> Result<Memory> {
         self.health()?;
-        let words = words.max(LEAST_WORDS).next_multiple_of(4);
-        if words > self.most_words {
+        let words = words.max(MIN_WORDS).next_multiple_of(4);
+        if words > self.max_words {
             return Err(Error::OutOfMemory(4 * words));
         }
         self.last_id += 1;
@@ -123,17 +123,18 @@ impl Queue {
         Ok(Memory { id: self.last_id, words, garbage: self.garbage.0.clone() })
     }
 
-    /// Scratch memory of at least so many words. If there is none to be had, the step fails when it is finished.
+    /// Grows `scratch` to at least `words` words. If that fails, the error is reported when the step is flushed.
     pub fn scratch(&mut self, scratch: &mut Option<Memory>, words: usize) -> Id {
         if scratch.as_ref().is_none_or(|memory| memory.words < words) {
-            let generous = words.next_power_of_two().min(self.most_words).max(words);
-            *scratch = self.allocate(generous).inspect_err(|error| _ = self.fail(error)).ok();
+            let with_slack = words.next_power_of_two().min(self.max_words).max(words);
+            *scratch = self.allocate(with_slack).inspect_err(|error| _ = self.fail(error)).ok();
         }
         scratch.as_ref().map_or(UNUSED[0], |memory| memory.id)
     }
 
-    /// Puts `words` in the table, and says where. Room is left for a list to grow, so that what follows it seldom moves.
-    pub fn tabulate(&mut self, words: impl IntoIterator<Item = usize>) -> usize {
+    /// Appends `words` to the table and returns their offset. Entries are padded to a power of two, so that later
+    /// offsets seldom change between steps.
+    pub fn push_table(&mut self, words: impl IntoIterator<Item = usize>) -> usize {
         let start = self.table.len();
         self.table.extend(words.into_iter().map(|word| word as u32));
         let (table, new) = self.table.split_at(start);
@@ -148,8 +149,8 @@ impl Queue {
         start
     }
 
-    /// The same for floats, with no room to grow.
-    pub fn tabulate_values(&mut self, values: &[f32]) -> usize {
+    /// Appends floats to the table, unpadded, and returns their offset.
+    pub fn push_table_floats(&mut self, values: &[f32]) -> usize {
         self.table.extend(bytemuck::cast_slice(values));
         self.table.len() - values.len()
     }
@@ -169,11 +170,12 @@ impl Queue {
     /// Copies runs of `len` words, each from a place in `input` to one in `out`.
     pub fn gather(&mut self, input: Id, out: Id, places: impl IntoIterator<Item = [usize; 2]>, len: usize) {
         let places: Vec<_> = places.into_iter().collect();
-        let (entries, (groups, stride)) = (self.tabulate(places.concat()), sweep(Kernel::Gather, len));
+        let entries = self.push_table(places.concat());
+        let (groups, stride) = grid_stride(Kernel::Gather, len);
         self.launch(Kernel::Gather, [groups, places.len(), 1], &[TABLE, input, out], &[entries, len, stride]);
     }
 
-    /// Nothing that is queued may use these words.
+    /// Uploads at once, so no queued launch may use these words.
     pub fn upload(&mut self, id: Id, first_word: usize, words: &[u32]) -> Result<()> {
         self.health()?;
         self.traffic.uploads += 1;
@@ -181,17 +183,17 @@ impl Queue {
         self.device.upload(id, first_word, words).map_err(|error| self.fail(&error))
     }
 
-    /// The words as they are at the end of the next submission.
-    pub fn promise(&mut self, region: Region) -> Promised {
-        let promised = Promised::default();
-        self.wanted.push((region, promised.clone()));
-        promised
+    /// Asks for `region` to be copied to the host at the end of the next submission.
+    pub fn request_readback(&mut self, region: Region) -> Readback {
+        let readback = Readback::default();
+        self.wanted.push((region, readback.clone()));
+        readback
     }
 
     pub fn download(&mut self, regions: impl IntoIterator<Item = Region>) -> Result<Vec<u32>> {
-        let promises: Vec<_> = regions.into_iter().map(|region| self.promise(region)).collect();
+        let readbacks: Vec<_> = regions.into_iter().map(|region| self.request_readback(region)).collect();
         self.flush()?;
-        Ok(promises.iter().flat_map(|promised| promised.get().expect("it was submitted")).copied().collect())
+        Ok(readbacks.iter().flat_map(|readback| readback.get().expect("it was submitted")).copied().collect())
     }
 
     /// Runs what is queued, and waits.
@@ -210,8 +212,7 @@ impl Queue {
             return Ok(());
         }
         if self.table.len() > self.table_words {
-            self.table_words =
-                self.table.len().next_power_of_two().min(self.most_words).max(self.table.len());
+            self.table_words = self.table.len().next_power_of_two().min(self.max_words).max(self.table.len());
             self.device.free(TABLE);
             self.device.allocate(TABLE, self.table_words)?;
         }
@@ -221,11 +222,11 @@ impl Queue {
             self.table = table;
         }
         let regions: Vec<_> = self.wanted.iter().map(|(region, _)| region.clone()).collect();
-        for (words, (_, promised)) in
+        for (words, (_, readback)) in
             self.device.submit(&self.launches, self.replays, &regions)?.into_iter().zip(&self.wanted)
         {
             self.traffic.downloaded_bytes += size_of_val(&words[..]);
-            promised.get_or_init(|| words);
+            readback.get_or_init(|| words);
         }
         self.traffic.submissions += 1;
         self.traffic.launches += self.launches.len();
@@ -240,7 +241,7 @@ impl Queue {
         self.fault.clone().map_or(Ok(()), |fault| Err(Error::Lost(fault)))
     }
 
-    /// Remembers the first fault, and returns it.
+    /// Marks the device as lost, and returns the first error that it had.
     pub fn fail(&mut self, error: &Error) -> Error {
         let cause = if let Error::Lost(cause) = error { cause.clone() } else { error.to_string() };
         Error::Lost(self.fault.get_or_insert(cause).clone())
@@ -255,10 +256,10 @@ impl Queue {
     }
 }
 
-/// For a kernel that strides through so many items: its workgroups, and its stride.
-pub fn sweep(kernel: Kernel, items: usize) -> (usize, usize) {
-    const MOST_GROUPS: usize = 4096;
-    let groups = items.div_ceil(kernel.threads()).min(MOST_GROUPS);
+/// The workgroup count and the stride for a grid-stride loop over `items`.
+pub fn grid_stride(kernel: Kernel, items: usize) -> (usize, usize) {
+    const MAX_GROUPS: usize = 4096;
+    let groups = items.div_ceil(kernel.threads()).min(MAX_GROUPS);
     (groups, groups * kernel.threads())
 }
 

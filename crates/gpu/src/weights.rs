@@ -1,32 +1,31 @@
-//! Matrices on the device. They are packed into the CPU's tiles, and lie in a few large *slabs*, so that one launch can
-//! read several.
+//! Matrices on the device. They are packed into [tiles](shohin_tiles), and stored in a few large buffers (*slabs*), so
+//! that one launch can read several matrices.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::thread;
 
-use shohin_backend::{GROUP_ROWS, Result};
-use shohin_cpu::{Layout, Packing};
+use shohin_backend::Result;
 use shohin_formats::Tensor;
+use shohin_tiles::{Layout, PackOutcome, Packing, STRIP_ROWS, WORD_BYTES};
 
 use crate::buffer::Buffer;
 use crate::kernels::span;
 use crate::queue::{Memory, Queue, SharedQueue};
 
-const MOST_SLAB_WORDS: usize = 256 << 20;
-/// Four parts make one launch, which has at most 65,535 workgroups.
-const MOST_PART_STRIPS: usize = 16_000;
+const MAX_SLAB_WORDS: usize = 256 << 20;
+/// A launch covers up to four parts, and has at most 65,535 workgroups.
+const MAX_PART_STRIPS: usize = 16_000;
 /// What is packed and uploaded at a time.
 const PIECE_WORDS: usize = 8 << 20;
 /// Less than this is not worth a thread.
-const LEAST_SHARE_WORDS: usize = 1 << 16;
-const WORD_BYTES: usize = 4 * GROUP_ROWS;
+const MIN_SHARE_WORDS: usize = 1 << 16;
 
-/// Clones are the same rotation.
+/// A signed Hadamard rotation. Clones compare equal, so the matrices that hold them share one rotated input.
 #[derive(Clone)]
 pub struct Rotation {
     pub(crate) block: usize,
-    /// Each sign over the root of the block size.
+    /// Each sign divided by the square root of the block size.
     pub(crate) factors: Arc<Buffer>,
 }
 
@@ -40,7 +39,7 @@ pub struct Matrix {
     pub(crate) layout: Layout,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
-    /// More than one only if it is too large for a buffer or a launch.
+    /// A matrix has several parts only if it is too large for one buffer or one launch.
     pub(crate) parts: Vec<Part>,
     pub(crate) rotation: Option<Rotation>,
 }
@@ -63,9 +62,9 @@ impl Matrix {
 
 #[derive(Default)]
 pub struct Slabs {
-    /// Each with the words that are taken.
+    /// Each slab, with the number of its words in use.
     slabs: Vec<(Arc<Memory>, usize)>,
-    /// How much more is to be loaded, as far as is known.
+    /// The size of the weights still to be loaded, which sizes the next slab.
     pub expected_words: usize,
 }
 
@@ -91,7 +90,7 @@ impl Slabs {
         }
     }
 
-    /// `None` if its scales do not suit `layout`.
+    /// `None` if the tensor's paired scales differ, so that it needs `Ternary64`.
     fn load_as(
         &mut self,
         queue: &SharedQueue,
@@ -99,16 +98,16 @@ impl Slabs {
         layout: Layout,
         threads: usize,
     ) -> Result<Option<Vec<Part>>> {
-        let (strips, strip_words) =
-            (tensor.rows().div_ceil(GROUP_ROWS), strip_words(layout, tensor.columns()));
-        let part_strips = (queue.lock().most_words / strip_words).clamp(1, MOST_PART_STRIPS);
+        let strips = tensor.rows().div_ceil(STRIP_ROWS);
+        let strip_words = strip_words(layout, tensor.columns());
+        let part_strips = (queue.lock().max_words / strip_words).clamp(1, MAX_PART_STRIPS);
         let (mut parts, mut piece) = (Vec::new(), Vec::new());
         for strips in cut(0..strips, part_strips) {
             let (slab, words) = self.take(&mut queue.lock(), strips.len() * strip_words)?;
             for own in cut(strips.clone(), PIECE_WORDS.div_ceil(strip_words)) {
                 piece.clear();
                 piece.resize(own.len() * strip_words, 0);
-                if pack(tensor, layout, own.start, &mut piece, threads)? == Packing::ScalesDiffer {
+                if pack(tensor, layout, own.start, &mut piece, threads)? != PackOutcome::Done {
                     return Ok(None);
                 }
                 queue.lock().upload(
@@ -125,7 +124,7 @@ impl Slabs {
     fn take(&mut self, queue: &mut Queue, words: usize) -> Result<(Arc<Memory>, Range<usize>)> {
         // Only the newest slab is tried, so that neighbours in the model stay together.
         if self.slabs.last().is_none_or(|(slab, taken)| taken + words > slab.words) {
-            let size = self.expected_words.min(MOST_SLAB_WORDS).min(queue.most_words).max(words);
+            let size = self.expected_words.min(MAX_SLAB_WORDS).min(queue.max_words).max(words);
             self.slabs.push((Arc::new(queue.allocate(size)?), 0));
         }
         self.expected_words = self.expected_words.saturating_sub(words);
@@ -135,10 +134,10 @@ impl Slabs {
     }
 }
 
-/// What `tensor` will take as a matrix, if any paired scales in it are equal.
+/// The size of `tensor` once packed, assuming that it does not fall back to `Ternary64`.
 pub fn packed_words(tensor: &Tensor) -> usize {
     let layout = Layout::preferred(tensor.block_type, tensor.columns());
-    tensor.rows().div_ceil(GROUP_ROWS) * strip_words(layout, tensor.columns())
+    tensor.rows().div_ceil(STRIP_ROWS) * strip_words(layout, tensor.columns())
 }
 
 fn strip_words(layout: Layout, columns: usize) -> usize {
@@ -150,33 +149,38 @@ fn cut(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// Fills `out`, which is zeros, with the strips from number `first` on.
-fn pack(tensor: &Tensor, layout: Layout, first: usize, out: &mut [u32], threads: usize) -> Result<Packing> {
+fn pack(
+    tensor: &Tensor,
+    layout: Layout,
+    first: usize,
+    out: &mut [u32],
+    threads: usize,
+) -> Result<PackOutcome> {
     let strip_words = strip_words(layout, tensor.columns());
-    let share = (out.len() / strip_words).div_ceil(threads).max(LEAST_SHARE_WORDS.div_ceil(strip_words));
-    let pack_share = |(index, out): (usize, &mut [u32])| -> Result<Packing> {
+    let share = (out.len() / strip_words).div_ceil(threads).max(MIN_SHARE_WORDS.div_ceil(strip_words));
+    let pack_share = |(index, out): (usize, &mut [u32])| -> Result<PackOutcome> {
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(out);
-        let packing = layout.pack(tensor, first + index * share, 4 * strip_words, bytes)?;
+        let outcome = Packing::from(layout).pack(tensor, first + index * share, 4 * strip_words, bytes)?;
         if layout.is_float() && layout.bits() == 16 {
             bytes.as_chunks_mut().0.iter_mut().for_each(pair_columns);
         }
-        Ok(packing)
+        Ok(outcome)
     };
     let mut shares = out.chunks_mut(share * strip_words).enumerate();
     thread::scope(|scope| {
         let own = shares.next();
         let others: Vec<_> = shares.map(|share| scope.spawn(move || pack_share(share))).collect();
         let others = others.into_iter().map(|other| other.join().expect("packing does not panic"));
-        own.map(pack_share)
-            .into_iter()
-            .chain(others)
-            .try_fold(Packing::Done, |worst, packing| Ok(packing?.max(worst)))
+        own.map(pack_share).into_iter().chain(others).try_fold(PackOutcome::Done, |all, outcome| {
+            outcome.map(|own| if all == PackOutcome::Done { own } else { all })
+        })
     })
 }
 
-/// From two columns of 16-bit floats to a word, in which each row owns four bytes.
+/// Interleaves two columns of 16-bit floats into one word, in which each row owns four bytes.
 fn pair_columns(word: &mut [u8; WORD_BYTES]) {
     let columns = *word;
     for (index, value) in word.as_chunks_mut::<2>().0.iter_mut().enumerate() {
-        *value = columns.as_chunks().0[index % 2 * GROUP_ROWS + index / 2];
+        *value = columns.as_chunks().0[index % 2 * STRIP_ROWS + index / 2];
     }
 }

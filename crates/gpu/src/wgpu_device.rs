@@ -10,22 +10,23 @@ use pollster::block_on;
 use shohin_backend::{Error, Result};
 use wgpu::{BufferUsages, ErrorFilter};
 
-use crate::device::{BINDINGS, Device, Facts, Id, Launch, PARAMS, Region};
-use crate::{Api, Kernel};
+use crate::Kernel;
+use crate::device::{Api, BINDINGS, Device, DeviceInfo, Id, Launch, PARAMS, Region};
 
 /// Past this share of the device's memory, an allocation is refused and not left to the driver, which may swap or fail later.
-const MOST_MEMORY_PERCENT: u8 = 95;
+const MAX_MEMORY_PERCENT: u8 = 95;
 /// Uploads are staged in memory until they are submitted.
-const MOST_STAGED_BYTES: usize = 64 << 20;
-/// A system resets a GPU that takes two seconds over one command buffer. A slow one does this much in a fraction of that.
-const MOST_WORK: u64 = 200 << 30;
+const MAX_STAGED_BYTES: usize = 64 << 20;
+/// The most work in one command buffer. The system resets a GPU that spends two seconds on one, and a slow GPU does
+/// this much in a fraction of that.
+const MAX_WORK: u64 = 200 << 30;
 
-/// Those of Vulkan and Metal. There are none where there is no driver.
+/// The Vulkan and Metal adapters. Empty if there is no driver.
 pub fn adapters() -> Vec<(Api, wgpu::Adapter)> {
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     (descriptor.backends, descriptor.flags) =
         (wgpu::Backends::VULKAN | wgpu::Backends::METAL, wgpu::InstanceFlags::empty());
-    descriptor.memory_budget_thresholds.for_resource_creation = Some(MOST_MEMORY_PERCENT);
+    descriptor.memory_budget_thresholds.for_resource_creation = Some(MAX_MEMORY_PERCENT);
     let api = |adapter: &wgpu::Adapter| {
         if adapter.get_info().backend == wgpu::Backend::Metal { Api::Metal } else { Api::Vulkan }
     };
@@ -42,7 +43,7 @@ struct Pipeline {
 pub struct WgpuDevice {
     device: wgpu::Device,
     queue: wgpu::Queue,
-    /// The first thing that wgpu has reported.
+    /// The first error that wgpu reported.
     fault: Arc<OnceLock<String>>,
     buffers: HashMap<Id, wgpu::Buffer>,
     pipelines: HashMap<Kernel, Pipeline>,
@@ -51,12 +52,13 @@ pub struct WgpuDevice {
     readback: Option<wgpu::Buffer>,
     staged_bytes: usize,
     last_launches: Vec<Launch>,
-    /// Those again. A command buffer runs only once, so the next is encoded while the device is busy with this one.
+    /// `last_launches`, encoded ahead. A command buffer runs only once, so the next is encoded while the device is
+    /// busy.
     encoded: Option<Vec<wgpu::CommandBuffer>>,
 }
 
 impl WgpuDevice {
-    pub fn open(adapter: &wgpu::Adapter, title: String) -> Result<(Self, Facts)> {
+    pub fn open(adapter: &wgpu::Adapter, title: String) -> Result<(Self, DeviceInfo)> {
         let (limits, info) = (adapter.limits(), adapter.get_info());
         let needs = [
             (
@@ -74,7 +76,7 @@ impl WgpuDevice {
         if let Some((need, _)) = needs.iter().find(|(_, is_met)| !is_met) {
             return Err(Error::Unavailable(format!("it lacks {need}")));
         }
-        let most_words = (limits.max_storage_buffer_binding_size.min(limits.max_buffer_size) / 16 * 4)
+        let max_words = (limits.max_storage_buffer_binding_size.min(limits.max_buffer_size) / 16 * 4)
             .min(1 << 30) as usize;
         let descriptor = wgpu::DeviceDescriptor {
             required_features: wgpu::Features::IMMEDIATES,
@@ -88,10 +90,10 @@ impl WgpuDevice {
         let (on_error, on_loss) = (fault.clone(), fault.clone());
         device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| _ = on_error.set(one_line(&error))));
         device.set_device_lost_callback(move |_, message| _ = on_loss.set(one_line(&message)));
-        let facts = Facts {
+        let device_info = DeviceInfo {
             title,
             software: format!("{} {}", info.driver, info.driver_info),
-            most_words,
+            max_words,
             has_tensor_cores: false,
         };
         let device = Self {
@@ -107,7 +109,7 @@ impl WgpuDevice {
             last_launches: Vec::new(),
             encoded: None,
         };
-        Ok((device, facts))
+        Ok((device, device_info))
     }
 
     fn health(&self) -> Result<()> {
@@ -132,12 +134,12 @@ impl WgpuDevice {
         self.health().and(if is_refused { Err(Error::OutOfMemory(bytes)) } else { Ok(buffer) })
     }
 
-    /// Decoding is one piece.
+    /// Splits the launches into command buffers of bounded work. A decoding step fits in one.
     fn encode(&mut self, launches: &[Launch]) -> Vec<wgpu::CommandBuffer> {
         let mut work = 0;
         let fills_piece = |launch: &Launch| {
-            work += rough_work(launch);
-            work >= MOST_WORK && std::mem::take(&mut work) > 0
+            work += estimated_work(launch);
+            work >= MAX_WORK && std::mem::take(&mut work) > 0
         };
         launches.split_inclusive(fills_piece).map(|piece| self.encode_piece(piece)).collect()
     }
@@ -169,7 +171,7 @@ impl WgpuDevice {
         encoder.finish()
     }
 
-    /// Copies the `wanted` words, which make so many `bytes`, to where the host can read them.
+    /// Copies the `wanted` regions, `bytes` in all, to a buffer that the host can map.
     fn encode_readback(
         &mut self,
         wanted: &[Region],
@@ -179,7 +181,8 @@ impl WgpuDevice {
             Some(buffer) => buffer,
             None => self.new_buffer(bytes.max(1 << 20), BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
         };
-        let (mut encoder, mut offset) = (self.device.create_command_encoder(&Default::default()), 0);
+        let mut encoder = self.device.create_command_encoder(&Default::default());
+        let mut offset = 0;
         for (id, words) in wanted {
             encoder.copy_buffer_to_buffer(
                 &self.buffers[id],
@@ -211,7 +214,7 @@ impl Device for WgpuDevice {
     fn upload(&mut self, id: Id, first_word: usize, words: &[u32]) -> Result<()> {
         self.queue.write_buffer(&self.buffers[&id], 4 * first_word as u64, bytemuck::cast_slice(words));
         self.staged_bytes += size_of_val(words);
-        if self.staged_bytes > MOST_STAGED_BYTES {
+        if self.staged_bytes > MAX_STAGED_BYTES {
             self.queue.submit([]);
             self.wait()?;
         }
@@ -235,7 +238,9 @@ impl Device for WgpuDevice {
         let last = pieces.pop();
         pieces.into_iter().for_each(|piece| _ = self.queue.submit([piece]));
         self.queue.submit(last.into_iter().chain(copies));
-        readback.iter().for_each(|buffer| buffer.map_async(wgpu::MapMode::Read, ..bytes as u64, drop));
+        if let Some(buffer) = &readback {
+            buffer.map_async(wgpu::MapMode::Read, ..bytes as u64, drop);
+        }
         if recurs {
             self.encoded = replays.then(|| self.encode(launches));
         } else if !launches.is_empty() {
@@ -266,14 +271,14 @@ impl Device for WgpuDevice {
     }
 }
 
-/// In multiply-adds of bytes, for a large model.
-fn rough_work(launch: &Launch) -> u64 {
-    let of_a_group = match launch.kernel {
+/// A launch's rough cost in int8 multiply-adds, assuming a large model.
+fn estimated_work(launch: &Launch) -> u64 {
+    let per_workgroup = match launch.kernel {
         Kernel::ManyRows(_) => 32 << 20,
         Kernel::Attend => 2 << 20,
         _ => 64 << 10,
     };
-    launch.groups.into_iter().map(u64::from).product::<u64>() * of_a_group
+    launch.groups.into_iter().map(u64::from).product::<u64>() * per_workgroup
 }
 
 fn new_pipeline(device: &wgpu::Device, kernel: Kernel) -> Pipeline {

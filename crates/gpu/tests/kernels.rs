@@ -1,4 +1,4 @@
-//! What can be known of the kernels with no device.
+//! Checks of the kernels that need no GPU.
 
 use std::path::PathBuf;
 use std::thread;

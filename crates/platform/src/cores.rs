@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 /// One thread for each physical performance core that this process may use, within its cgroup's
 /// quota. A core's second thread shares its multipliers, and efficiency cores make the others wait.
 pub fn default_threads() -> usize {
-    // This already honours the affinity mask and the quota.
+    // `available_parallelism` honours the affinity mask and the cgroup quota.
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     performance_cores().map_or(allowed, |cores| cores.clamp(1, allowed))
 }
@@ -30,7 +30,7 @@ fn linux_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
     if let Some(fast) = fast.filter(|fast| !fast.is_disjoint(&cpus)) {
         cpus = &cpus & &fast;
     }
-    // Arm has up to three sizes of core, and the middle one is worth having.
+    // Arm processors have up to three sizes of core. All but the smallest are used.
     let about = |cpu: usize, file: &str| read(&format!("/sys/devices/system/cpu/cpu{cpu}/{file}"));
     let capacity =
         |&cpu: &usize| about(cpu, "cpu_capacity").and_then(|text| text.trim().parse().ok()).unwrap_or(0u32);

@@ -8,16 +8,36 @@ use std::path::{Path, PathBuf};
 
 /// Where Hugging Face's tools look for caches, on every system.
 pub fn cache_home() -> PathBuf {
-    let chosen = std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty());
-    chosen.map_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
+    path_variable("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"))
 }
 
-/// Fills `out` from `offset` on, while other threads may be doing likewise. It may move the file's position.
+/// The path in an environment variable, unless that is empty. As in Hugging Face's tools, `~` and `$NAME` are expanded,
+/// since no shell has done so for a value from a `.env` file or a Dockerfile.
+pub fn path_variable(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os(name).filter(|path| !path.is_empty())?;
+    let expanded = path
+        .to_str()
+        .map(|text| shellexpand::env_with_context_no_errors(text, |name| std::env::var(name).ok()));
+    Some(expand_home(expanded.map_or_else(|| PathBuf::from(&path), |text| PathBuf::from(&*text))))
+}
+
+/// Replaces a leading `~` with the home folder.
+pub fn expand_home(path: PathBuf) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
+}
+
+/// Fills `out` from `offset` on. Several threads may read one file at once. The file's position may change.
 pub fn read_at(file: &File, mut offset: u64, mut out: &mut [u8]) -> io::Result<()> {
     while !out.is_empty() {
         match read_some(file, offset, out) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(read) => (offset, out) = (offset + read as u64, &mut out[read..]),
+            Ok(read) => {
+                offset += read as u64;
+                out = &mut out[read..];
+            }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }
@@ -51,7 +71,7 @@ pub fn link(target: &Path, path: &Path) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-/// Makes a folder and its parents for this user alone. On Windows it has the rights of the folder that it is in.
+/// Creates a folder and its parents, accessible to this user alone. On Windows it inherits its parent's permissions.
 pub fn create_private_folder(path: &Path) -> io::Result<()> {
     let mut builder = DirBuilder::new();
     #[cfg(unix)]
@@ -59,7 +79,7 @@ pub fn create_private_folder(path: &Path) -> io::Result<()> {
     builder.recursive(true).create(path)
 }
 
-/// Whether other users are known to be allowed to.
+/// Whether these permissions let other users write. Always false on systems without Unix modes.
 #[cfg_attr(not(unix), expect(unused_variables, reason = "only Unix has modes"))]
 pub fn others_can_write(permissions: &Permissions) -> bool {
     #[cfg(unix)]
@@ -68,7 +88,7 @@ pub fn others_can_write(permissions: &Permissions) -> bool {
     false
 }
 
-/// What to ask for so that a temporary file is like any other that the user makes.
+/// The permissions of an ordinary new file, before the umask. A temporary file is otherwise private to its owner.
 pub fn ordinary_permissions() -> Option<Permissions> {
     #[cfg(unix)]
     return Some(Permissions::from_mode(0o666));

@@ -1,5 +1,5 @@
-//! Everything that differs between Linux, macOS, Windows and a web page. No other crate asks which it is on, except to
-//! choose its kernels.
+//! Everything that differs between Linux, macOS, Windows and a web page. No other crate checks which of them it runs
+//! on, except to choose its kernels.
 
 mod cores;
 mod files;
@@ -10,9 +10,12 @@ mod ram;
 mod time;
 
 pub use cores::default_threads;
-pub use files::{cache_home, create_private_folder, link, ordinary_permissions, others_can_write, read_at};
+pub use files::{
+    cache_home, create_private_folder, expand_home, link, ordinary_permissions, others_can_write,
+    path_variable, read_at,
+};
 pub use pages::Pages;
 #[cfg(feature = "process")]
 pub use process::{limit_stalls, on_interrupt, on_stop, raise_file_limit, told_to_stop};
 pub use ram::available_memory;
-pub use time::unix_time;
+pub use time::{finish_within, unix_time};

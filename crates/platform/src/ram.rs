@@ -4,11 +4,11 @@ use std::path::Path;
 
 use sysinfo::{MemoryRefreshKind, System};
 
-/// What the system has available, within the limits of the process's cgroups. `None` if it does not say.
+/// The bytes of available memory, within the limits of the process's cgroups. `None` if the system does not say.
 pub fn available_memory() -> Option<usize> {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    // On macOS, what is called available includes what programs are using.
+    // On macOS, the "available" figure includes memory that programs are using.
     let bytes = if cfg!(target_os = "macos") {
         system.total_memory().saturating_sub(system.used_memory())
     } else {
@@ -23,7 +23,7 @@ fn within_cgroups(mut least: usize, read: impl Fn(&Path) -> Option<String>) -> u
         read(path)?.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok())
     };
     let groups = read("/proc/self/cgroup".as_ref()).unwrap_or_default();
-    // Versions 2 and 1. Cached files are not counted as used, since they give way.
+    // The files of cgroup versions 2 and 1. The page cache does not count as used, since it can be reclaimed.
     let versions = [
         ("0::/", "/sys/fs/cgroup", "memory.max", "anon "),
         (":memory:/", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss "),

@@ -1,12 +1,13 @@
 //! Errors, in the shapes that each API's clients read.
 
+use std::fmt::Display;
+
 use axum::Json;
-use axum::extract::Request;
 use axum::http::{StatusCode, header};
-use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use shohin_engine::Error;
+use shohin_runtime::FLAGS;
 
 pub type Result<T> = std::result::Result<T, ApiError>;
 
@@ -14,17 +15,47 @@ pub type Result<T> = std::result::Result<T, ApiError>;
 pub struct ApiError {
     status: StatusCode,
     pub message: String,
-    /// The prompt's tokens and the context's, if the one is too long for the other.
+    /// The path of the field at fault. The message starts with it, unless the prompt was too long.
+    param: Option<String>,
+    /// OpenAI's name for the error, where clients act on one. Otherwise the code is the status, as in llama-server.
+    code: Option<&'static str>,
+    /// The sizes of the prompt and of the context, if the prompt is too long.
     overflow: Option<(usize, usize)>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), overflow: None }
+        Self { status, message: message.to_string(), param: None, code: None, overflow: None }
     }
 
     pub fn invalid(message: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    /// A 400 that blames the field `name`.
+    pub fn field(name: &str, fault: impl ToString) -> Self {
+        Self::invalid(format!("{:.300}", fault.to_string())).within(name)
+    }
+
+    pub fn required(name: &str) -> Self {
+        Self::field(name, "this field is required")
+    }
+
+    pub fn unsupported(name: &str) -> Self {
+        Self::field(name, "this is not supported; leave it out")
+    }
+
+    /// Puts `parent` before the path of the field that it blames. Other errors than a client's mistakes have no field.
+    pub fn within(self, parent: impl Display) -> Self {
+        if self.status != StatusCode::BAD_REQUEST || self.is_overflow() {
+            return self;
+        }
+        let (separator, param) = match &self.param {
+            None => (": ", parent.to_string()),
+            Some(inner) if inner.starts_with('[') => ("", format!("{parent}{inner}")),
+            Some(inner) => (".", format!("{parent}.{inner}")),
+        };
+        Self { message: format!("{parent}{separator}{}", self.message), param: Some(param), ..self }
     }
 
     /// The wording is llama-server's, which clients look for to know when to shorten a chat.
@@ -36,9 +67,25 @@ impl ApiError {
         Self::invalid(message).overflowing(tokens, context)
     }
 
-    /// Marks it as one that a shorter prompt would mend.
+    /// Marks it as an error that a shorter prompt would mend.
     pub fn overflowing(self, tokens: usize, window: usize) -> Self {
-        Self { overflow: Some((tokens, window)), ..self }
+        Self { overflow: Some((tokens, window)), ..self.with_code("context_length_exceeded") }
+    }
+
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub fn is_overflow(&self) -> bool {
+        self.overflow.is_some()
+    }
+
+    /// If the prompt was too long, blames the route's `field` for that.
+    pub fn blaming_overflow_on(mut self, field: &str) -> Self {
+        if self.is_overflow() {
+            self.param = Some(field.to_owned());
+        }
+        self
     }
 
     fn kind(&self) -> &'static str {
@@ -53,9 +100,11 @@ impl ApiError {
         }
     }
 
-    /// As OpenAI and llama-server give it.
+    /// The error in the shape of OpenAI and llama-server.
     pub fn body(&self) -> Value {
-        let mut error = json!({"code": self.status.as_u16(), "message": self.message, "type": self.kind()});
+        let code = self.code.map_or(self.status.as_u16().into(), Value::from);
+        let mut error =
+            json!({"code": code, "message": self.message, "type": self.kind(), "param": self.param});
         if let Some((tokens, context)) = self.overflow {
             error["type"] = "exceed_context_size_error".into();
             error["n_prompt_tokens"] = tokens.into();
@@ -81,14 +130,27 @@ impl ApiError {
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        match error {
-            Error::ContextExceeded { tokens, context } => Self::too_long(tokens, true, context),
-            Error::InvalidRequest(_) | Error::Text(_) | Error::MemoryExceeded { .. } => Self::invalid(error),
-            Error::Busy(_) | Error::Interrupted(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+        let status = match error {
+            Error::ContextExceeded { tokens, context } => return Self::too_long(tokens, true, context),
+            Error::InvalidRequest(_) | Error::NoTokenizer | Error::Text(_) | Error::MemoryExceeded { .. } => {
+                StatusCode::BAD_REQUEST
+            }
+            Error::Busy(_) | Error::Interrupted(_) | Error::Stalled(_) => StatusCode::SERVICE_UNAVAILABLE,
             _ => {
                 log::error!("{error}");
-                Self::new(StatusCode::INTERNAL_SERVER_ERROR, error)
+                StatusCode::INTERNAL_SERVER_ERROR
             }
+        };
+        Self::new(status, format!("{error}{}", error.advice(&FLAGS)))
+    }
+}
+
+impl From<shohin_chat::Error> for ApiError {
+    fn from(error: shohin_chat::Error) -> Self {
+        match error {
+            shohin_chat::Error::Engine(error) => error.into(),
+            shohin_chat::Error::Invalid(field, fault) => Self::invalid(fault).within(field),
+            other => Self::invalid(other),
         }
     }
 }
@@ -102,11 +164,9 @@ impl IntoResponse for ApiError {
     }
 }
 
-/// Gives every error on Anthropic's routes Anthropic's shape, wherever it arose.
-pub async fn reword(request: Request, next: Next) -> Response {
-    let is_anthropic = request.uri().path().starts_with("/v1/messages");
-    let mut response = next.run(request).await;
-    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
+/// Gives an error Anthropic's shape, and leaves any other response as it is.
+pub fn reword_for_anthropic(mut response: Response) -> Response {
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
         response.headers_mut().remove(header::CONTENT_LENGTH);
         *response.body_mut() = error.anthropic_body().to_string().into();
     }

@@ -1,18 +1,29 @@
 //! Parsing a body, within limits.
 
 use serde_json::Value;
+use shohin_text::json_bytes;
 
 use crate::error::{ApiError, Result};
 
 /// A value takes far more memory than its text. This many hold the longest context as token ids.
 const MAX_VALUES: usize = 1 << 20;
+/// The memory of a parsed value, and the least of a list or an object that has anything in it.
+const VALUE_BYTES: usize = 96;
+const CONTAINER_BYTES: usize = 320;
 
-pub fn parse(mut bytes: Vec<u8>) -> Result<Value> {
-    if mend_and_count(&mut bytes) > MAX_VALUES {
+/// The object that `bytes` spell. `reserve` is first asked for the memory that the result will take.
+pub fn parse(bytes: &mut [u8], reserve: impl FnOnce(usize) -> Result<()>) -> Result<Value> {
+    let (values, containers) = mend_and_count(bytes);
+    if values > MAX_VALUES {
         return Err(ApiError::invalid(format!("the body is over the limit of {MAX_VALUES} JSON values")));
     }
-    match serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)) {
-        Ok(body @ Value::Object(_)) => Ok(body),
+    reserve(bytes.len() + values * VALUE_BYTES + containers * CONTAINER_BYTES)?;
+    match serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)) {
+        Ok(Value::Object(mut fields)) => {
+            // Null means absent.
+            fields.retain(|_, value| !value.is_null());
+            Ok(fields.into())
+        }
         Ok(_) => Err(ApiError::invalid("the body must be a JSON object")),
         Err(error) if error.to_string().contains("recursion limit") => Err(ApiError::invalid(format!(
             "the body's nesting is over the limit of 127, at column {}",
@@ -22,17 +33,27 @@ pub fn parse(mut bytes: Vec<u8>) -> Result<Value> {
     }
 }
 
-/// Roughly counts the values, and turns half a surrogate pair into U+FFFD. JavaScript sends those when it cuts a text
+/// Roughly the memory of an object's fields, but for those with these `keys`.
+pub fn bytes_apart_from(object: &Value, keys: &[&str]) -> usize {
+    let fields = object.as_object().into_iter().flatten();
+    fields.filter(|(key, _)| !keys.contains(&key.as_str())).map(|(_, value)| json_bytes(value)).sum()
+}
+
+/// Roughly counts the values and the containers among them, and turns half a surrogate pair into U+FFFD. JavaScript sends those when it cuts a text
 /// inside an emoji, and a refusal would fail every later turn of that chat.
-fn mend_and_count(bytes: &mut [u8]) -> usize {
+fn mend_and_count(bytes: &mut [u8]) -> (usize, usize) {
     let escape = |bytes: &[u8], at: usize| {
         u16::from_str_radix(str::from_utf8(bytes.get(at..at + 6)?.strip_prefix(b"\\u")?).ok()?, 16).ok()
     };
-    let (mut at, mut in_string, mut values) = (0, false, 0);
+    let mut at = 0;
+    let mut in_string = false;
+    let mut commas = 0;
+    let mut containers = 0;
     while at < bytes.len() {
         match bytes[at] {
             b'"' => in_string ^= true,
-            b',' | b'[' | b'{' if !in_string => values += 1,
+            b',' if !in_string => commas += 1,
+            b'[' | b'{' if !in_string => containers += 1,
             b'\\' => {
                 match (escape(bytes, at), escape(bytes, at + 6)) {
                     (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => at += 6,
@@ -45,12 +66,16 @@ fn mend_and_count(bytes: &mut [u8]) -> usize {
         }
         at += 1;
     }
-    values
+    (commas + containers, containers)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse(mut bytes: Vec<u8>) -> Result<Value> {
+        super::parse(&mut bytes, |_| Ok(()))
+    }
 
     #[test]
     fn half_a_pair_is_replaced_and_nothing_else_is() {

@@ -1,114 +1,121 @@
-//! The HTTP server. Each protocol in `api` is a thin translation to the engine's requests, and back from
-//! one stream of updates.
+//! The HTTP server. Each protocol in `api` translates its request to one `Job`, and the updates of that job's answers
+//! to its own events.
 
 mod api;
-mod blocks;
 mod body;
 mod connections;
-mod content;
-mod conversation;
 mod error;
-mod field;
 mod generation;
 mod guard;
 mod json;
 mod monitor;
-mod options;
+mod output;
 mod page;
+mod parse;
+mod pattern;
 mod respond;
+mod response_store;
 mod state;
 
 use std::io;
 use std::net::TcpListener;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use serde_json::{Map, Value};
-use shohin_engine::Engine;
-use shohin_text::Effort;
+use shohin_chat::ChatDefaults;
+use shohin_runtime::{LoadedModel, Runtime};
 use tokio::sync::oneshot;
 
+pub use self::pattern::Pattern;
 use self::state::App;
 
-/// Enough for a long prompt not to hold up short ones, and few enough to leave the cores to the model.
-const PREPARING_THREADS: usize = 4;
-const LINGER: Duration = Duration::from_secs(6);
+/// The threads that parse, render and tokenise, and write large answers. Large bodies get only a few of them.
+const PREPARING_THREADS: usize = 8;
+/// How long the end of the server waits for the cache on disk.
+const SAVING_LIMIT: Duration = Duration::from_secs(6);
 
 /// How to serve.
-#[derive(Default)]
-pub struct Settings {
-    /// A request must bring one of these, unless there are none.
+pub struct ServerConfig {
+    /// A request must bring one of these, unless there are none. Each has its own part of the cache.
     pub api_keys: Vec<String>,
-    /// Foreign pages that may call the server; `*` is all.
-    pub origins: Vec<String>,
-    /// Names, besides its own, that a server on a loopback address answers to; `*` is all.
-    pub hosts: Vec<String>,
+    /// Foreign pages that may call the server.
+    pub origins: Vec<Pattern>,
+    /// Names, besides its own, that a server on a loopback address answers to.
+    pub hosts: Vec<Pattern>,
+    /// The most memory that requests and their answers may hold together, apart from their KV.
+    pub request_bytes: usize,
+    /// The count of the log's lines that could not be written, for `/metrics`.
+    pub dropped_log_lines: Arc<AtomicU64>,
     /// How long a client may stall, sending or reading.
     pub timeout: Duration,
     /// The longest that a stream stays silent.
     pub ping_interval: Duration,
-    /// Whether to give the engine a few seconds at the end, to save its cache.
-    pub lingers: bool,
+    /// Whether there is a cache on disk, which gets a few seconds at the end to be saved.
+    pub saves_cache: bool,
     /// Whether to leave out the chat page.
     pub hides_page: bool,
     /// Whether to leave out `/slots`.
     pub hides_slots: bool,
-    /// For requests that are silent on these.
+    /// The settings of chats that do not have their own.
     pub chat: ChatDefaults,
 }
 
-/// The server's choices for chats.
-#[derive(Default)]
-pub struct ChatDefaults {
-    /// For the template.
-    pub variables: Map<String, Value>,
-    /// Whether to reason. With `None`, the template decides.
-    pub thinking: Option<bool>,
-    /// How hard.
-    pub effort: Option<Effort>,
-    /// For how many tokens at most.
-    pub budget: Option<usize>,
-    /// Whether reasoning stays in the content, tags and all.
-    pub leaves_reasoning: bool,
+impl Default for ServerConfig {
+    fn default() -> Self {
+        Self {
+            api_keys: Vec::new(),
+            origins: Vec::new(),
+            hosts: Vec::new(),
+            request_bytes: 192 << 20,
+            dropped_log_lines: Arc::default(),
+            timeout: Duration::from_secs(600),
+            ping_interval: Duration::from_secs(3),
+            saves_cache: false,
+            hides_page: false,
+            hides_slots: false,
+            chat: ChatDefaults::default(),
+        }
+    }
 }
 
-/// What is served.
-pub struct Model {
-    /// It must be running.
-    pub engine: Engine,
-    /// Its name in answers.
-    pub name: String,
-    /// Where it came from.
-    pub path: String,
-}
-
-/// Answers on `listener` from now until `stop`, with 503 until `load` has given the model.
+/// Answers on `listener` from now until `stop`. `load` puts the model in the server's runtime; until then, routes that
+/// need it answer 503.
 pub fn serve<E: From<io::Error> + Send + 'static>(
     listener: TcpListener,
-    settings: Settings,
-    load: impl FnOnce() -> Result<Model, E> + Send + 'static,
+    config: ServerConfig,
+    load: impl FnOnce(&Runtime) -> Result<Arc<LoadedModel>, E> + Send + 'static,
     stop: impl Future<Output = ()>,
 ) -> Result<(), E> {
     let address = listener.local_addr()?;
-    if !address.ip().is_loopback() && settings.api_keys.is_empty() {
+    if !address.ip().is_loopback() && config.api_keys.is_empty() {
         log::warn!(
             "anyone who can reach {address} can use the model and see what is cached; set --api-key, or bind to 127.0.0.1"
         );
     }
-    let (app, (report_failure, failure)) = (Arc::new(App::new(settings, address)), oneshot::channel());
+    let app = Arc::new(App::new(config, address));
+    let (report_failure, failure) = oneshot::channel();
     let loader = app.clone();
     log::info!("loading, and answering 503 meanwhile at http://{address}");
-    std::thread::Builder::new().name("shohin-loader".to_owned()).spawn(move || match load() {
-        Ok(model) => loader.open(model),
-        Err(error) => _ = report_failure.send(error),
+    std::thread::Builder::new().name("shohin-loader".to_owned()).spawn(move || {
+        match load(&loader.runtime) {
+            Ok(model) => {
+                log::info!("listening on http://{address}");
+                if let Err(error) = model.processor.template() {
+                    log::warn!("{error}; chats will be refused, unless --chat-template-file gives another");
+                }
+                model.engine().vocabulary().prepare_grammars();
+            }
+            Err(error) => _ = report_failure.send(error),
+        }
     })?;
 
     // One thread is plenty, and leaves the cores to the model.
-    let runtime = tokio::runtime::Builder::new_current_thread()
+    let executor = tokio::runtime::Builder::new_current_thread()
         .max_blocking_threads(PREPARING_THREADS)
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(async {
+    let outcome = executor.block_on(async {
         tokio::select! {
             biased;
             served = connections::serve(listener, app.clone(), stop) => Ok(served?),
@@ -116,20 +123,16 @@ pub fn serve<E: From<io::Error> + Send + 'static>(
         }
     });
     // Neither a long prompt that is being tokenised nor the model's step is worth waiting for, but a cache is.
-    runtime.shutdown_background();
-    let (lingers, (report_end, end)) = (app.settings.lingers, std::sync::mpsc::channel());
+    executor.shutdown_background();
+    let saves_cache = app.config.saves_cache;
+    let (report_end, end) = mpsc::channel();
     std::thread::spawn(move || {
-        let model = app.model();
-        drop(app);
-        // The engine stops with its last holder, and a thread that is preparing a request may be that.
-        while model.as_ref().is_some_and(|model| Arc::strong_count(model) > 1) {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        drop(model);
+        app.runtime.unload_all();
         report_end.send(())
     });
-    if lingers && end.recv_timeout(LINGER).is_err() {
-        log::warn!("the last of the cache was not saved within {} seconds, and is lost", LINGER.as_secs());
+    if saves_cache && end.recv_timeout(SAVING_LIMIT).is_err() {
+        let seconds = SAVING_LIMIT.as_secs();
+        log::warn!("the last of the cache was not saved within {seconds} seconds, and is lost");
     }
     outcome
 }

@@ -9,22 +9,23 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 use serde_json::Value;
-use shohin_engine::{Event, Finish, Request, Summary};
-
-use crate::options;
+use shohin_engine::{Event, Finish, MissReason, Scope, Summary};
 
 type Seconds = Counter<f64, AtomicU64>;
 type Rate = Gauge<f64, AtomicU64>;
 
-/// A place for a running request, and the last that had it.
+/// A place for a running request, and the last request that had it.
 #[derive(Clone, Default)]
 pub struct Slot {
     pub is_busy: bool,
+    /// That request's key and salt.
+    pub scope: Scope,
     pub settings: Value,
     pub summary: Option<Summary>,
 }
 
 pub struct Monitor {
+    /// As many as have ever been busy at once.
     slots: Mutex<Vec<Slot>>,
     registry: Registry,
     read_tokens: Counter,
@@ -41,6 +42,7 @@ pub struct Monitor {
     requests: Counter,
     cancelled: Counter,
     failed: Counter,
+    dropped_lines: Counter,
     running: Gauge,
     waiting: Gauge,
     queue_time: Histogram,
@@ -56,11 +58,12 @@ fn add<M: Metric + Clone>(registry: &mut Registry, metric: M, name: &str, help: 
 
 impl Monitor {
     /// Where llama-server has a metric, it has that name, so that dashboards carry over.
-    pub fn new(slots: usize) -> Self {
+    pub fn new() -> Self {
         let mut registry = Registry::default();
-        let (r, times) = (&mut registry, || Histogram::new(exponential_buckets(0.001, 2.0, 22)));
+        let r = &mut registry;
+        let times = || Histogram::new(exponential_buckets(0.001, 2.0, 22));
         Self {
-            slots: Mutex::new(vec![Slot::default(); slots]),
+            slots: Mutex::default(),
             read_tokens: add(r, Counter::default(), "llamacpp:prompt_tokens", "Prompt tokens read"),
             read_seconds: add(r, Seconds::default(), "llamacpp:prompt_seconds", "Time on prompts"),
             read_rate: add(
@@ -100,6 +103,12 @@ impl Monitor {
             requests: add(r, Counter::default(), "shohin:requests", "Requests ended"),
             cancelled: add(r, Counter::default(), "shohin:requests_cancelled", "Those whose client left"),
             failed: add(r, Counter::default(), "shohin:requests_failed", "Those that failed"),
+            dropped_lines: add(
+                r,
+                Counter::default(),
+                "shohin:log_lines_dropped",
+                "Lines that the log had no room for",
+            ),
             running: add(r, Gauge::default(), "llamacpp:requests_processing", "Requests running"),
             waiting: add(r, Gauge::default(), "llamacpp:requests_deferred", "Requests waiting"),
             queue_time: add(r, times(), "shohin:queue_seconds", "From submission to start"),
@@ -124,8 +133,9 @@ impl Monitor {
         self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The metrics as OpenMetrics text, for an engine that has taken so many steps.
-    pub fn encode(&self, steps: u64) -> String {
+    /// The metrics as OpenMetrics text, for an engine that has taken so many steps and a log that has dropped so many lines.
+    pub fn encode(&self, steps: u64, dropped_lines: u64) -> String {
+        self.dropped_lines.inc_by(dropped_lines.saturating_sub(self.dropped_lines.get()));
         self.steps.inc_by(steps.saturating_sub(self.steps.get()));
         let rate = |tokens: &Counter, seconds: &Seconds| {
             if seconds.get() > 0.0 { tokens.get() as f64 / seconds.get() } else { 0.0 }
@@ -138,14 +148,17 @@ impl Monitor {
         text
     }
 
-    pub fn watch(self: &Arc<Self>, request: &Request) -> Watch {
+    /// Starts to follow a request that has these `settings`.
+    pub fn watch(self: &Arc<Self>, settings: Value, scope: Scope) -> Watch {
         self.waiting.inc();
         Watch {
             monitor: self.clone(),
-            settings: options::describe(request),
+            settings,
+            scope,
             submitted: Instant::now(),
-            place: Place::Waiting,
-            has_spoken: false,
+            status: Status::Waiting,
+            has_started: false,
+            has_token: false,
         }
     }
 
@@ -159,7 +172,9 @@ impl Monitor {
             (&self.accepted_tokens, summary.accepted_tokens),
             (&self.cancelled, (summary.finish == Finish::Cancelled).into()),
         ];
-        counts.into_iter().for_each(|(counter, count)| _ = counter.inc_by(count as u64));
+        for (counter, count) in counts {
+            counter.inc_by(count as u64);
+        }
         self.read_seconds.inc_by(summary.prompt_time.as_secs_f64());
         self.generated_seconds.inc_by(summary.generation_time.as_secs_f64());
         if summary.generation_rate() > 0.0 {
@@ -168,9 +183,22 @@ impl Monitor {
     }
 }
 
-enum Place {
+/// A suffix for the log's line about a cache miss; empty if nothing would help.
+fn remedy(reason: MissReason) -> &'static str {
+    match reason {
+        MissReason::Disabled => "; start without --no-cache-prompt or --cache-ram 0",
+        MissReason::OptedOut => "; leave out \"cache_prompt\": false",
+        MissReason::Diverged { .. } => "; put what changes at the end of the prompt (-v shows what differs)",
+        MissReason::Evicted => "; raise --cache-ram, or keep them on disk with --cache-dir",
+        MissReason::Preempted => "; raise --cache-ram",
+        _ => "",
+    }
+}
+
+enum Status {
     Waiting,
-    Running(Option<usize>),
+    /// With the index of its slot.
+    Running(usize),
     Gone,
 }
 
@@ -178,9 +206,11 @@ enum Place {
 pub struct Watch {
     monitor: Arc<Monitor>,
     settings: Value,
+    scope: Scope,
     submitted: Instant,
-    place: Place,
-    has_spoken: bool,
+    status: Status,
+    has_started: bool,
+    has_token: bool,
 }
 
 impl Watch {
@@ -188,17 +218,26 @@ impl Watch {
         let elapsed = self.submitted.elapsed().as_secs_f64();
         match event {
             Event::Progress(summary) => {
-                if matches!(self.place, Place::Waiting) {
+                if matches!(self.status, Status::Waiting) {
                     self.start(elapsed);
                 }
                 self.show(summary);
                 return;
             }
-            Event::Token(_) if !std::mem::replace(&mut self.has_spoken, true) => {
+            Event::Preempted => {
+                self.leave();
+                self.monitor.waiting.inc();
+                self.status = Status::Waiting;
+                return;
+            }
+            Event::Token(_) if !std::mem::replace(&mut self.has_token, true) => {
                 return self.monitor.first_token_time.observe(elapsed);
             }
             Event::Token(_) | Event::PromptScores(_) | Event::States(_) => return,
             Event::Done(summary) => {
+                if let Some(miss) = summary.cache_miss {
+                    log::info!("{miss}{}", remedy(miss.reason));
+                }
                 log::info!("{summary}");
                 self.show(summary);
                 self.monitor.count(summary);
@@ -212,35 +251,39 @@ impl Watch {
 
     fn start(&mut self, elapsed: f64) {
         self.leave();
-        self.monitor.queue_time.observe(elapsed);
+        if !std::mem::replace(&mut self.has_started, true) {
+            self.monitor.queue_time.observe(elapsed);
+        }
         self.monitor.running.inc();
         let mut slots = self.monitor.slots();
-        let free = slots.iter().position(|slot| !slot.is_busy);
-        free.into_iter().for_each(|index| {
-            slots[index] = Slot { is_busy: true, settings: self.settings.take(), summary: None }
+        let index = slots.iter().position(|slot| !slot.is_busy).unwrap_or_else(|| {
+            slots.push(Slot::default());
+            slots.len() - 1
         });
-        self.place = Place::Running(free);
+        slots[index] =
+            Slot { is_busy: true, scope: self.scope, settings: self.settings.clone(), summary: None };
+        self.status = Status::Running(index);
     }
 
     fn show(&self, summary: &Summary) {
-        if let Place::Running(Some(index)) = self.place {
+        if let Status::Running(index) = self.status {
             self.monitor.slots()[index].summary = Some(summary.clone());
         }
     }
 
     fn leave(&mut self) {
-        match std::mem::replace(&mut self.place, Place::Gone) {
-            Place::Waiting => _ = self.monitor.waiting.dec(),
-            Place::Running(slot) => {
+        match std::mem::replace(&mut self.status, Status::Gone) {
+            Status::Waiting => _ = self.monitor.waiting.dec(),
+            Status::Running(slot) => {
                 self.monitor.running.dec();
-                slot.into_iter().for_each(|index| self.monitor.slots()[index].is_busy = false);
+                self.monitor.slots()[slot].is_busy = false;
             }
-            Place::Gone => {}
+            Status::Gone => {}
         }
     }
 }
 
-/// A request that was refused gets no event.
+/// A request that was refused gets no last event, so it leaves here.
 impl Drop for Watch {
     fn drop(&mut self) {
         self.leave();

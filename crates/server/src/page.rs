@@ -5,14 +5,18 @@
 
 use std::sync::Arc;
 
+use axum::Router;
 use axum::http::header;
+use axum::response::Response;
 use axum::routing::{get, post};
-use axum::{Json, Router};
 use pulldown_cmark::{Event, Options, Parser, Tag, TagEnd};
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::json;
 
 use crate::body::Body;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
+use crate::output::json_response;
+use crate::parse::parse;
 use crate::state::App;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -31,6 +35,9 @@ const FILES: [(&str, &str, &str); 9] = [
 const POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 const MAX_MARKDOWN_BYTES: usize = 1 << 20;
 const MAX_NESTING: usize = 64;
+/// The most that the parser takes for a byte of Markdown, and the sanitiser for a tag with its text.
+const PARSER_BYTES: usize = 96;
+const TAG_BYTES: usize = 256;
 
 pub fn files() -> Router<Arc<App>> {
     FILES.into_iter().fold(Router::new(), |routes, (path, kind, text)| {
@@ -43,23 +50,36 @@ pub fn files() -> Router<Arc<App>> {
     })
 }
 
+pub fn is_file(path: &str) -> bool {
+    FILES.iter().any(|file| file.0 == path)
+}
+
 pub fn markdown_route() -> Router<Arc<App>> {
     Router::new().route("/page/markdown", post(markdown))
 }
 
-async fn markdown(body: Body) -> Result<Json<Value>> {
-    body.read(|body| match body.get("text").required::<&str>()? {
-        text if text.len() > MAX_MARKDOWN_BYTES => {
-            Err(body.get("text").fault("it is over the limit of 1 MiB"))
+#[derive(Deserialize)]
+struct MarkdownRequest {
+    text: String,
+}
+
+async fn markdown(body: Body) -> Result<Response> {
+    body.read(|caller, body| {
+        let MarkdownRequest { text } = parse(body)?;
+        if text.len() > MAX_MARKDOWN_BYTES {
+            return Err(ApiError::field("text", "it is over the limit of 1 MiB"));
         }
-        text => Ok(Json(json!({"html": render(text)}))),
+        let mut lease = caller.connection.lease("its HTML");
+        json_response(&caller.connection, &json!({"html": render(&text, |bytes| lease.grow(bytes))?}))
     })
     .await
 }
 
-/// HTML in an answer is shown as text, and an image as a link to it.
-fn render(markdown: &str) -> String {
-    let (mut html, mut depth) = (String::new(), 0);
+/// HTML in an answer is shown as text, and an image as a link to it. `reserve` is asked for memory before it is taken.
+fn render(markdown: &str, mut reserve: impl FnMut(usize) -> Result<()>) -> Result<String> {
+    reserve(PARSER_BYTES * markdown.len())?;
+    let mut html = String::new();
+    let mut depth = 0;
     let events =
         Parser::new_ext(markdown, Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH).filter(|event| {
             // The sanitiser takes time in the square of the depth.
@@ -80,16 +100,21 @@ fn render(markdown: &str) -> String {
         other => other,
     };
     pulldown_cmark::html::push_html(&mut html, events.map(tame));
-    ammonia::Builder::default()
+    reserve(TAG_BYTES * html.matches('<').count())?;
+    Ok(ammonia::Builder::default()
         .add_tag_attributes("code", ["class"])
         .set_tag_attribute_value("a", "target", "_blank")
         .clean(&html)
-        .to_string()
+        .to_string())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn render(markdown: &str) -> String {
+        super::render(markdown, |_| Ok(())).unwrap()
+    }
 
     #[test]
     fn markdown_is_rendered_and_nothing_in_it_can_run_or_load() {

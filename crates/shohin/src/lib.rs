@@ -22,27 +22,59 @@
 //! # Ok::<(), shohin::Error>(())
 //! ```
 //!
-//! [`pull`] fetches a model from the hub and gives its path. Notices, such as which kernels were chosen,
-//! go to the [`log`] crate.
+//! [`Settings`] has reasoning, tools and schemas. [`pull`] fetches a model from the hub and gives its path. Notices, such as
+//! which kernels were chosen, go to the `log` crate.
+//!
+//! # Features
+//!
+//! `gpu` adds CUDA, Vulkan and Metal, and `cli` the `shohin` binary. Both are on by default. With
+//! `default-features = false`, models run on the CPU, and no GPU, server or command-line crate is compiled.
 
-#[doc(hidden)]
-pub mod cli;
-mod device;
-mod disk;
-mod error;
-mod hub;
-mod loading;
 mod model;
-mod options;
-mod progress;
 mod reply;
-mod starting;
 
-pub use error::{Error, ErrorKind, Result};
-pub use hub::pull;
-pub use model::{Message, Model, Settings};
-pub use options::{Device, Options, WeightType};
-pub use reply::Reply;
+use std::path::PathBuf;
+
+pub use model::{Model, Settings};
+pub use reply::{Event, Reply};
 pub use shohin_backend::KvType;
+pub use shohin_chat::{Effort, Format, Message, Reasoning, Role, Tool, ToolCall, ToolChoice};
 pub use shohin_cpu::Isa;
-pub use shohin_engine::{DraftLimits, Finish, Sampling, Summary};
+use shohin_engine::SettingNames;
+pub use shohin_engine::{CacheMiss, DraftLimits, Finish, MissReason, SamplerKind, Sampling, Summary};
+use shohin_hub::{Hub, RepoSpec};
+/// ```
+/// use shohin::{ErrorKind, Model, Options};
+///
+/// let error = Model::load("nowhere.gguf", &Options::default()).err().expect("there is no such file");
+/// assert_eq!(error.kind(), ErrorKind::Model);
+/// assert!(error.to_string().contains("nowhere.gguf"));
+/// ```
+pub use shohin_runtime::Error;
+pub use shohin_runtime::{Device, ErrorKind, Options, Result, WeightType};
+
+/// Fetches `OWNER/REPO` or `OWNER/REPO:TAG` from the Hugging Face hub, unless it is in the hub cache
+/// already, and returns the path to give to [`Model::load`].
+///
+/// It honours `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`, the cache's variables and the proxy's, and shows its
+/// progress if standard error is a terminal.
+///
+/// ```no_run
+/// let path = shohin::pull("prism-ml/Ternary-Bonsai-1.7B-gguf")?;
+/// # Ok::<(), shohin::Error>(())
+/// ```
+pub fn pull(name: &str) -> Result<PathBuf> {
+    let fetch = || Hub::new(None, false).fetch(&RepoSpec::parse(name)?);
+    fetch().map_err(|error| shohin_runtime::error::new(ErrorKind::Hub, error))
+}
+
+/// The library's error for a request that failed. Its advice names the fields of [`Options`].
+fn request_error(error: shohin_chat::Error) -> Error {
+    let names = SettingNames {
+        context: "`Options::context`",
+        kv_memory: "`Options::cache_bytes`",
+        queue: Some("`Options::queue`"),
+        add_tokenizer: "set `Options::tokenizer`",
+    };
+    shohin_runtime::error::of_request(error, &names)
+}

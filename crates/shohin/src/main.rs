@@ -1,5 +1,5 @@
 //! The `shohin` command.
 
 fn main() -> std::process::ExitCode {
-    shohin::cli::main()
+    shohin_cli::main()
 }

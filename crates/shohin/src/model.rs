@@ -1,14 +1,22 @@
 //! A loaded model, and what it can be asked.
 
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use serde_json::{Value, json};
-use shohin_engine::{DraftLimits, Engine, Request, Sampling, Token};
-use shohin_text::{Chat, Specials};
+use shohin_chat::{Chat, Constraint, Prompt};
+use shohin_engine::Generation;
+use shohin_runtime::{LoadedModel, ModelSpec, Runtime};
 
-use crate::{Error, Options, Reply, Result, starting};
+use crate::{
+    DraftLimits, Format, Message, Options, Reasoning, Reply, Result, Sampling, Tool, ToolChoice,
+    request_error,
+};
 
-/// A model, running on threads of its own. It can be shared, and answers several requests at once.
+/// The one runtime of the program's models. It goes with the last of them.
+static RUNTIME: Mutex<Weak<Runtime>> = Mutex::new(Weak::new());
+
+/// A model, running on threads of its own. It can be shared, and answers several requests at once. All the models of a
+/// program share one thread pool and one budget for KV.
 ///
 /// ```
 /// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
@@ -29,7 +37,8 @@ use crate::{Error, Options, Reply, Result, starting};
 /// # Ok::<(), shohin::Error>(())
 /// ```
 pub struct Model {
-    engine: Engine,
+    runtime: Arc<Runtime>,
+    loaded: Arc<LoadedModel>,
 }
 
 /// How to answer. Start from [`Model::settings`].
@@ -44,50 +53,58 @@ pub struct Settings {
     pub stop: Vec<String>,
     /// Bounds on speculation. They change the speed and nothing else.
     pub drafts: DraftLimits,
+    /// For a chat: whether, how hard and for how many tokens the model thinks.
+    pub reasoning: Reasoning,
+    /// For a chat: the functions that the model may call. A call is held to its tool's schema.
+    pub tools: Vec<Tool>,
+    /// Which of those it may or must call.
+    pub tool_choice: ToolChoice,
+    /// Whether an answer may have more than one call. On by default.
+    pub parallel_calls: bool,
+    /// A JSON schema or a grammar that the answer's text is held to.
+    pub format: Option<Format>,
 }
 
-/// One turn of a chat.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message {
-    role: &'static str,
-    content: String,
-}
-
-impl Message {
-    /// Instructions for the whole chat.
-    pub fn system(content: impl Into<String>) -> Self {
-        Self { role: "system", content: content.into() }
-    }
-
-    /// What the user said.
-    pub fn user(content: impl Into<String>) -> Self {
-        Self { role: "user", content: content.into() }
-    }
-
-    /// What the model answered.
-    pub fn assistant(content: impl Into<String>) -> Self {
-        Self { role: "assistant", content: content.into() }
-    }
-
-    fn to_json(&self) -> Value {
-        json!({"role": self.role, "content": self.content})
+impl Settings {
+    fn constraint(&self) -> Option<Constraint> {
+        self.format.clone().map(|format| Constraint { format, field: "format" })
     }
 }
 
 impl Model {
     /// Loads a GGUF file, or a checkpoint's folder: safetensors, an MLX pack or an ONNX export.
+    ///
+    /// ```
+    /// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
+    /// use shohin::{Device, KvType, Model, Options};
+    ///
+    /// let mut options = Options::default();
+    /// options.device = Device::Cpu;
+    /// options.context = Some(4096);
+    /// options.key_type = KvType::Q8_0;
+    /// let model = Model::load(&path, &options)?;
+    /// # Ok::<(), shohin::Error>(())
+    /// ```
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        starting::start(path.as_ref(), options).map(Self::new)
-    }
-
-    pub(crate) fn new(engine: Engine) -> Self {
-        Self { engine }
+        let runtime = shared_runtime();
+        let loaded = runtime.load(ModelSpec::new(path.as_ref().to_owned(), options.clone()))?;
+        Ok(Self { runtime, loaded })
     }
 
     /// The settings that the model's file recommends, and llama.cpp's where it is silent.
     pub fn settings(&self) -> Settings {
-        let Request { sampling, max_tokens, stop, drafts, .. } = self.engine.request(Vec::new());
-        Settings { sampling, max_tokens, stop, drafts }
+        let Generation { sampling, max_tokens, stop, drafts, .. } = self.loaded.defaults.clone();
+        Settings {
+            sampling,
+            max_tokens,
+            stop,
+            drafts,
+            reasoning: Reasoning::default(),
+            tools: Vec::new(),
+            tool_choice: ToolChoice::Auto,
+            parallel_calls: true,
+            format: None,
+        }
     }
 
     /// Answers a chat, through the model's chat template. Give the whole chat each time: what earlier
@@ -106,15 +123,24 @@ impl Model {
     /// let mut chat = vec![Message::system("Be brief.")];
     /// for question in ["Why are bonsai small?", "How small?"] {
     ///     chat.push(Message::user(question));
-    ///     let answer: String = model.chat(&chat, &settings)?.collect::<Result<_, _>>()?;
-    ///     chat.push(Message::assistant(answer));
+    ///     let answer = model.chat(&chat, &settings)?.message()?;
+    ///     println!("{}", answer.content);
+    ///     chat.push(answer);
     /// }
     /// # Ok::<(), shohin::Error>(())
     /// ```
     pub fn chat(&self, messages: &[Message], settings: &Settings) -> Result<Reply<'_>> {
-        let chat = Chat { messages: messages.iter().map(Message::to_json).collect(), ..Chat::default() };
-        let language = self.engine.language();
-        self.answer(language.render(chat).and_then(|prompt| language.encode_rendered(&prompt)), settings)
+        self.answer(self.loaded.processor.chat(chat(messages, settings)), settings)
+    }
+
+    /// The tokens of the prompt that [`chat`](Self::chat) would read, tools included. The model is not run.
+    pub fn count_tokens(&self, messages: &[Message], settings: &Settings) -> Result<usize> {
+        Ok(self.loaded.processor.chat(chat(messages, settings)).map_err(request_error)?.tokens.len())
+    }
+
+    /// The most tokens that a prompt and its answer can have together.
+    pub fn context(&self) -> usize {
+        self.loaded.engine().window()
     }
 
     /// Continues a text, with no template. Control tokens may be spelled out in it.
@@ -133,18 +159,44 @@ impl Model {
     /// # Ok::<(), shohin::Error>(())
     /// ```
     pub fn complete(&self, prompt: &str, settings: &Settings) -> Result<Reply<'_>> {
-        self.answer(self.engine.language().encode_prompt(prompt, Specials::Parse), settings)
+        self.answer(self.loaded.processor.text(prompt, settings.constraint()), settings)
     }
 
-    fn answer(&self, prompt: shohin_engine::Result<Vec<Token>>, settings: &Settings) -> Result<Reply<'_>> {
-        let Settings { sampling, max_tokens, stop, drafts } = settings.clone();
-        let request = Request {
-            sampling,
-            max_tokens,
-            stop,
-            drafts,
-            ..self.engine.request(prompt.map_err(Error::of_engine)?)
+    fn answer(&self, prompt: shohin_chat::Result<Prompt>, settings: &Settings) -> Result<Reply<'_>> {
+        let generation = Generation {
+            sampling: settings.sampling.clone(),
+            max_tokens: settings.max_tokens,
+            stop: settings.stop.clone(),
+            drafts: settings.drafts,
+            ..Generation::default()
         };
-        Reply::start(&self.engine, request)
+        prompt
+            .and_then(|prompt| self.loaded.answer(prompt, generation))
+            .map(Reply::new)
+            .map_err(request_error)
+    }
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        self.runtime.unload(&self.loaded);
+    }
+}
+
+fn shared_runtime() -> Arc<Runtime> {
+    let mut shared = RUNTIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let runtime = shared.upgrade().unwrap_or_default();
+    *shared = Arc::downgrade(&runtime);
+    runtime
+}
+
+fn chat(messages: &[Message], settings: &Settings) -> Chat {
+    Chat {
+        tools: settings.tools.clone(),
+        tool_choice: settings.tool_choice.clone(),
+        one_call_only: !settings.parallel_calls,
+        reasoning: settings.reasoning,
+        constraint: settings.constraint(),
+        ..Chat::new(messages.to_vec())
     }
 }

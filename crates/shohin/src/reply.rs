@@ -1,15 +1,16 @@
 //! An answer as it is written.
 
+use std::collections::VecDeque;
 use std::marker::PhantomData;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::task::Poll;
 use std::time::Duration;
 
-use shohin_engine::{Engine, Event, Request, Summary, Ticket};
+use shohin_chat::Block;
+use shohin_runtime::AnswerStream;
 
-use crate::{Error, Result};
+use crate::{Message, Model, Result, Summary, ToolCall, request_error};
 
-/// The pieces of an answer, each as soon as it is certain. Dropping it stops the answer.
+/// An answer as it is written. Iterating gives the pieces of its text, each as soon as it is certain. Its reasoning and its
+/// calls come apart from that, by [`events`](Self::events) or [`message`](Self::message). Dropping it stops the answer.
 ///
 /// ```
 /// # let path = shohin_testkit::TinyModel::narrow().gguf().temporary();
@@ -27,46 +28,63 @@ use crate::{Error, Result};
 /// # Ok::<(), shohin::Error>(())
 /// ```
 pub struct Reply<'model> {
-    /// `None` once the last event has been taken.
-    events: Option<Receiver<Event>>,
-    ticket: Ticket,
-    summary: Option<Summary>,
-    engine: PhantomData<&'model Engine>,
+    stream: AnswerStream,
+    /// Pieces that have come and have not been given out yet.
+    pending: VecDeque<Block>,
+    model: PhantomData<&'model Model>,
 }
 
-impl<'model> Reply<'model> {
-    pub(crate) fn start(engine: &'model Engine, request: Request) -> Result<Self> {
-        let (sender, events) = mpsc::channel();
-        // Sending fails only after the reply was dropped.
-        let ticket = engine.submit(request, move |event| _ = sender.send(event)).map_err(Error::of_engine)?;
-        Ok(Self { events: Some(events), ticket, summary: None, engine: PhantomData })
+/// A piece of an answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// More of what the model thinks before it answers.
+    Reasoning(String),
+    /// More of the answer's text.
+    Text(String),
+    /// A whole call of one of the [tools](crate::Settings::tools).
+    Call(ToolCall),
+}
+
+impl Reply<'_> {
+    pub(crate) fn new(stream: AnswerStream) -> Self {
+        Self { stream, pending: VecDeque::new(), model: PhantomData }
     }
 
-    /// Why the answer ended and how fast it came, once the last piece has been taken.
+    /// The rest of the answer, with its reasoning and its calls.
+    pub fn events(&mut self) -> impl Iterator<Item = Result<Event>> {
+        std::iter::from_fn(|| self.next_event())
+    }
+
+    /// Waits for the end, and gives the whole answer as the chat's next message: its text, reasoning and calls.
+    pub fn message(&mut self) -> Result<Message> {
+        self.events().try_for_each(|event| event.map(drop))?;
+        Ok(self.stream.answer.message())
+    }
+
+    /// Why the answer ended, how many tokens it took and how fast it came, once the last piece has been taken.
     pub fn summary(&self) -> Option<&Summary> {
-        self.summary.as_ref()
+        let answer = &self.stream.answer;
+        answer.summary.as_ref().filter(|_| answer.is_done)
     }
 
-    pub(crate) fn cancel(&self) {
-        self.ticket.cancel();
+    /// How many of the tokens so far were reasoning.
+    pub fn reasoning_tokens(&self) -> usize {
+        self.stream.answer.reasoning_tokens
     }
 
-    /// As [`next`](Iterator::next), but gives up after `patience` or a token that adds no text.
-    pub(crate) fn next_within(&mut self, patience: Duration) -> Poll<Option<Result<String>>> {
-        let Some(events) = &self.events else { return Poll::Ready(None) };
-        let failure = match events.recv_timeout(patience) {
-            Ok(Event::Token(token)) if !token.text.is_empty() => return Poll::Ready(Some(Ok(token.text))),
-            Ok(Event::Token(_) | Event::Progress(_) | Event::PromptScores(_) | Event::States(_))
-            | Err(RecvTimeoutError::Timeout) => return Poll::Pending,
-            Ok(Event::Done(summary)) => {
-                self.summary = Some(summary);
-                None
+    fn next_event(&mut self) -> Option<Result<Event>> {
+        while self.pending.is_empty() {
+            match self.stream.next_parts(Duration::MAX)? {
+                Ok(parts) => self.pending.extend(parts),
+                Err(error) => return Some(Err(request_error(error))),
             }
-            Ok(Event::Failed(error)) => Some(error),
-            Err(RecvTimeoutError::Disconnected) => Some(shohin_engine::Error::Stopped),
-        };
-        self.events = None;
-        Poll::Ready(failure.map(|error| Err(Error::of_engine(error))))
+        }
+        Some(Ok(match self.pending.pop_front()? {
+            Block::Reasoning(text) => Event::Reasoning(text),
+            Block::Content(text) => Event::Text(text),
+            Block::Call(block) => Event::Call(block.call),
+        }))
     }
 }
 
@@ -74,10 +92,10 @@ impl Iterator for Reply<'_> {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Result<String>> {
-        loop {
-            if let Poll::Ready(item) = self.next_within(Duration::MAX) {
-                return item;
-            }
-        }
+        self.events().find_map(|event| match event {
+            Ok(Event::Text(text)) => Some(Ok(text)),
+            Ok(Event::Reasoning(_) | Event::Call(_)) => None,
+            Err(error) => Some(Err(error)),
+        })
     }
 }

@@ -5,7 +5,7 @@ use shohin_formats::BlockType::{self, *};
 
 use crate::Random;
 
-/// Packs weights of -1, 0 and 1 (or 2, in the 2-bit types). Each scale is for `span` of them.
+/// Packs weights of -1, 0 and 1 (or 2, in the 2-bit types). Each scale covers `span` weights.
 pub fn pack_ternary(block_type: BlockType, weights: &[i8], scales: &[f32], span: usize) -> Vec<u8> {
     let codes: Vec<u8> = weights.iter().map(|weight| (weight + 1) as u8).collect();
     let pack_block = |(index, codes): (usize, &[u8])| {
@@ -34,7 +34,7 @@ pub fn pack_ternary(block_type: BlockType, weights: &[i8], scales: &[f32], span:
     codes.chunks(block_type.block_weights()).enumerate().flat_map(pack_block).collect()
 }
 
-/// One byte from each `digits` codes that lie equally far apart.
+/// Packs each byte from `digits` codes that are evenly spaced across `codes`.
 fn strided(codes: &[u8], digits: usize, pack: fn(&[u8]) -> u8) -> Vec<u8> {
     let bytes = codes.len() / digits;
     (0..bytes).map(|first| pack(&codes[first..].iter().step_by(bytes).copied().collect::<Vec<_>>())).collect()
@@ -45,14 +45,14 @@ fn base3(digits: &[u8]) -> u8 {
     (256 * value).div_ceil(243) as u8
 }
 
-/// Blocks with any codes at all, and scales that make the weights about `size`.
+/// Blocks of random codes, with scales that give the weights a magnitude of about `size`.
 pub fn random_blocks(block_type: BlockType, weights: usize, size: f32, random: &mut Random) -> Vec<u8> {
     let mut bytes = vec![0; block_type.bytes(weights)];
     if block_type.is_float() {
         block_type.encode(&random.floats(weights, -1.7 * size, 1.7 * size), &mut bytes);
         return bytes;
     }
-    // Where each f16 factor is, and about what it gets multiplied by.
+    // The offset of each f16 scale in the block, and the typical code that it multiplies.
     let factors: &[(usize, f32)] = match block_type {
         Q8_0 => &[(0, 74.0)],
         Q4_0 => &[(0, 4.6)],

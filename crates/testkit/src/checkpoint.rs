@@ -1,5 +1,7 @@
 //! A tiny model as a Hugging Face folder.
 
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
 
 use crate::{GgufFile, RawTensor, TinyModel};
@@ -24,27 +26,24 @@ const RENAMINGS: [(&str, &str); 15] = [
 
 /// A safetensors file with these F32 tensors of the model, under transformers' names.
 pub fn shard(tiny: &TinyModel, tensors: &[RawTensor]) -> Vec<u8> {
-    let (mut header, mut data) = (Map::new(), Vec::<u8>::new());
-    for RawTensor { name, dims, data: bytes, .. } in tensors {
+    let convert = |RawTensor { name, dims, data, .. }: &RawTensor| {
         let name = RENAMINGS.iter().fold(name.clone(), |name, (from, to)| name.replace(from, to));
-        let shape: Vec<_> = dims.iter().rev().collect();
-        header.insert(
-            name.clone(),
-            json!({"dtype": "F32", "shape": shape, "data_offsets": [data.len(), data.len() + bytes.len()]}),
-        );
+        let mut data = data.clone();
         if tiny.architecture == "llama" && (name.contains("q_proj") || name.contains("k_proj")) {
-            // GGUF's even rows of a head come first, and then its odd ones.
-            for head in bytes.chunks(4 * dims[0] * tiny.head_size) {
-                data.extend(
-                    (0..2).flat_map(|parity| head.chunks(4 * dims[0]).skip(parity).step_by(2)).flatten(),
-                );
-            }
-        } else {
-            data.extend(bytes);
+            // transformers stores a head's even GGUF rows first, and then its odd ones.
+            let row_bytes = 4 * dims[0];
+            let rows = data.chunks(row_bytes * tiny.head_size).flat_map(|head| {
+                (0..2).flat_map(move |parity| head.chunks(row_bytes).skip(parity).step_by(2))
+            });
+            data = rows.flatten().copied().collect();
         }
-    }
-    let header = Value::Object(header).to_string();
-    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
+        (name, Vec::from_iter(dims.iter().rev().copied()), data)
+    };
+    let tensors = Vec::from_iter(tensors.iter().map(convert));
+    let views = tensors
+        .iter()
+        .map(|(name, shape, data)| (name, TensorView::new(Dtype::F32, shape.clone(), data).unwrap()));
+    safetensors::serialize(views, None).unwrap()
 }
 
 /// The `tokenizer.json` of a tiny model's file.

@@ -5,7 +5,7 @@ use shohin_formats::{Metadata, Value};
 use crate::weights::{Shapes, fill};
 use crate::{GgufFile, RawTensor, TinyModel};
 
-/// A member of the DFlash family. Each has two blocks, of which the first slides.
+/// A member of the DFlash family. Each test drafter has two blocks, and the first has a sliding window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "they go by these names")]
 pub enum Family {
@@ -17,29 +17,29 @@ pub enum Family {
 impl Family {
     /// All three.
     pub const ALL: [Self; 3] = [Self::Dflash, Self::Dflash2, Self::Dspark];
-    /// The rows of a block.
+    /// The rows in a draft block.
     pub const BLOCK: usize = 5;
-    /// The token in all of them but the first.
+    /// The mask token, which fills every row of a draft block but the first.
     pub const MASK: u32 = 266;
-    /// The keys that a sliding block sees.
+    /// The size of the sliding window.
     pub const WINDOW: usize = 10;
-    /// Of the selector's and the Markov tables.
+    /// The rank of the selector's tables and of the Markov tables.
     pub const RANK: usize = 8;
-    /// The tokens that the selector chooses from.
+    /// The number of candidate tokens that the selector rescores.
     pub const CANDIDATES: usize = 12;
-    /// The channels that share a shift of the convolutions, which have two taps.
+    /// The number of channels that share one shift of a convolution's kernel, which has two taps.
     pub const GROUP: usize = 16;
 }
 
 impl TinyModel {
-    /// Its MTP block alone, which borrows the rest. The model must have been made with [`mtp`](Self::mtp).
+    /// A file with only the model's MTP block. The model must have been made with [`mtp`](Self::mtp).
     pub fn mtp_block(&self) -> GgufFile {
         let mut file = self.gguf();
         file.tensors.retain(|tensor| tensor.name.starts_with(&format!("blk.{}.", self.layers)));
         file
     }
 
-    /// The rows of its head for these tokens, as they are stored.
+    /// A tensor called `name`, with the stored rows of the model's head for `tokens`.
     pub fn pruned_head(&self, name: &str, tokens: &[u32]) -> RawTensor {
         let head =
             self.gguf().tensor(if self.tied_head { "token_embd.weight" } else { "output.weight" }).clone();
@@ -48,7 +48,7 @@ impl TinyModel {
         RawTensor { name: name.to_owned(), dims: vec![self.width, tokens.len()], type_id: head.type_id, data }
     }
 
-    /// The shape of the blocks of its [`dflash`](Self::dflash) drafters, which is not its own.
+    /// The shape of the blocks in the model's [`dflash`](Self::dflash) drafters, which differs from the model's.
     pub fn dflash_shape(&self) -> Self {
         Self {
             architecture: "dflash",
@@ -63,7 +63,9 @@ impl TinyModel {
 
     /// A drafter in llama.cpp's schema, which reads the input of block 1 and the output of the last.
     pub fn dflash(&self, family: Family) -> GgufFile {
-        let (own, width, rank) = (self.dflash_shape(), self.width, Family::RANK);
+        let own = self.dflash_shape();
+        let width = self.width;
+        let rank = Family::RANK;
         let mut file = GgufFile { metadata: own.metadata(), ..GgufFile::default() };
         file.metadata.insert("tokenizer.ggml.mask_token_id", Family::MASK as usize);
         let mut keys: Vec<(_, Value)> = vec![
@@ -111,7 +113,7 @@ impl TinyModel {
         file
     }
 
-    /// The same drafter as a `dflash-draft` or a `dspark` file, whose taps count blocks' outputs.
+    /// The same drafter in the older `dflash-draft` or `dspark` schema, where a tap names a block's output.
     pub fn old_dflash(&self, family: Family) -> GgufFile {
         let (architecture, own_prefix, taps, names): (_, _, _, &[_]) = match family {
             Family::Dspark => (
@@ -138,7 +140,8 @@ impl TinyModel {
                 ],
             ),
         };
-        let (mut file, mut metadata) = (self.dflash(family), Metadata::default());
+        let mut file = self.dflash(family);
+        let mut metadata = Metadata::default();
         for (key, value) in
             file.metadata.iter().filter_map(|(key, value)| Some((key.strip_prefix("dflash.")?, value)))
         {

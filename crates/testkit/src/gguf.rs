@@ -1,4 +1,4 @@
-//! Writes GGUF files, sound or not.
+//! Writes GGUF files, valid or not.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use tempfile::{NamedTempFile, TempPath};
 pub struct RawTensor {
     /// Its name.
     pub name: String,
-    /// Fastest first.
+    /// Its dimensions, innermost first.
     pub dims: Vec<usize>,
     /// Its GGUF type.
     pub type_id: u32,
@@ -40,7 +40,7 @@ impl GgufFile {
         });
     }
 
-    /// Adds a list of whole numbers of 4 or 8 bytes.
+    /// Adds a tensor of integers, each of 4 or 8 bytes.
     pub fn add_integers(&mut self, name: &str, value_bytes: usize, values: &[i64]) {
         let data =
             values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(value_bytes)).collect();
@@ -83,7 +83,7 @@ impl GgufFile {
         path
     }
 
-    /// Writes it to a file that lasts as long as the path.
+    /// Writes a temporary file, which is deleted when the returned path is dropped.
     pub fn temporary(&self) -> TempPath {
         let path = NamedTempFile::with_suffix(".gguf").expect("cannot make a file").into_temp_path();
         std::fs::write(&path, self.to_bytes()).expect("cannot write the model");

@@ -8,14 +8,16 @@ mod drafters;
 mod gguf;
 mod random;
 mod tiny;
+mod tokenizer;
 mod weights;
 
-pub use answers::parse_answer;
+pub use answers::{feed_parser, parse_answer};
 pub use blocks::{pack_ternary, random_blocks};
 pub use drafters::Family;
 pub use gguf::{GgufFile, RawTensor};
 pub use random::Random;
 pub use tiny::TinyModel;
+pub use tokenizer::{END, tokenizer};
 
 /// The exact bits of some floats, for comparing.
 pub fn bits(values: &[f32]) -> Vec<u32> {

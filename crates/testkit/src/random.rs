@@ -20,12 +20,12 @@ impl Random {
         low + (high - low) * (self.below(1 << 24) as f32 / (1 << 24) as f32)
     }
 
-    /// So many numbers in `low..high`.
+    /// `count` numbers in `low..high`.
     pub fn floats(&mut self, count: usize, low: f32, high: f32) -> Vec<f32> {
         (0..count).map(|_| self.between(low, high)).collect()
     }
 
-    /// So many tokens of a vocabulary.
+    /// `count` token ids below `vocabulary`.
     pub fn tokens(&mut self, count: usize, vocabulary: usize) -> Vec<u32> {
         (0..count).map(|_| self.below(vocabulary) as u32).collect()
     }

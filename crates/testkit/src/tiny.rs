@@ -2,7 +2,7 @@
 
 use shohin_formats::BlockType::{self, *};
 use shohin_formats::{Metadata, Value};
-use shohin_text::{ChatTemplate, byte_char};
+use shohin_text::byte_char;
 
 use crate::GgufFile;
 use crate::weights::{Shapes, fill, rotate};
@@ -10,13 +10,14 @@ use crate::weights::{Shapes, fill, rotate};
 const MERGES: [&str; 5] = ["h e", "Ġ t", "Ġt he", "l l", "he ll"];
 const CONTROL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 
-/// What to make. The ternary types with a scale per 128 get the same weights from the same seed.
+/// The shape and types of a test model. All ternary types with a scale per 128 get the same weights from the same
+/// seed.
 #[derive(Clone)]
 #[expect(missing_docs, reason = "the usual dimensions")]
 pub struct TinyModel {
     /// `qwen3`, which gets YaRN; `llama`; or `qwen35`, whose every second block attends.
     pub architecture: &'static str,
-    /// The matrices take these types in turn.
+    /// The types of the matrices, used in rotation.
     pub types: Vec<BlockType>,
     pub layers: usize,
     pub width: usize,
@@ -27,7 +28,7 @@ pub struct TinyModel {
     pub tied_head: bool,
     /// For `qwen35`: key heads, value heads, and their size.
     pub recurrence: [usize; 3],
-    /// The block size, if the matrices are to be stored rotated.
+    /// The Hadamard block size, if the matrices are to be stored rotated.
     pub rotation: Option<usize>,
     /// Whether an MTP block follows the others.
     pub mtp: bool,
@@ -35,6 +36,12 @@ pub struct TinyModel {
 }
 
 impl TinyModel {
+    /// A template that opens a block of reasoning, as Bonsai 2's does, and refuses a chat that has reasoning as speech.
+    pub const THINKING_TEMPLATE: &str = "{{ tools | default('') }}{% for m in messages %}\
+        {% if m.role == 'assistant' and not m.tool_calls and ('think>' in m.content or not m.reasoning_content) %}\
+        {{ raise_exception('the reasoning was not kept apart') }}{% endif %}\
+        {{ m.role }}: {{ m.reasoning_content }}|{{ m.content }}\n{% endfor %}\
+        <think>\n{% if enable_thinking is false %}</think>\n\n{% endif %}";
     /// The 256 bytes, the merges, three control tokens, `<think>`, and two rows of padding.
     pub const VOCABULARY: usize = 267;
     /// The id of `<|im_end|>`.
@@ -61,17 +68,17 @@ impl TinyModel {
         }
     }
 
-    /// The quickest ternary model, with a head of its own so that it does not just repeat its input.
+    /// The quickest ternary model. Its head is not tied, so that it does not just repeat its input.
     pub fn narrow() -> Self {
         Self { width: 128, ffn_width: 128, heads: 2, kv_heads: 1, tied_head: false, ..Self::new(Q2_0) }
     }
 
-    /// The same as a `qwen35`, whose first block is a DeltaNet.
+    /// Changes the architecture to `qwen35`, whose first block is a DeltaNet.
     pub fn hybrid(self) -> Self {
         Self { architecture: "qwen35", ..self }
     }
 
-    /// Whether it is one.
+    /// Whether the architecture is `qwen35`.
     pub fn is_hybrid(&self) -> bool {
         self.architecture == "qwen35"
     }
@@ -91,8 +98,8 @@ impl TinyModel {
         file
     }
 
-    /// The model with its later layers turned down, and its first layer alone: a drafter that is often
-    /// right, and often not.
+    /// A target model whose later layers are scaled down, and its first layer alone as a drafter. That drafter is
+    /// often right, and often wrong.
     pub fn gguf_and_drafter(&self) -> (GgufFile, GgufFile) {
         let is_later = |name: &str| name.starts_with("blk.") && !name.starts_with("blk.0.");
         let mut target = self.gguf();
@@ -121,7 +128,8 @@ impl TinyModel {
 
     pub(crate) fn block_shapes(&self, layer: usize) -> Shapes {
         let Self { width, ffn_width, head_size, recurrence: [key_heads, value_heads, size], .. } = *self;
-        let (query_width, kv_width) = (self.heads * head_size, self.kv_heads * head_size);
+        let query_width = self.heads * head_size;
+        let kv_width = self.kv_heads * head_size;
         let mut block = vec![
             ("attn_norm.weight", vec![width]),
             (if self.is_hybrid() { "post_attention_norm.weight" } else { "ffn_norm.weight" }, vec![width]),
@@ -215,7 +223,7 @@ impl TinyModel {
         metadata.insert("tokenizer.ggml.token_type", types);
         metadata.insert("tokenizer.ggml.merges", MERGES.to_vec());
         metadata.insert("tokenizer.ggml.eos_token_id", Self::END_TOKEN as usize);
-        metadata.insert("tokenizer.chat_template", ChatTemplate::CHATML);
+        metadata.insert("tokenizer.chat_template", include_str!("../../chat/src/template/chatml.jinja"));
         metadata
     }
 }

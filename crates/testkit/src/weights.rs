@@ -9,9 +9,10 @@ use crate::{GgufFile, Random, pack_ternary, random_blocks};
 
 pub type Shapes = BTreeMap<String, Vec<usize>>;
 
-/// Matrices take the `types` in turn, or F32 if their rows are too short for one.
+/// Adds a random tensor for each shape. Matrices take `types` in rotation, or F32 if their rows are not whole blocks.
 pub fn fill(file: &mut GgufFile, shapes: Shapes, types: &[BlockType], seed: u64) {
-    let (mut random, mut types) = (Random::new(seed), types.iter().copied().cycle());
+    let mut random = Random::new(seed);
+    let mut types = types.iter().copied().cycle();
     for (name, dims) in shapes {
         let (low, high) = match dims[..] {
             _ if name.contains("conv1d") || name.contains("conv_base") => (-0.8, 0.8),
@@ -31,7 +32,8 @@ pub fn fill(file: &mut GgufFile, shapes: Shapes, types: &[BlockType], seed: u64)
 }
 
 fn matrix(block_type: BlockType, columns: usize, rows: usize, random: &mut Random) -> Vec<u8> {
-    let (count, size) = (columns * rows, 1.5 / (columns as f32).sqrt());
+    let count = columns * rows;
+    let size = 1.5 / (columns as f32).sqrt();
     if !matches!(block_type, Q2_0 | Q2_0_G128 | TQ2_0_G128 | PQ2_0 | PTQ1_0) {
         return random_blocks(block_type, count, size, random);
     }
@@ -39,7 +41,8 @@ fn matrix(block_type: BlockType, columns: usize, rows: usize, random: &mut Rando
     pack_ternary(block_type, &weights, &random.floats(count / 128, 0.5 * size, 1.5 * size), 128)
 }
 
-/// Declares the tables and the matrices of the first `layers` blocks to be stored rotated, as Bonsai 2 does.
+/// Adds the keys that declare the embedding, the head and the matrices of the first `layers` blocks to be rotated, as
+/// in Bonsai 2.
 pub fn rotate(file: &mut GgufFile, block: usize, layers: usize) {
     let is_plain = |name: &str| {
         ["ssm_alpha", "ssm_beta", "conv1d", "token_embd", &format!("blk.{layers}.")]
@@ -49,7 +52,8 @@ pub fn rotate(file: &mut GgufFile, block: usize, layers: usize) {
     let rotated = || file.tensors.iter().filter(|tensor| tensor.dims.len() == 2 && !is_plain(&tensor.name));
     let widths: BTreeSet<_> = rotated().map(|tensor| tensor.dims[0]).collect();
     let names: Vec<_> = rotated().map(|tensor| tensor.name.clone()).collect();
-    let (mut random, tied) = (Random::new(block as u64), !names.iter().any(|name| name == "output.weight"));
+    let mut random = Random::new(block as u64);
+    let tied = !names.iter().any(|name| name == "output.weight");
     let signs = (0..widths.iter().sum::<usize>()).map(|_| Value::Int(2 * random.below(2) as i64 - 1));
     let keys: [(&str, Value); _] = [
         ("version", (1 + usize::from(tied)).into()),

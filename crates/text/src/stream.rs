@@ -1,11 +1,11 @@
 //! Turning tokens' bytes into text that can be shown at once.
 
 /// Holds back half a character, and whatever may turn out to begin a stop string.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct TextStream {
     stops: Vec<String>,
     partial_character: Vec<u8>,
-    held: String,
+    pending: String,
     stopped_at: Option<usize>,
 }
 
@@ -13,33 +13,37 @@ impl TextStream {
     /// A stream that ends at the first of `stops`. Empty ones are ignored.
     pub fn new(mut stops: Vec<String>) -> Self {
         stops.retain(|stop| !stop.is_empty());
-        Self { stops, partial_character: Vec::new(), held: String::new(), stopped_at: None }
+        Self { stops, partial_character: Vec::new(), pending: String::new(), stopped_at: None }
     }
 
-    /// Takes a token's bytes, and returns the text that is now certain. Invalid UTF-8 becomes U+FFFD.
-    /// Unless it `may_stop`, no stop string can end in these bytes or span them.
+    /// Takes a token's bytes, and returns the text that can be shown now. Invalid UTF-8 becomes U+FFFD. If `may_stop`
+    /// is false, no stop string can end in these bytes or span them.
     pub fn push(&mut self, bytes: &[u8], may_stop: bool) -> String {
         self.partial_character.extend(bytes);
         let unfinished = self.partial_character.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let could_finish = std::str::from_utf8(unfinished).is_err_and(|error| error.error_len().is_none());
         let complete = self.partial_character.len() - if could_finish { unfinished.len() } else { 0 };
-        self.held += &String::from_utf8_lossy(self.partial_character.drain(..complete).as_slice());
+        self.pending += &String::from_utf8_lossy(self.partial_character.drain(..complete).as_slice());
         if !may_stop {
             return self.flush();
         }
 
         let found =
-            self.stops.iter().enumerate().filter_map(|(index, stop)| Some((self.held.find(stop)?, index)));
+            self.stops.iter().enumerate().filter_map(|(index, stop)| Some((self.pending.find(stop)?, index)));
         if let Some((start, index)) = found.min() {
             self.stopped_at = Some(index);
-            self.held.truncate(start);
-            return std::mem::take(&mut self.held);
+            self.pending.truncate(start);
+            return std::mem::take(&mut self.pending);
         }
         let may_begin_stop =
-            |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[start..]));
-        let certain =
-            self.held.char_indices().map(|(start, _)| start).find(may_begin_stop).unwrap_or(self.held.len());
-        self.held.drain(..certain).collect()
+            |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.pending[start..]));
+        let certain = self
+            .pending
+            .char_indices()
+            .map(|(start, _)| start)
+            .find(may_begin_stop)
+            .unwrap_or(self.pending.len());
+        self.pending.drain(..certain).collect()
     }
 
     /// The stop string that ended the text, once one has.
@@ -49,7 +53,7 @@ impl TextStream {
 
     /// What was held back for a stop string that never came. Half a character is dropped.
     pub fn flush(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        std::mem::take(&mut self.pending)
     }
 }
 
@@ -90,7 +94,7 @@ mod tests {
     }
 
     #[test]
-    fn a_false_start_is_released_at_the_end() {
+    fn partial_stop_string_is_released_by_flush() {
         let mut text = stream(&["élan"]);
         assert_eq!(text.push("un él".as_bytes(), true), "un ");
         assert_eq!((text.flush().as_str(), text.stop()), ("él", None));

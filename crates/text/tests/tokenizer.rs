@@ -1,6 +1,6 @@
 //! The tokenizer, on a vocabulary small enough to work through by eye.
 
-use shohin_text::{Scheme, Specials, TokenKind, Tokenizer, Vocabulary, byte_char};
+use shohin_text::{Scheme, Specials, TokenKind, TokenTable, Tokenizer, byte_char};
 
 const MERGES: [&str; 5] = ["b c", "a b", "a a", "aa aa", "Ġ bc"];
 
@@ -11,7 +11,7 @@ fn pieces(split: &str, text: &str, specials: Specials) -> String {
     let mut tokens: Vec<_> = normal.iter().map(|spelling| (spelling.as_str(), TokenKind::Normal)).collect();
     tokens.extend([("<|end|>", TokenKind::Control), ("<é>", TokenKind::Added), ("<é>>", TokenKind::Added)]);
     let tokenizer =
-        Tokenizer::new(&Vocabulary { tokens, scheme: Scheme::ByteLevel { merges: MERGES.to_vec(), split } })
+        Tokenizer::new(&TokenTable { tokens, scheme: Scheme::ByteLevel { merges: MERGES.to_vec(), split } })
             .unwrap();
     let piece = |token| match tokenizer.bytes(token) {
         [] => format!("#{token}"),
@@ -37,14 +37,14 @@ fn control_tokens_are_parsed_on_request_and_added_ones_always() {
 }
 
 #[test]
-fn a_word_of_a_million_letters_is_no_trouble() {
+fn word_of_a_million_letters_is_encoded() {
     assert_eq!(pieces("qwen2", &"a".repeat(1_000_000), Specials::Parse).matches("aaaa").count(), 250_000);
 }
 
 #[test]
 fn an_unknown_split_or_a_stray_merge_is_refused() {
     let refusal = |split, merges| {
-        let vocabulary = Vocabulary {
+        let vocabulary = TokenTable {
             tokens: vec![("a", TokenKind::Normal)],
             scheme: Scheme::ByteLevel { merges, split },
         };

@@ -1,21 +1,23 @@
-//! From a question in JSON to a request, and from its events to news.
+//! From a question in JSON to a request, and from its answer to the messages that JavaScript gets.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use shohin_engine::{Event, Finish, Intake, Overrides, Request, Sampling, Summary, Ticket, Token};
-use shohin_text::{AnswerParser, Chat, Part, Specials};
+use shohin_chat::{Answer, Block, Change, Chat, ChatProcessor, Prompt, Role, Update};
+use shohin_engine::{
+    Event, Finish, Generation, Overrides, Sampling, SchedulerHandle, Summary, Ticket, Token,
+};
 
 use crate::{Result, explain, host};
 
 #[derive(Deserialize)]
 pub struct Question {
-    prompt: Prompt,
-    settings: Settings,
+    prompt: Input,
+    settings: AnswerSettings,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-enum Prompt {
+enum Input {
     Messages(Vec<Message>),
     Text(String),
     Tokens(Vec<Token>),
@@ -23,14 +25,15 @@ enum Prompt {
 
 #[derive(Deserialize)]
 struct Message {
-    role: String,
+    role: Role,
     content: String,
+    reasoning: Option<String>,
 }
 
-/// As in `web/types.d.ts`.
+/// `Settings` in `web/types.d.ts`.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Settings {
+struct AnswerSettings {
     max_tokens: Option<usize>,
     temperature: Option<f32>,
     top_k: Option<i64>,
@@ -47,8 +50,15 @@ struct Settings {
 }
 
 impl Question {
-    pub fn submit(self, id: u32, intake: &Intake, mut sampling: Sampling) -> Result<Ticket> {
-        let Settings {
+    /// `sampling` is what the model's file recommends.
+    pub fn submit(
+        self,
+        id: u32,
+        processor: &ChatProcessor,
+        handle: &SchedulerHandle,
+        mut sampling: Sampling,
+    ) -> Result<Ticket> {
+        let AnswerSettings {
             max_tokens,
             temperature,
             top_k,
@@ -63,73 +73,62 @@ impl Question {
         Overrides { temperature, top_k, top_p, min_p, repeat_penalty, ..Overrides::default() }
             .apply(&mut sampling);
         sampling.seed = Some(seed);
-        let language = intake.language();
-        let (tokens, parser) = match self.prompt {
-            Prompt::Tokens(tokens) => (tokens, None),
-            Prompt::Text(text) => (language.encode_prompt(&text, Specials::Parse)?, None),
-            Prompt::Messages(messages) => {
-                let messages = messages
-                    .iter()
-                    .map(|Message { role, content }| json!({"role": role, "content": content}))
-                    .collect();
-                let variables =
-                    thinking.map(|on| ("enable_thinking".to_owned(), on.into())).into_iter().collect();
-                let prompt = language.render(Chat { messages, variables, ..Chat::default() })?;
-                (language.encode_rendered(&prompt)?, Some(AnswerParser::new(prompt.start, [].into())))
+        let prompt = match self.prompt {
+            Input::Tokens(tokens) => Prompt { tokens, plan: processor.plan_text(None)? },
+            Input::Text(text) => processor.text(&text, None)?,
+            Input::Messages(messages) => {
+                let mut chat = Chat::new(messages.into_iter().map(Into::into).collect());
+                chat.reasoning.enabled = thinking;
+                processor.chat(chat)?
             }
         };
-        let request = Request {
-            max_tokens,
-            stop,
-            log_probabilities: logprobs.then_some(0),
-            ..Request::new(tokens, sampling)
-        };
-        let mut answer = Answer { id, parser };
-        Ok(intake.submit(request, move |event| answer.hear(event))?)
+        let log_probabilities = logprobs.then_some(0);
+        let generation =
+            Generation { max_tokens, sampling, stop, log_probabilities, ..Generation::default() };
+        let (request, mut answer) = prompt.into_request(generation);
+        Ok(handle.submit(request, move |event| report(id, &mut answer, event))?)
     }
 }
 
-struct Answer {
-    id: u32,
-    /// For a chat.
-    parser: Option<AnswerParser>,
+impl From<Message> for shohin_chat::Message {
+    fn from(given: Message) -> Self {
+        let mut message = Self::new(given.role, given.content);
+        message.reasoning = given.reasoning;
+        message
+    }
 }
 
-impl Answer {
-    fn hear(&mut self, event: Event) {
-        let id = self.id;
-        match event {
-            Event::Token(token) => {
-                let mut piece = piece(match &mut self.parser {
-                    Some(parser) => parser.push(&token.text),
-                    None => vec![Part::Content(token.text)],
-                });
-                (piece["token"], piece["drafted"]) = (token.id.into(), token.drafted.into());
-                if let Some(scores) = token.log_probabilities {
-                    piece["logprob"] = scores.chosen.into();
-                }
-                host::tell(&json!({"id": id, "piece": piece}));
+/// Sends JavaScript what `event` adds to the answer with this `id`.
+fn report(id: u32, answer: &mut Answer, event: Event) {
+    match answer.push(event) {
+        Ok(Some(Update::Token(changes))) => {
+            let token = &answer.last_token()[0];
+            let mut piece = piece(answer, &changes);
+            piece["token"] = token.id.into();
+            piece["drafted"] = token.drafted.into();
+            if let Some(scores) = &token.log_probabilities {
+                piece["logprob"] = scores.chosen.into();
             }
-            Event::Done(summary) => {
-                let rest = self.parser.take().map(|mut parser| parser.finish(summary.finish != Finish::End));
-                if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
-                    host::tell(&json!({"id": id, "piece": piece(rest)}));
-                }
-                host::tell(&json!({"id": id, "summary": describe(&summary)}));
-            }
-            Event::Failed(error) => host::tell(&json!({"id": id, "failure": explain(&error)})),
-            Event::Progress(_) | Event::PromptScores(_) | Event::States(_) => {}
+            host::tell(&json!({"id": id, "piece": piece}));
         }
+        Ok(Some(Update::Done(changes))) => {
+            if changes.iter().any(|change| matches!(change, Change::Delta(..))) {
+                host::tell(&json!({"id": id, "piece": piece(answer, &changes)}));
+            }
+            host::tell(&json!({"id": id, "summary": describe(answer.summary())}));
+        }
+        Ok(Some(Update::Progress) | None) => {}
+        Err(error) => host::tell(&json!({"id": id, "failure": explain(&error)})),
     }
 }
 
-fn piece(parts: Vec<Part>) -> Value {
-    let (mut text, mut reasoning) = (String::new(), String::new());
-    for part in parts {
-        match part {
-            Part::Content(more) => text += &more,
-            Part::Reasoning(more) => reasoning += &more,
-            Part::Call(_) => unreachable!("no tools were offered"),
+fn piece(answer: &Answer, changes: &[Change]) -> Value {
+    let mut text = String::new();
+    let mut reasoning = String::new();
+    for change in changes {
+        if let Change::Delta(block, more) = change {
+            *if matches!(answer.blocks[*block], Block::Reasoning(_)) { &mut reasoning } else { &mut text } +=
+                more;
         }
     }
     json!({"text": text, "reasoning": reasoning, "drafted": false})

@@ -13,6 +13,7 @@ use std::cell::RefCell;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
+use shohin_engine::SettingNames;
 
 use self::answer::Question;
 use self::session::{Options, Session};
@@ -64,16 +65,18 @@ fn obey_or_refuse(command: &[u8]) {
     }
 }
 
-/// The engine's advice names the command line's flags.
-fn explain(error: &dyn std::error::Error) -> String {
-    let changes = [
-        ("raise -c", "raise `context`"),
-        ("--cache-ram", "`cacheBytes`"),
-        ("--isa", "`isa`"),
-        (", or raise --max-queue", ""),
-        (", or use -hf", ""),
-        (", or fetch it with -hf", ""),
-        ("put a tokenizer.json beside it, name one with --tokenizer", "add one with `shohin convert`"),
-    ];
-    changes.into_iter().fold(error.to_string(), |text, (flag, option)| text.replace(flag, option))
+/// The message of `error`, with advice that names the package's options.
+fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    let names = SettingNames {
+        context: "`context`",
+        kv_memory: "`cacheBytes`",
+        queue: None,
+        add_tokenizer: "add one with `shohin convert`",
+    };
+    let advice = match error.downcast_ref::<shohin_chat::Error>() {
+        Some(error) => Some(error.advice(&names)),
+        None => error.downcast_ref::<shohin_engine::Error>().map(|error| error.advice(&names)),
+    };
+    // Errors about processors name the command line's flag.
+    error.to_string().replace("--isa", "`isa`") + &advice.unwrap_or_default()
 }

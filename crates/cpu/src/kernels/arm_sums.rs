@@ -1,15 +1,40 @@
-//! Two ways to the integers of [`span_sums`] that suit Arm, where a strip takes four registers.
+//! Two variants of [`span_sums`] for Arm, where a strip takes four registers. They give the same integers.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
 
+use shohin_tiles::{Layout, WORD_BYTES};
+
 use super::PREFETCH_BYTES;
-use super::int_dots::{record_offset, span_sums, unpack, unrolled};
-use crate::layout::{Layout, PANEL_TOKENS, WORD_BYTES};
-use crate::simd::Simd;
+use super::int_dots::{SpanSums, record_offset, span_sums, unpack, unrolled};
+use crate::records::{PANEL_TOKENS, RecordFormat};
+use crate::simd::{Neon, Simd};
 
 type Ints = [int32x4_t; 4];
 const HALF_WORD: usize = WORD_BYTES / 2;
+
+impl<const DOT: bool, const MATRIX: bool> SpanSums for Neon<DOT, MATRIX> {
+    const EIGHT_TOKEN_BITS: usize = if MATRIX { 8 } else { 2 * DOT as usize };
+    const INTERLEAVES_TOKENS: bool = MATRIX;
+
+    #[inline(always)]
+    unsafe fn span_sums<const L: usize, const R: usize, const N: usize>(
+        self,
+        tiles: [*const u8; R],
+        records: *const u8,
+    ) -> [[Ints; R]; N] {
+        // SAFETY: the caller upholds the same contract, and `MATRIX` means that `detect` found i8mm.
+        unsafe {
+            if const { MATRIX && N > 1 } {
+                in_pairs::<Self, L, R, N>(self, tiles, records)
+            } else if const { N > if DOT { 4 } else { 2 } } {
+                in_halves::<Self, L, R, N>(self, tiles, records)
+            } else {
+                span_sums::<Self, L, R, N>(self, tiles, records)
+            }
+        }
+    }
+}
 
 /// Eight rows at a time, so that twice as many tokens' sums fit the registers and share the unpacking. Each
 /// half runs as the start of a strip, and the optimiser drops the rest.
@@ -17,7 +42,7 @@ const HALF_WORD: usize = WORD_BYTES / 2;
 /// # Safety
 /// As for [`span_sums`].
 #[inline(always)]
-pub unsafe fn in_halves<S: Simd<Ints = Ints>, const L: usize, const R: usize, const N: usize>(
+unsafe fn in_halves<S: Simd<Ints = Ints>, const L: usize, const R: usize, const N: usize>(
     s: S,
     tiles: [*const u8; R],
     records: *const u8,
@@ -39,22 +64,24 @@ pub unsafe fn in_halves<S: Simd<Ints = Ints>, const L: usize, const R: usize, co
 /// so the words of a tile's first half are zipped with those of its second, as the records were.
 ///
 /// # Safety
-/// As for [`span_sums`], with the records [paired](super::quantize::Pair); and the processor must have i8mm.
+/// As for [`span_sums`], with the records [interleaved](super::quantize::interleave_pairs); and the processor must have i8mm.
 #[inline(always)]
-pub unsafe fn in_pairs<S: Simd<Ints = Ints>, const L: usize, const R: usize, const N: usize>(
+unsafe fn in_pairs<S: Simd<Ints = Ints>, const L: usize, const R: usize, const N: usize>(
     s: S,
     tiles: [*const u8; R],
     records: *const u8,
 ) -> [[Ints; R]; N] {
     let mut sums = [[s.splat_int(0); R]; N];
     for r in 0..R {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds the same contract.
         unsafe {
             let low = eight_rows_in_pairs::<S, L, N>(s, tiles[r], records);
             let high = eight_rows_in_pairs::<S, L, N>(s, tiles[r].add(HALF_WORD), records);
             for n in 0..N {
-                let ([a, b, c, d], [e, f, g, h]) = (low[n / 2], high[n / 2]);
-                sums[n][r] = [of_token(n, a, b), of_token(n, c, d), of_token(n, e, f), of_token(n, g, h)];
+                let [a, b, c, d] = low[n / 2];
+                let [e, f, g, h] = high[n / 2];
+                sums[n][r] =
+                    [token_sums(n, a, b), token_sums(n, c, d), token_sums(n, e, f), token_sums(n, g, h)];
             }
         }
     }
@@ -72,7 +99,9 @@ unsafe fn eight_rows_in_pairs<S: Simd<Ints = Ints>, const L: usize, const N: usi
     records: *const u8,
 ) -> [Ints; PANEL_TOKENS / 2] {
     let layout = const { Layout::ALL[L] };
-    let (bits, format, half_bytes) = (layout.bits(), layout.records(), layout.code_bytes() / 2);
+    let bits = layout.bits();
+    let format = RecordFormat::of(layout);
+    let half_bytes = layout.code_bytes() / 2;
     let mut sums = [s.splat_int(0); PANEL_TOKENS / 2];
     // SAFETY: the reads are of the tile's codes, and of records in one panel, which has room for a last token's partner.
     unsafe {
@@ -84,7 +113,8 @@ unsafe fn eight_rows_in_pairs<S: Simd<Ints = Ints>, const L: usize, const N: usi
             let (early, late) = (rows.add(word * WORD_BYTES), rows.add(word * WORD_BYTES + half_bytes));
             s.prefetch(early.wrapping_add(PREFETCH_BYTES));
             s.prefetch(late.wrapping_add(PREFETCH_BYTES));
-            let ([a, b, ..], [c, d, ..]) = (s.load_bytes(&*early.cast()), s.load_bytes(&*late.cast()));
+            let [a, b, ..] = s.load_bytes(&*early.cast());
+            let [c, d, ..] = s.load_bytes(&*late.cast());
             let packed = [vzip1q_s32(a, c), vzip2q_s32(a, c), vzip1q_s32(b, d), vzip2q_s32(b, d)];
             let start = format.paired_offset(word * (8 / bits));
             unrolled!(field below 8 / Layout::ALL[L].bits() => {
@@ -104,16 +134,16 @@ unsafe fn eight_rows_in_pairs<S: Simd<Ints = Ints>, const L: usize, const N: usi
 /// Four rows' sums for one token of a pair.
 #[inline]
 #[target_feature(enable = "neon")]
-fn of_token(token: usize, first_rows: int32x4_t, next_rows: int32x4_t) -> int32x4_t {
+fn token_sums(token: usize, first_rows: int32x4_t, next_rows: int32x4_t) -> int32x4_t {
     let (a, b) = (vreinterpretq_s64_s32(first_rows), vreinterpretq_s64_s32(next_rows));
     vreinterpretq_s32_s64(if token.is_multiple_of(2) { vzip1q_s64(a, b) } else { vzip2q_s64(a, b) })
 }
 
-/// Its intrinsic is not stable.
+/// The int8 matrix multiply-add, in assembly because its intrinsic is not stable.
 #[inline]
 #[target_feature(enable = "neon,i8mm")]
 fn smmla(mut sums: int32x4_t, inputs: int32x4_t, codes: int32x4_t) -> int32x4_t {
-    // SAFETY: it only computes.
+    // SAFETY: the instruction touches only registers.
     unsafe {
         asm!(
             "smmla {:v}.4s, {:v}.16b, {:v}.16b",

@@ -1,7 +1,7 @@
-//! Some queries through one head of one page.
+//! Attention of a few queries over one head of one page.
 //!
-//! The softmax is carried from page to page, and pages start at absolute positions, so a query's result depends
-//! on nothing but its position.
+//! The softmax is online, carried from page to page. Pages start at absolute positions, so a query's result does not
+//! depend on how the tokens were batched.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -9,23 +9,23 @@ use std::ops::Range;
 use shohin_backend::PAGE_TOKENS;
 
 use super::math::exp;
-use super::merge::{Part, part_len};
-use super::panel_dots::{Half, PanelDots};
+use super::merge::{Partial, partial_len};
+use super::panel_dots::{KvMatrix, PanelDots};
 use crate::simd::{Kernel, LANES, Simd};
 
 /// The queries that share each load of a key or value.
 pub const TILE_QUERIES: usize = 4;
 
 pub struct Attend<'a> {
-    /// One to [`TILE_QUERIES`] of them.
+    /// From one to [`TILE_QUERIES`] queries, side by side.
     pub queries: &'a [f32],
-    /// A [part](part_len) for each, to add to.
+    /// Each query's [partial result](partial_len), which is updated.
     pub parts: &'a mut [f32],
-    /// The slots that each sees. None is empty, and their ends rise.
+    /// The page slots that each query sees. No range is empty, and their ends are in rising order.
     pub seen: &'a [Range<usize>],
     /// The keys and the values.
-    pub head: [Half<'a>; 2],
-    /// The keys that will be read next.
+    pub head: [KvMatrix<'a>; 2],
+    /// The next page's keys, to prefetch.
     pub next: *const u8,
 }
 
@@ -50,7 +50,7 @@ impl Attend<'_> {
         let (head_size, visible): (_, [_; N]) = (queries.len() / N, from_fn(|n| seen[n].end));
         let mut scores = Aligned([[0.0; PAGE_TOKENS]; N]);
         s.enter(PanelDots::<N> {
-            half: keys,
+            matrix: keys,
             next: values.bytes.as_ptr(),
             factors: from_fn(|n| &queries[n * head_size..][..head_size]),
             terms: [head_size; N],
@@ -58,13 +58,13 @@ impl Attend<'_> {
             sums: scores.0.each_mut().map(|scores| &mut scores[..]),
         });
 
-        let mut parts = parts.chunks_exact_mut(part_len(head_size));
-        let mut parts: [_; N] = from_fn(|_| Part::new(parts.next().expect("each query has a part")));
+        let mut parts = parts.chunks_exact_mut(partial_len(head_size));
+        let mut parts: [_; N] = from_fn(|_| Partial::new(parts.next().expect("each query has a part")));
         for n in 0..N {
-            soften(s, &mut parts[n], &mut scores.0[n], &seen[n]);
+            online_softmax(s, &mut parts[n], &mut scores.0[n], &seen[n]);
         }
         s.enter(PanelDots::<N> {
-            half: values,
+            matrix: values,
             next,
             factors: scores.0.each_ref().map(|weights| &weights[..]),
             terms: visible,
@@ -77,21 +77,27 @@ impl Attend<'_> {
 #[repr(align(64))]
 struct Aligned<T>(T);
 
-/// Turns the scores that are `seen` into weights, and readies `part` for the values that they weigh.
+/// Turns the visible scores into softmax weights, and rescales `part` if they raise its maximum.
 #[inline(always)]
-fn soften<S: Simd>(s: S, part: &mut Part<'_>, scores: &mut [f32; PAGE_TOKENS], seen: &Range<usize>) {
+fn online_softmax<S: Simd>(
+    s: S,
+    part: &mut Partial<'_>,
+    scores: &mut [f32; PAGE_TOKENS],
+    seen: &Range<usize>,
+) {
     let scores = &mut scores[..seen.end.next_multiple_of(LANES)];
     scores[..seen.start].fill(f32::NEG_INFINITY);
     scores[seen.end..].fill(f32::NEG_INFINITY);
-    let (scores, scale) = (scores.as_chunks_mut().0, s.splat(1.0 / (part.values.len() as f32).sqrt()));
+    let scores = scores.as_chunks_mut().0;
+    let scale = s.splat(1.0 / (part.values.len() as f32).sqrt());
 
-    let mut top = s.splat(*part.top_score);
+    let mut top = s.splat(*part.max_score);
     for scores in &*scores {
         top = s.max(top, s.mul(s.load(scores), scale));
     }
     let top = s.max_lane(top);
-    if top > *part.top_score {
-        part.fade(s, top);
+    if top > *part.max_score {
+        part.rescale(s, top);
     }
     let mut total = s.splat(0.0);
     for scores in scores {

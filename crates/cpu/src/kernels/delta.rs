@@ -1,4 +1,4 @@
-//! The second half of Gated DeltaNet: one value head's matrix, taken through some tokens.
+//! The delta rule of Gated DeltaNet: advances one value head's state matrix over some tokens.
 //!
 //! The matrix lies in strips of 16 values, key by key, so each value owns a lane and both of its products
 //! are sums down the lanes. Strips do not affect one another, so a few go through all the tokens while
@@ -7,29 +7,29 @@
 use std::array::from_fn;
 
 use shohin_backend::{Norm, RecurrenceShape};
+use shohin_tiles::Layout;
 
 use super::PREFETCH_BYTES;
 use super::float_dots::float_dots;
 use super::math::{dot, silu};
 use super::norm::RmsNorm;
 use crate::buffer::{Buffer, SharedRows};
-use crate::layout::Layout;
 use crate::simd::{Kernel, LANES, Simd};
 
 const F32: usize = Layout::F32 as usize;
 const STRIPS_AT_ONCE: usize = 2;
 
-/// Room for the strips of a tentative run.
+/// A scratch copy of some strips, so that a tentative segment leaves the real state unchanged.
 #[repr(align(64))]
-pub struct Spare([f32; STRIPS_AT_ONCE * LANES * RecurrenceShape::MAX_HEAD_SIZE]);
+pub struct StateCopy([f32; STRIPS_AT_ONCE * LANES * RecurrenceShape::MAX_HEAD_SIZE]);
 
-impl Default for Spare {
+impl Default for StateCopy {
     fn default() -> Self {
         Self([0.0; _])
     }
 }
 
-/// One token's numbers for one head.
+/// One token's decay, write strength and `k·q` for one head.
 #[derive(Clone, Copy, Default)]
 pub struct Gates {
     decay: f32,
@@ -51,7 +51,7 @@ impl Gates {
 
 /// Where a head's outputs go.
 #[derive(Clone, Copy)]
-pub struct Outlet<'a> {
+pub struct HeadOutput<'a> {
     pub norm: &'a Norm<Buffer>,
     pub gates: &'a Buffer,
     pub gate_column: usize,
@@ -72,23 +72,23 @@ pub struct Head<'a> {
 pub struct Delta<'a> {
     head: Head<'a>,
     matrix: &'a mut [f32],
-    spare: Option<&'a mut Spare>,
-    outlet: Option<Outlet<'a>>,
+    copy: Option<&'a mut StateCopy>,
+    output: Option<HeadOutput<'a>>,
 }
 
 impl<'a> Delta<'a> {
-    /// With a `spare`, the matrix is left as it was.
+    /// With a `copy` to work in, the matrix is left unchanged.
     ///
     /// # Safety
-    /// Nothing else may use this head's part of the outlet until the kernel has run.
+    /// Nothing else may use this head's part of the output until the kernel has run.
     pub unsafe fn new(
         head: Head<'a>,
         matrix: &'a mut [f32],
-        spare: Option<&'a mut Spare>,
-        outlet: Option<Outlet<'a>>,
+        copy: Option<&'a mut StateCopy>,
+        output: Option<HeadOutput<'a>>,
     ) -> Self {
         assert!(matrix.len() == head.size * head.size && head.size.is_multiple_of(LANES));
-        Self { head, matrix, spare, outlet }
+        Self { head, matrix, copy, output }
     }
 }
 
@@ -97,29 +97,29 @@ impl Kernel for Delta<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { head, matrix, mut spare, outlet } = self;
+        let Self { head, matrix, mut copy, output } = self;
         let size = head.size;
         for (token, gates) in head.gates.iter_mut().enumerate() {
             gates.key_dot_query =
                 dot(s, &head.keys[token * size..][..size], &head.queries[token * size..][..size]);
         }
         for (index, stored) in matrix.chunks_mut(STRIPS_AT_ONCE * LANES * size).enumerate() {
-            let strips = match &mut spare {
-                Some(Spare(spare)) => {
-                    spare[..stored.len()].copy_from_slice(stored);
-                    &mut spare[..stored.len()]
+            let strips = match &mut copy {
+                Some(StateCopy(copy)) => {
+                    copy[..stored.len()].copy_from_slice(stored);
+                    &mut copy[..stored.len()]
                 }
                 None => stored,
             };
             if strips.len() == LANES * size {
-                advance::<S, 1>(s, &head, strips, index * STRIPS_AT_ONCE, outlet);
+                advance::<S, 1>(s, &head, strips, index * STRIPS_AT_ONCE, output);
             } else {
-                advance::<S, STRIPS_AT_ONCE>(s, &head, strips, index * STRIPS_AT_ONCE, outlet);
+                advance::<S, STRIPS_AT_ONCE>(s, &head, strips, index * STRIPS_AT_ONCE, output);
             }
         }
-        let Some(Outlet { norm, gates, gate_column, out, first_row, column }) = outlet else { return };
+        let Some(HeadOutput { norm, gates, gate_column, out, first_row, column }) = output else { return };
         for row in first_row..first_row + head.gates.len() {
-            // SAFETY: this is the part that `new` was promised.
+            // SAFETY: the caller of `new` guaranteed exclusive use of this part.
             let values = unsafe { out.part(row, column, size) };
             RmsNorm { values, weight: norm.weight.row(0), width: size, epsilon: norm.epsilon }.run(s);
             for (values, gates) in
@@ -139,7 +139,7 @@ fn advance<S: Simd, const R: usize>(
     head: &Head<'_>,
     strips: &mut [f32],
     first: usize,
-    outlet: Option<Outlet<'_>>,
+    output: Option<HeadOutput<'_>>,
 ) {
     let size = head.size;
     assert_eq!(strips.len(), R * LANES * size);
@@ -166,8 +166,8 @@ fn advance<S: Simd, const R: usize>(
             for (stored, &key) in strips[r * LANES * size..].as_chunks_mut().0.iter_mut().zip(key) {
                 s.store(s.fma(s.splat(key), delta, s.mul(decay, s.load(stored))), stored);
             }
-            if let Some(Outlet { out, first_row, column, .. }) = outlet {
-                // SAFETY: this is in the part that `Delta::new` was promised.
+            if let Some(HeadOutput { out, first_row, column, .. }) = output {
+                // SAFETY: the caller of `Delta::new` guaranteed exclusive use of this part.
                 let out = unsafe { out.part(first_row + token, column + (first + r) * LANES, LANES) };
                 let result = s.fma(s.splat(gates.key_dot_query), delta, s.mul(decay, products[1][r]));
                 s.store(result, &mut out.as_chunks_mut().0[0]);

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use crate::layout::Layout;
+use shohin_tiles::Layout;
+
 use crate::simd::Simd;
 
-/// For each `i` of `terms` in turn, `totals[n][r] = fma(vectors[r][i], factors[n][i], totals[n][r])`.
-/// The vectors are sixteen floats in layout number `L`, and lie side by side. What lies `ahead` of
-/// them is prefetched.
+/// For each `i` of `terms` in turn, `totals[n][r] = fma(vectors[r][i], factors[n][i], totals[n][r])`. The vectors are
+/// sixteen floats in layout number `L`, stored contiguously. Each load prefetches `ahead` bytes further on.
 ///
 /// # Safety
 /// Every such vector and factor must be readable and aligned for its type.

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use crate::simd::{Kernel, LANES, Simd};
 
-/// Clones are the same rotation, and the matrices that hold them share one rotated input.
+/// A signed Hadamard rotation. Clones compare equal, so the matrices that hold them share one rotated input.
 #[derive(Clone)]
 pub struct Rotation {
     block: usize,
-    /// Each sign over the root of the block size, padded with zeros to whole vectors.
+    /// Each sign divided by the square root of the block size, padded with zeros to whole vectors.
     factors: Arc<[f32]>,
 }
 
@@ -20,7 +20,7 @@ impl Rotation {
         Self { block, factors: factors.into() }
     }
 
-    /// With no signs, so that it is its own inverse.
+    /// A rotation whose signs are all +1, which is its own inverse.
     pub(crate) fn unsigned(size: usize) -> Self {
         Self::new(size, &vec![1.0; size])
     }
@@ -70,7 +70,8 @@ impl Kernel for Hadamard<'_> {
 #[inline(always)]
 fn within_lanes<S: Simd, const APART: usize>(s: S, x: S::Floats, block: usize) -> S::Floats {
     let signs = const {
-        let (mut signs, mut lane) = ([1.0; LANES], 0);
+        let mut signs = [1.0; LANES];
+        let mut lane = 0;
         while lane < LANES {
             signs[lane] = if lane & APART == 0 { 1.0 } else { -1.0 };
             lane += 1;
@@ -80,17 +81,18 @@ fn within_lanes<S: Simd, const APART: usize>(s: S, x: S::Floats, block: usize) -
     if APART < block { s.fma(x, s.load(&signs), s.exchange(x, APART)) } else { x }
 }
 
-/// The same for vectors 1, 2, 4… apart, two distances to a pass.
+/// The butterflies between vectors 1, 2, 4… apart, two stages to a pass.
 #[inline(always)]
 fn across_vectors<S: Simd>(s: S, vectors: &mut [[f32; LANES]]) {
     let mut apart = 1;
     while 4 * apart <= vectors.len() {
         for run in vectors.chunks_exact_mut(4 * apart) {
             let (low, high) = run.split_at_mut(2 * apart);
-            let ((a, b), (c, d)) = (low.split_at_mut(apart), high.split_at_mut(apart));
+            let (a, b) = low.split_at_mut(apart);
+            let (c, d) = high.split_at_mut(apart);
             for ((a, b), (c, d)) in a.iter_mut().zip(b).zip(c.iter_mut().zip(d)) {
-                let (first, second) =
-                    (butterfly(s, s.load(a), s.load(b)), butterfly(s, s.load(c), s.load(d)));
+                let first = butterfly(s, s.load(a), s.load(b));
+                let second = butterfly(s, s.load(c), s.load(d));
                 let (sums, differences) = (butterfly(s, first.0, second.0), butterfly(s, first.1, second.1));
                 s.store(sums.0, a);
                 s.store(differences.0, b);

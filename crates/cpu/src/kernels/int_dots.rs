@@ -1,11 +1,13 @@
 //! The inner loop for quantised weights.
 
-use super::PREFETCH_BYTES;
-use crate::layout::{Layout, WORD_BYTES};
-use crate::simd::Simd;
+use shohin_tiles::{Layout, WORD_BYTES};
 
-/// A loop of up to eight turns, written out. The optimiser leaves long bodies rolled, and then shifts
-/// by a register, which takes two more operations each time.
+use super::PREFETCH_BYTES;
+use crate::records::RecordFormat;
+use crate::simd::{self, Simd};
+
+/// Unrolls a loop of up to eight iterations. The optimiser leaves long bodies rolled, and then shifts by a register,
+/// which takes two more operations each time.
 macro_rules! unrolled {
     ($index:ident below $end:expr => $body:block) => {
         unrolled!($index, $end, $body, 0 1 2 3 4 5 6 7)
@@ -20,6 +22,38 @@ macro_rules! unrolled {
 #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
 pub(super) use unrolled;
 
+/// Lets an instruction set replace the generic [`span_sums`] with a faster version.
+pub trait SpanSums: Simd {
+    /// Without [32 vector registers](Simd::HAS_32_VECTORS): the widest codes for which passes of eight tokens beat
+    /// passes of four.
+    const EIGHT_TOKEN_BITS: usize = 0;
+    /// Whether passes of several tokens read their records [interleaved](super::quantize::interleave_pairs). A pass of
+    /// one token must then be a panel of one, so codes of every width need passes of eight.
+    const INTERLEAVES_TOKENS: bool = false;
+
+    /// The same integers as the generic [`span_sums`].
+    ///
+    /// # Safety
+    /// As for [`span_sums`].
+    #[inline(always)]
+    unsafe fn span_sums<const L: usize, const R: usize, const N: usize>(
+        self,
+        tiles: [*const u8; R],
+        records: *const u8,
+    ) -> [[Self::Ints; R]; N] {
+        // SAFETY: the caller upholds the same contract.
+        unsafe { span_sums::<Self, L, R, N>(self, tiles, records) }
+    }
+}
+
+impl SpanSums for simd::Portable {}
+#[cfg(target_arch = "x86_64")]
+impl<const VNNI: bool> SpanSums for simd::Avx2<VNNI> {}
+#[cfg(target_arch = "x86_64")]
+impl<const VNNI: bool> SpanSums for simd::Avx512<VNNI> {}
+#[cfg(target_feature = "simd128")]
+impl SpanSums for simd::Simd128 {}
+
 /// `R` strips in layout number `L`, times `N` tokens.
 ///
 /// Within a span the sum is of integers, so it is exact. Spans then add up in column order, as
@@ -30,14 +64,14 @@ pub(super) use unrolled;
 /// Each of `strips` must point to `spans` tiles, and `records` to the first record of the first of `N`
 /// tokens in one panel of `spans` spans.
 #[inline(always)]
-pub unsafe fn int_dots<S: Simd, const L: usize, const R: usize, const N: usize>(
+pub unsafe fn int_dots<S: SpanSums, const L: usize, const R: usize, const N: usize>(
     s: S,
     mut strips: [*const u8; R],
     mut records: *const u8,
     spans: usize,
 ) -> [[S::Floats; R]; N] {
     let layout = const { Layout::ALL[L] };
-    let format = layout.records();
+    let format = RecordFormat::of(layout);
     let mut totals = [[s.splat(0.0); R]; N];
     for _ in 0..spans {
         // SAFETY: the pointers stay on one tile of each strip and on the matching records, and the
@@ -69,8 +103,8 @@ pub unsafe fn int_dots<S: Simd, const L: usize, const R: usize, const N: usize>(
     totals
 }
 
-/// The exact sums of weight codes times input codes over one span. Each word is unpacked once for all
-/// `N` tokens. Narrow codes are stored raised, and the record's offset takes that back out.
+/// The exact sums of weight codes times input codes over one span. Each word is unpacked once for all `N` tokens.
+/// Narrow codes include their zero point, which the record's offset cancels.
 ///
 /// # Safety
 /// Each of `tiles` must point to a tile, and `records` to `N` records in a row.
@@ -81,7 +115,9 @@ pub unsafe fn span_sums<S: Simd, const L: usize, const R: usize, const N: usize>
     records: *const u8,
 ) -> [[S::Ints; R]; N] {
     let layout = const { Layout::ALL[L] };
-    let (bits, signed, format) = (layout.bits(), layout.bits() == 8, layout.records());
+    let bits = layout.bits();
+    let signed = layout.bits() == 8;
+    let format = RecordFormat::of(layout);
     // SAFETY: the records are those that the caller vouches for.
     let offset = |n: usize| unsafe { record_offset::<L>(records, n) };
 
@@ -89,8 +125,9 @@ pub unsafe fn span_sums<S: Simd, const L: usize, const R: usize, const N: usize>
     for n in 0..N {
         sums[n] = [s.begin_dots(offset(n), signed); R];
     }
-    // A turn takes whole words and whole sixteens of columns, so that each field's place in its sixteen is a constant.
-    let (turn_words, fields) = (bits.div_ceil(2), 8 / bits);
+    // An iteration takes whole words and a multiple of 16 columns, so that each field's input index is a constant.
+    let turn_words = bits.div_ceil(2);
+    let fields = 8 / bits;
     for turn in 0..layout.code_bytes() / WORD_BYTES / turn_words {
         unrolled!(word below Layout::ALL[L].bits().div_ceil(2) => {
             let mut packed = [s.splat_int(0); R];
@@ -136,13 +173,13 @@ pub fn unpack<S: Simd, const L: usize>(s: S, packed: S::Ints, field: usize) -> S
     }
 }
 
-/// Where a token's sum starts.
+/// The initial value of a token's sum, which cancels the weights' zero point.
 ///
 /// # Safety
 /// `records` must point to a record, with this token's after it in the same panel.
 #[inline(always)]
 pub unsafe fn record_offset<const L: usize>(records: *const u8, token: usize) -> i32 {
-    let format = const { Layout::ALL[L].records() };
+    let format = const { RecordFormat::of(Layout::ALL[L]) };
     // SAFETY: the offset follows the codes.
     unsafe { *records.add(token * format.record_bytes() + format.span).cast() }
 }

@@ -1,5 +1,5 @@
-//! KVarN (arXiv 2606.03458): a tile is scaled until its terms and its lanes all vary alike, and then each term is
-//! rounded between its own extremes.
+//! KVarN (arXiv 2606.03458): a tile is scaled until its terms and its lanes all have similar variance, and then each
+//! term is quantised between its own minimum and maximum.
 //!
 //! The paper adds logarithms of scales. Multiplying the scales is the same, and needs only what IEEE 754 rounds
 //! exactly.
@@ -7,14 +7,14 @@
 use half::f16;
 use shohin_backend::{PAGE_TOKENS, Panels};
 
-use super::panel_dots::Half;
-use crate::panel::{MAX_TERMS, Packing, parts_mut, strip_bytes};
+use super::panel_dots::KvMatrix;
+use crate::panel::{CodePacking, MAX_TERMS, parts_mut, strip_bytes};
 use crate::simd::{Kernel, LANES, Simd};
 
 const ROUNDS: usize = 16;
-/// These keep a scale within what f16 holds to its full precision.
-const LEAST_SCALE: f32 = 1.0 / 1024.0;
-const MOST_SCALE: f32 = 16384.0;
+/// The range in which f16 holds a scale at full precision.
+const MIN_SCALE: f32 = 1.0 / 1024.0;
+const MAX_SCALE: f32 = 16384.0;
 const MAX_STRIPS: usize = PAGE_TOKENS / LANES;
 
 type Vector = [f32; LANES];
@@ -23,8 +23,8 @@ type Scales = [f32; MAX_TERMS];
 
 /// Encodes one side of a full page.
 pub struct Seal<'a> {
-    /// As f16.
-    pub exact: Half<'a>,
+    /// The open page's f16 keys or values.
+    pub exact: KvMatrix<'a>,
     pub tiles: Panels,
     pub out: &'a mut [u8],
 }
@@ -61,34 +61,36 @@ struct Tile {
 }
 
 impl Tile {
-    /// The lanes' scales, from the round in which the deviations were most alike. The terms' need not be kept:
-    /// rounding gives each term a scale anyway.
+    /// The lane scales from the round whose standard deviations were closest to equal. The term scales are dropped,
+    /// since quantising gives each term its own scale.
     #[inline(always)]
     fn balance<S: Simd>(&self, s: S) -> Scales {
         let (mut term_scales, mut lane_scales) = ([1.0; MAX_TERMS], [1.0; MAX_TERMS]);
-        let mut of_terms = self.term_deviations(s, &lane_scales);
-        let (mut best, mut least_spread) = (lane_scales, f32::INFINITY);
+        let mut term_deviations = self.term_deviations(s, &lane_scales);
+        let mut best = lane_scales;
+        let mut least_spread = f32::INFINITY;
         for round in 0..=ROUNDS {
-            let of_lanes = self.lane_deviations(s, &term_scales);
-            let spread = spread(&of_terms[..self.terms], &term_scales)
-                + spread(&of_lanes[..self.strips * LANES], &lane_scales);
+            let lane_deviations = self.lane_deviations(s, &term_scales);
+            let spread = spread(&term_deviations[..self.terms], &term_scales)
+                + spread(&lane_deviations[..self.strips * LANES], &lane_scales);
             if spread <= least_spread {
                 (best, least_spread) = (lane_scales, spread);
             }
             if round < ROUNDS {
-                lane_scales = of_lanes.map(|deviation| deviation.clamp(LEAST_SCALE, MOST_SCALE));
-                of_terms = self.term_deviations(s, &lane_scales);
-                term_scales = of_terms.map(|deviation| deviation.clamp(LEAST_SCALE, MOST_SCALE));
+                lane_scales = lane_deviations.map(|deviation| deviation.clamp(MIN_SCALE, MAX_SCALE));
+                term_deviations = self.term_deviations(s, &lane_scales);
+                term_scales = term_deviations.map(|deviation| deviation.clamp(MIN_SCALE, MAX_SCALE));
             }
         }
         best
     }
 
-    /// With each term divided by its scale.
+    /// Each lane's standard deviation, after dividing each term by its scale.
     #[inline(always)]
     fn lane_deviations<S: Simd>(&self, s: S, term_scales: &Scales) -> Scales {
-        let (inverses, mut sums, mut squares) =
-            (term_scales.map(f32::recip), [0.0; MAX_TERMS], [0.0; MAX_TERMS]);
+        let inverses = term_scales.map(f32::recip);
+        let mut sums = [0.0; MAX_TERMS];
+        let mut squares = [0.0; MAX_TERMS];
         for pair in 0..self.strips / 2 {
             let (mut sum, mut square) = ([s.splat(0.0); 2], [s.splat(0.0); 2]);
             for (values, &inverse) in self.values[..self.terms].iter().zip(&inverses) {
@@ -105,11 +107,12 @@ impl Tile {
         deviations(sums, squares, self.terms)
     }
 
-    /// With each lane divided by its scale.
+    /// Each term's standard deviation, after dividing each lane by its scale.
     #[inline(always)]
     fn term_deviations<S: Simd>(&self, s: S, lane_scales: &Scales) -> Scales {
-        let (inverses, mut sums, mut squares) =
-            (lane_scales.map(f32::recip), [0.0; MAX_TERMS], [0.0; MAX_TERMS]);
+        let inverses = lane_scales.map(f32::recip);
+        let mut sums = [0.0; MAX_TERMS];
+        let mut squares = [0.0; MAX_TERMS];
         for term in 0..self.terms {
             let (mut sum, mut square) = (s.splat(0.0), s.splat(0.0));
             for (values, inverses) in self.values[term][..self.strips].iter().zip(inverses.as_chunks().0) {
@@ -121,25 +124,27 @@ impl Tile {
         deviations(sums, squares, self.strips * LANES)
     }
 
-    /// Codes are chosen against the scales as they will be read back, not as they were worked out.
+    /// Quantises the tile. It uses the scales after rounding to f16, since those are what attention reads.
     #[inline(always)]
     fn round<S: Simd>(&self, s: S, lane_scales: &Scales, tiles: &Panels, out: &mut [u8]) {
         let (strips, [steps, zeros, stored_scales]) = parts_mut(tiles, out);
-        let (packing, top, mut inverses) =
-            (Packing::of(tiles), ((1 << tiles.bits) - 1) as f32, [0.0; MAX_TERMS]);
+        let packing = CodePacking::of(tiles);
+        let top = ((1 << tiles.bits) - 1) as f32;
+        let mut inverses = [0.0; MAX_TERMS];
         for ((stored, inverse), &scale) in stored_scales.iter_mut().zip(&mut inverses).zip(lane_scales) {
-            *inverse = keep(scale, stored).recip();
+            *inverse = store_as_f16(scale, stored).recip();
         }
         for term in 0..self.terms {
-            let (mut balanced, mut lowest, mut highest) =
-                ([s.splat(0.0); MAX_STRIPS], s.splat(f32::INFINITY), s.splat(f32::NEG_INFINITY));
+            let mut balanced = [s.splat(0.0); MAX_STRIPS];
+            let mut lowest = s.splat(f32::INFINITY);
+            let mut highest = s.splat(f32::NEG_INFINITY);
             for strip in 0..self.strips {
                 balanced[strip] =
                     s.mul(s.load(&self.values[term][strip]), s.load(&inverses.as_chunks().0[strip]));
                 (lowest, highest) = (s.min(lowest, balanced[strip]), s.max(highest, balanced[strip]));
             }
-            let zero = keep(-s.max_lane(s.sub(s.splat(0.0), lowest)), &mut zeros[term]);
-            let step = keep((s.max_lane(highest) - zero) / top, &mut steps[term]);
+            let zero = store_as_f16(-s.max_lane(s.sub(s.splat(0.0), lowest)), &mut zeros[term]);
+            let step = store_as_f16((s.max_lane(highest) - zero) / top, &mut steps[term]);
             let inverse = s.splat(if step > 0.0 { step.recip() } else { 0.0 });
             for (&balanced, strip) in balanced.iter().zip(strips.chunks_exact_mut(strip_bytes(tiles))) {
                 let mut codes = [0.0; LANES];
@@ -155,7 +160,7 @@ impl Tile {
 
 /// Stores `value` as f16, and returns what that reads back as.
 #[inline(always)]
-fn keep(value: f32, out: &mut u16) -> f32 {
+fn store_as_f16(value: f32, out: &mut u16) -> f32 {
     let narrowed = f16::from_f32(value.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()));
     *out = narrowed.to_bits();
     narrowed.to_f32()
@@ -167,7 +172,7 @@ fn deviations(sums: Scales, squares: Scales, count: usize) -> Scales {
     std::array::from_fn(|i| ((squares[i] - sums[i] * sums[i] / count).max(0.0) / (count - 1.0)).sqrt())
 }
 
-/// The largest of the scaled deviations over the smallest.
+/// The ratio of the largest scaled deviation to the smallest.
 #[inline(always)]
 fn spread(deviations: &[f32], scales: &Scales) -> f32 {
     let scaled = deviations.iter().zip(scales).map(|(deviation, scale)| deviation / scale);

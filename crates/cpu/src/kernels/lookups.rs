@@ -1,4 +1,4 @@
-//! The inner loop for binary weights where there is no byte dot product.
+//! The inner loop for binary weights on processors without an int8 dot product.
 //!
 //! Four weights are an index into the sixteen sums that their inputs can make, so one shuffle does the work of four
 //! multiplications. The sums are kept as two digits of five bits, and a span's eight look-ups add up within a byte.
@@ -6,40 +6,47 @@
 
 use std::ops::Range;
 
+use shohin_tiles::{Layout, Packing, WORD_BYTES};
+
 use super::int_dots::unrolled;
 use super::product::Product;
-use crate::layout::{Layout, PANEL_TOKENS, RecordFormat, WORD_BYTES};
-use crate::matrix::LOOKUP_STRIPS;
-use crate::simd::{Kernel, Quarters, Simd};
+use crate::records::{PANEL_TOKENS, RecordFormat};
+use crate::simd::{ByteShuffle, Kernel, Simd};
 
-const FORMAT: RecordFormat = Layout::Binary.records();
+const FORMAT: RecordFormat = RecordFormat::of(Layout::Binary);
 const TILE_BYTES: usize = Layout::Binary.tile_bytes();
-/// A tile is so many vectors of indices, each for sixteen columns.
+/// The index vectors in a tile, each of which covers sixteen columns.
 const NIBBLES: usize = FORMAT.span / 16;
-/// What the 512 in each of a row's entries comes to.
+/// Every table entry is raised by 512 to make it positive. This is the total that adds to a row's sum.
 const BIAS: i32 = 2 * 512 * (FORMAT.span as i32 / 4);
 /// Strips that share each load of a table. A band is whole pairs.
 const PAIR: usize = 2;
 
-/// A product with a [transposed](crate::matrix::Matrix::transposed) matrix.
-pub struct Lookups<'a, Q>(pub Q, pub Product<'a>);
+/// A product with a [transposed](shohin_tiles::Packing::transposed) matrix. Each span's tables are shared by
+/// `DECODE` strips if there is one token, and by `PREFILL` strips otherwise.
+pub fn multiply<Q: ByteShuffle, const DECODE: usize, const PREFILL: usize>(product: Product<'_>) {
+    assert_eq!(product.packing(), Packing { layout: Layout::Binary, transposed: true });
+    let s = Q::detect().expect("the plan is for this processor");
+    s.enter(Lookups::<Q, DECODE, PREFILL>(s, product));
+}
 
-impl<Q: Quarters> Kernel for Lookups<'_, Q> {
+struct Lookups<'a, Q, const DECODE: usize, const PREFILL: usize>(Q, Product<'a>);
+
+impl<Q: ByteShuffle, const DECODE: usize, const PREFILL: usize> Kernel for Lookups<'_, Q, DECODE, PREFILL> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
         let Self(s, product) = self;
         match product.tokens.len() {
-            // One token waits for memory, which is slower with more streams.
-            1 => blocks::<Q, { LOOKUP_STRIPS / 2 }, 1>(s, &product),
-            _ => blocks::<Q, LOOKUP_STRIPS, PANEL_TOKENS>(s, &product),
+            1 => blocks::<Q, DECODE, 1>(s, &product),
+            _ => blocks::<Q, PREFILL, PANEL_TOKENS>(s, &product),
         }
     }
 }
 
 #[inline(always)]
-fn blocks<Q: Quarters, const R: usize, const N: usize>(s: Q, product: &Product<'_>) {
+fn blocks<Q: ByteShuffle, const R: usize, const N: usize>(s: Q, product: &Product<'_>) {
     let Product { strips, tokens, .. } = product;
     for strip in strips.clone().step_by(R) {
         for token in tokens.clone().step_by(N) {
@@ -50,14 +57,16 @@ fn blocks<Q: Quarters, const R: usize, const N: usize>(s: Q, product: &Product<'
 
 /// Up to `R` strips times up to `N` tokens of one panel. The tables of a span are made once for all the strips.
 #[inline(always)]
-fn block<Q: Quarters, const R: usize, const N: usize>(
+fn block<Q: ByteShuffle, const R: usize, const N: usize>(
     s: Q,
     product: &Product<'_>,
     strips: Range<usize>,
     tokens: Range<usize>,
 ) {
-    let (columns, count) = (product.input.width(), tokens.len().min(N));
-    let (spans, strip_bytes) = (columns / FORMAT.span, Layout::Binary.strip_bytes(columns));
+    let columns = product.input.width();
+    let count = tokens.len().min(N);
+    let spans = columns / FORMAT.span;
+    let strip_bytes = Layout::Binary.strip_bytes(columns);
     let mut starts = [std::ptr::null(); R];
     for (start, strip) in starts.iter_mut().zip(strips.clone()) {
         *start = product.target.tiles(strip).as_ptr();
@@ -93,7 +102,8 @@ fn block<Q: Quarters, const R: usize, const N: usize>(
                 scales[r] = s.load_f16(unsafe { &*tile_scales.as_ptr().cast() });
             }
             for n in 0..count {
-                let (digits, (start, input_scale)) = (look_up_span(s, &tables[n], &indices), tails[n]);
+                let digits = look_up_span(s, &tables[n], &indices);
+                let (start, input_scale) = tails[n];
                 for r in 0..PAIR {
                     let sums = s.to_floats(s.join(digits[r][0], digits[r][1], start));
                     totals[r][n] = s.fma(sums, s.mul(scales[r], s.splat(input_scale)), totals[r][n]);
@@ -103,14 +113,14 @@ fn block<Q: Quarters, const R: usize, const N: usize>(
     }
     for (totals, strip) in totals.iter().zip(strips) {
         for (&total, token) in totals.iter().zip(tokens.clone()) {
-            product.finish(s, token, strip, total);
+            product.epilogue(s, token, strip, total);
         }
     }
 }
 
 /// For each strip, the sums of the low digits and of the high ones.
 #[inline(always)]
-fn look_up_span<Q: Quarters>(
+fn look_up_span<Q: ByteShuffle>(
     s: Q,
     tables: &[[Q::Ints; 2]; NIBBLES],
     indices: &[[Q::Ints; NIBBLES]; PAIR],

@@ -1,4 +1,4 @@
-//! Functions that the platform would round its own way.
+//! Maths functions with fixed rounding, since each platform's library rounds differently.
 
 use crate::simd::Simd;
 

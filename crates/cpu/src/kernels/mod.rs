@@ -8,7 +8,7 @@
 )]
 
 #[cfg(target_arch = "aarch64")]
-pub mod arm_sums;
+mod arm_sums;
 pub mod attend;
 pub mod delta;
 pub mod encode;
@@ -25,10 +25,10 @@ pub mod panel_dots;
 pub mod probes;
 pub mod product;
 pub mod quantize;
-pub mod rotate;
+pub mod rope;
 pub mod short_convolution;
 #[cfg(target_arch = "x86_64")]
-pub mod trit_sums;
+mod trit_sums;
 
 /// How far ahead of each stream of weights to prefetch.
 const PREFETCH_BYTES: usize = 1024;

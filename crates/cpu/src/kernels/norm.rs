@@ -19,7 +19,7 @@ impl Kernel for RmsNorm<'_> {
     fn run<S: Simd>(self, s: S) {
         for run in self.values.chunks_exact_mut(self.weight.len()) {
             let mean = dot(s, run, run) / self.width as f32;
-            // An overflow must show, and would otherwise scale everything to a harmless-looking zero.
+            // On overflow the scale would be zero and hide the fault, so give NaN instead.
             let scale = s.splat(if mean.is_finite() { 1.0 / (mean + self.epsilon).sqrt() } else { f32::NAN });
             for (values, weight) in run.as_chunks_mut().0.iter_mut().zip(self.weight.as_chunks().0) {
                 s.store(s.mul(s.mul(s.load(values), scale), s.load(weight)), values);

@@ -3,30 +3,30 @@
 use std::array::from_fn;
 
 use shohin_backend::{Panels, Scaling};
+use shohin_tiles::Layout;
 
 use super::float_dots::float_dots;
-use crate::layout::Layout;
-use crate::panel::{MAX_PIECES, MAX_TERMS, Packing, parts, strip_bytes};
+use crate::panel::{CodePacking, MAX_PIECES, MAX_TERMS, parts, strip_bytes};
 use crate::simd::{Kernel, LANES, Simd};
 
 const F16: usize = Layout::F16 as usize;
 
-/// One side of one head of one page.
+/// The keys or the values of one head in one page.
 #[derive(Clone, Copy)]
-pub struct Half<'a> {
+pub struct KvMatrix<'a> {
     pub panels: &'a Panels,
     pub bytes: &'a [u8],
 }
 
 /// For each of `N` queries, adds to each lane's sum the terms of that lane times their factors, in order.
 pub struct PanelDots<'a, const N: usize> {
-    pub half: Half<'a>,
-    /// What will be read after it, to be prefetched meanwhile.
+    pub matrix: KvMatrix<'a>,
+    /// The matrix that will be read next, to prefetch.
     pub next: *const u8,
     pub factors: [&'a [f32]; N],
     /// How many terms count for each query, in rising order. The others may hold anything.
     pub terms: [usize; N],
-    /// At least these first lanes are done.
+    /// How many lanes are needed. It is rounded up to whole strips.
     pub lanes: usize,
     pub sums: [&'a mut [f32]; N],
 }
@@ -36,19 +36,25 @@ impl<const N: usize> Kernel for PanelDots<'_, N> {
 
     #[inline(always)]
     fn run<S: Simd>(mut self, s: S) {
-        let Half { panels, bytes } = self.half;
+        let KvMatrix { panels, bytes } = self.matrix;
         let ahead = self.next.addr().wrapping_sub(bytes.as_ptr().addr()) as isize;
         if panels.scaling == Scaling::None {
             assert!(
                 bytes.len() == panels.bytes() && self.terms.is_sorted() && self.terms[N - 1] <= panels.terms
             );
             let factors = from_fn(|n| &self.factors[n][..self.terms[n]]);
-            return in_blocks(s, &Floats { half: self.half, ahead, factors }, 0, self.lanes, &mut self.sums);
+            return in_blocks(
+                s,
+                &Floats { matrix: self.matrix, ahead, factors },
+                0,
+                self.lanes,
+                &mut self.sums,
+            );
         }
         let strip_share = panels.panel_bytes() * LANES / panels.lanes;
         let mut packed = Packed {
             panels,
-            packing: Packing::of(panels),
+            packing: CodePacking::of(panels),
             codes: &[],
             lane_scales: &[],
             ahead,
@@ -58,8 +64,8 @@ impl<const N: usize> Kernel for PanelDots<'_, N> {
             offsets: [0.0; N],
         };
         for (index, panel) in bytes.chunks_exact(panels.panel_bytes()).enumerate() {
-            let ((first_term, first_lane), (codes, [scales, zeros, lane_scales])) =
-                (panels.origin(index), parts(panels, panel));
+            let (first_term, first_lane) = panels.origin(index);
+            let (codes, [scales, zeros, lane_scales]) = parts(panels, panel);
             (packed.codes, packed.lane_scales) = (codes, lane_scales.as_chunks().0);
             for n in 0..N {
                 let factors = &self.factors[n][first_term..][..panels.terms];
@@ -85,13 +91,14 @@ fn in_blocks<S: Simd, const N: usize>(
     lanes: usize,
     sums: &mut [&mut [f32]; N],
 ) {
-    let (mut strip, strips) = (0, lanes.div_ceil(LANES));
+    let mut strip = 0;
+    let strips = lanes.div_ceil(LANES);
     while strip < strips {
         let sums = sums.each_mut().map(|sums| sums[first_lane + strip * LANES..].as_chunks_mut().0);
-        strip += if (S::ROOMY || N == 1) && strips - strip >= 4 {
+        strip += if const { S::HAS_32_VECTORS || N == 1 } && strips - strip >= 4 {
             panel.add_to::<S, 4>(s, strip, sums);
             4
-        } else if (S::ROOMY || N <= 2) && strips - strip >= 2 {
+        } else if const { S::HAS_32_VECTORS || N <= 2 } && strips - strip >= 2 {
             panel.add_to::<S, 2>(s, strip, sums);
             2
         } else {
@@ -102,7 +109,7 @@ fn in_blocks<S: Simd, const N: usize>(
 }
 
 struct Floats<'a, const N: usize> {
-    half: Half<'a>,
+    matrix: KvMatrix<'a>,
     ahead: isize,
     /// In rising order of length, and no longer than a strip.
     factors: [&'a [f32]; N],
@@ -111,8 +118,9 @@ struct Floats<'a, const N: usize> {
 impl<const N: usize> Strips<N> for Floats<'_, N> {
     #[inline(always)]
     fn add_to<S: Simd, const R: usize>(&self, s: S, first: usize, sums: [&mut [[f32; LANES]]; N]) {
-        let (size, common) = (strip_bytes(self.half.panels), self.factors[0].len());
-        let strips = from_fn(|r| self.half.bytes[(first + r) * size..][..size].as_ptr());
+        let size = strip_bytes(self.matrix.panels);
+        let common = self.factors[0].len();
+        let strips = from_fn(|r| self.matrix.bytes[(first + r) * size..][..size].as_ptr());
         let factors = self.factors.map(<[f32]>::as_ptr);
         let mut totals = [[s.splat(0.0); R]; N];
         for n in 0..N {
@@ -139,30 +147,32 @@ impl<const N: usize> Strips<N> for Floats<'_, N> {
 
 struct Packed<'a, const N: usize> {
     panels: &'a Panels,
-    packing: &'static Packing,
+    packing: &'static CodePacking,
     codes: &'a [u8],
     lane_scales: &'a [[u16; LANES]],
     ahead: isize,
-    /// A panel's bytes over its strips. Prefetching goes at that pace, so as to cover the scales too.
+    /// The panel's bytes per strip. Prefetching advances at this rate, so that it covers the scales too.
     strip_share: usize,
-    /// That, over its pairs of terms.
+    /// `strip_share` per pair of terms.
     pair_share: usize,
-    /// For each piece, with its unit and its term's scale folded in.
+    /// Each query's factor for each piece, with the piece's unit and its term's scale folded in.
     factors: [[f32; MAX_PIECES]; N],
-    /// What every lane gets besides its pieces.
+    /// Each query's constant term, which is added to every lane.
     offsets: [f32; N],
 }
 
 impl<const N: usize> Packed<'_, N> {
-    /// Works out a query's factors and offset. Those past the first `count` become zero: any code is finite, but
-    /// a stale scale need not be.
+    /// Computes a query's factors and offset. Factors past the first `count` become zero: any code is finite, but a
+    /// stale scale may not be.
     #[inline(always)]
     fn fold<S: Simd>(&mut self, s: S, n: usize, factors: &[f32], count: usize, [scales, zeros]: [&[u16]; 2]) {
-        let (packing, out) = (self.packing, &mut self.factors[n]);
+        let packing = self.packing;
+        let out = &mut self.factors[n];
         let middle = s.splat(if zeros.is_empty() { (1 << (self.panels.bits - 1)) as f32 } else { 0.0 });
         let mut offset = s.splat(0.0);
         for (index, factors) in factors.as_chunks().0.iter().enumerate() {
-            let (mut factors, out) = (s.load(factors), &mut out.as_chunks_mut().0[index]);
+            let mut factors = s.load(factors);
+            let out = &mut out.as_chunks_mut().0[index];
             if let Some(zeros) = zeros.as_chunks().0.get(index) {
                 offset = s.fma(factors, s.load_f16(zeros), offset);
             }
@@ -212,7 +222,8 @@ impl<const N: usize> Packed<'_, N> {
 impl<const N: usize> Strips<N> for Packed<'_, N> {
     #[inline(always)]
     fn add_to<S: Simd, const R: usize>(&self, s: S, first: usize, sums: [&mut [[f32; LANES]]; N]) {
-        let (size, terms) = (strip_bytes(self.panels), self.panels.terms);
+        let size = strip_bytes(self.panels);
+        let terms = self.panels.terms;
         let strips = from_fn(|r| self.codes[(first + r) * size..][..size].as_ptr());
         let mut totals = [[s.splat(0.0); R]; N];
         for n in 0..N {
@@ -233,7 +244,7 @@ impl<const N: usize> Strips<N> for Packed<'_, N> {
             }
         }
         for index in (MAX_TERMS..MAX_PIECES).take(self.packing.straddlers(terms).len()) {
-            // SAFETY: this is the second piece of one of them.
+            // SAFETY: this is the second piece of one of the panel's terms.
             unsafe { self.add_piece(s, &mut totals, strips, index) };
         }
         for r in 0..R {

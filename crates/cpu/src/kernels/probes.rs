@@ -1,4 +1,4 @@
-//! Kernels that do nothing but press on one limit of the machine.
+//! Microbenchmarks of memory bandwidth and int8 throughput.
 
 use std::hint::black_box;
 
@@ -45,7 +45,7 @@ impl Kernel for MultiplyAdd {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> usize {
         match size_of::<S::Sums>() / size_of::<S::Ints>() {
-            _ if S::ROOMY => self.chains::<S, 16>(s),
+            _ if S::HAS_32_VECTORS => self.chains::<S, 16>(s),
             1 => self.chains::<S, 5>(s),
             _ => self.chains::<S, 3>(s),
         }
@@ -55,7 +55,8 @@ impl Kernel for MultiplyAdd {
 impl MultiplyAdd {
     #[inline(always)]
     fn chains<S: Simd, const CHAINS: usize>(self, s: S) -> usize {
-        let (mut codes, inputs) = (s.splat_int(0x0102_0001), black_box([0x0304_0506; 4]));
+        let mut codes = s.splat_int(0x0102_0001);
+        let inputs = black_box([0x0304_0506; 4]);
         let mut sums = [s.begin_dots(0, false); CHAINS];
         for _ in 0..self.rounds {
             for sum in &mut sums {

@@ -1,13 +1,15 @@
-//! Activations as [records](crate::layout).
+//! Quantises activations into [records](crate::records).
 
-use crate::layout::{Layout, PANEL_TOKENS, RecordFormat};
+use shohin_tiles::Layout;
+
 use crate::memory::Shared;
+use crate::records::{PANEL_TOKENS, RecordFormat};
 use crate::simd::{Kernel, LANES, Simd};
 
-/// A group whose magnitudes are all below this becomes zeros, since 127 over it could overflow.
+/// A group whose magnitudes are all below this becomes zeros, since dividing 127 by it could overflow.
 const NEGLIGIBLE: f32 = 1e-30;
-/// Two of the longest records, in fours of bytes.
-const PAIR_WORDS: usize = 2 * Layout::Ternary.records().record_bytes() / 4;
+/// The size of two of the longest records, in 32-bit words.
+const PAIR_WORDS: usize = 2 * RecordFormat::of(Layout::Ternary).record_bytes() / 4;
 
 pub struct Quantize<'a> {
     values: &'a [f32],
@@ -46,7 +48,7 @@ impl Kernel for Quantize<'_> {
                 if largest < NEGLIGIBLE { (0.0, 0.0) } else { (largest / 127.0, 127.0 / largest) };
 
             for span in group.chunks(format.span / LANES) {
-                // SAFETY: the record is this token's, which `new` was promised.
+                // SAFETY: the caller of `new` guaranteed exclusive use of this token's records.
                 let record = unsafe { self.records.part(offset, format.record_bytes()) };
                 let (codes, tail) = record.split_at_mut(format.span);
                 let mut sum = s.splat(0.0);
@@ -58,7 +60,7 @@ impl Kernel for Quantize<'_> {
                 // Whole numbers this small add up exactly.
                 let sum = s.sum_lanes(sum);
                 let tail = tail.as_chunks_mut().0;
-                tail[0] = (sum as i32).wrapping_mul(-format.zero).to_ne_bytes();
+                tail[0] = (sum as i32).wrapping_mul(-format.zero_point).to_ne_bytes();
                 tail[1] = scale.to_ne_bytes();
                 if format.has_minimum {
                     tail[2] = (sum * scale).to_ne_bytes();
@@ -69,40 +71,23 @@ impl Kernel for Quantize<'_> {
     }
 }
 
-/// Weaves together the codes of each two tokens, if the instruction set multiplies two at once. Each sixteen codes
-/// become four from the span's first half and four from its second, of the one token and then of the other. A token
-/// that is alone in its panel stays as it is; any other is paired, if only with stale bytes.
-pub struct Pair<'a> {
-    pub tokens: usize,
-    pub columns: usize,
-    pub format: RecordFormat,
-    /// The whole panels of those tokens.
-    pub panels: &'a mut [u8],
-}
-
-impl Kernel for Pair<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
-        if !S::PAIRS_TOKENS {
-            return;
-        }
-        let Self { tokens, columns, format, panels } = self;
-        let (half, second) = (format.span / 8, format.record_bytes() / 4);
-        let is_alone = |token: usize| token.is_multiple_of(PANEL_TOKENS) && token + 1 == tokens;
-        for token in (0..tokens).step_by(2).filter(|&token| !is_alone(token)) {
-            for records in panels[format.token_offset(token, columns)..]
-                .chunks_mut(format.span_stride())
-                .take(columns / format.span)
-            {
-                let (words, mut plain) = (&mut records.as_chunks_mut().0[..2 * second], [[0; 4]; PAIR_WORDS]);
-                plain[..words.len()].copy_from_slice(words);
-                for unit in 0..half {
-                    let woven =
-                        [unit, unit + half, second + unit, second + unit + half].map(|word| plain[word]);
-                    words[format.paired_offset(unit) / 4..][..4].copy_from_slice(&woven);
-                }
+/// Interleaves the codes of each pair of tokens, for kernels that multiply two tokens at once. Each sixteen codes
+/// become four from the span's first half and four from its second, of the first token and then of the second. A token
+/// that is alone in its panel is unchanged; any other odd last token is paired with stale bytes.
+pub fn interleave_pairs(format: RecordFormat, tokens: usize, columns: usize, panels: &mut [u8]) {
+    let (half, second) = (format.span / 8, format.record_bytes() / 4);
+    let is_alone = |token: usize| token.is_multiple_of(PANEL_TOKENS) && token + 1 == tokens;
+    for token in (0..tokens).step_by(2).filter(|&token| !is_alone(token)) {
+        for records in panels[format.token_offset(token, columns)..]
+            .chunks_mut(format.span_stride())
+            .take(columns / format.span)
+        {
+            let words = &mut records.as_chunks_mut().0[..2 * second];
+            let mut plain = [[0; 4]; PAIR_WORDS];
+            plain[..words.len()].copy_from_slice(words);
+            for unit in 0..half {
+                let woven = [unit, unit + half, second + unit, second + unit + half].map(|word| plain[word]);
+                words[format.paired_offset(unit) / 4..][..4].copy_from_slice(&woven);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The first half of Gated DeltaNet: from one head's raw channels to its queries, keys or values.
+//! The short convolution of Gated DeltaNet, which makes one head's queries, keys or values.
 
 use std::ops::Range;
 
@@ -7,18 +7,18 @@ use crate::buffer::Buffer;
 use crate::simd::{Kernel, Simd};
 
 pub struct ShortConvolution<'a> {
-    pub mixed: &'a Buffer,
+    pub qkv: &'a Buffer,
     pub rows: Range<usize>,
-    /// The head's place in `mixed` and in `weights`.
+    /// The head's place in `qkv` and in `weights`.
     pub channels: Range<usize>,
     /// A row for each tap.
     pub weights: &'a Buffer,
     /// The head's inputs before `rows`, the oldest first.
     pub history: &'a mut [f32],
     pub advances: bool,
-    /// The length to scale each result to, and the epsilon for that.
+    /// For queries and keys: the L2 length to scale each result to, and the norm's epsilon.
     pub length: Option<(f32, f32)>,
-    /// A head for each of `rows`.
+    /// One head's values for each of `rows`.
     pub out: &'a mut [f32],
 }
 
@@ -27,13 +27,14 @@ impl Kernel for ShortConvolution<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { mixed, rows, channels, weights, history, advances, length, out } = self;
-        let (size, earlier) = (channels.len(), weights.rows() - 1);
+        let Self { qkv, rows, channels, weights, history, advances, length, out } = self;
+        let size = channels.len();
+        let earlier = weights.rows() - 1;
         for (index, out) in out.chunks_exact_mut(size).enumerate() {
             out.fill(0.0);
             for tap in 0..=earlier {
                 let inputs = match (index + tap).checked_sub(earlier) {
-                    Some(row) => &mixed.row(rows.start + row)[channels.clone()],
+                    Some(row) => &qkv.row(rows.start + row)[channels.clone()],
                     None => &history[(index + tap) * size..][..size],
                 };
                 let terms = inputs.as_chunks().0.iter().zip(weights.row(tap)[channels.clone()].as_chunks().0);
@@ -56,7 +57,7 @@ impl Kernel for ShortConvolution<'_> {
             history.copy_within(new * size.., 0);
             for (kept, row) in history[(earlier - new) * size..].chunks_exact_mut(size).zip(rows.end - new..)
             {
-                kept.copy_from_slice(&mixed.row(row)[channels.clone()]);
+                kept.copy_from_slice(&qkv.row(row)[channels.clone()]);
             }
         }
     }

@@ -1,39 +1,39 @@
-//! Threads that share out ranges of work.
+//! A thread pool for parallel loops.
 //!
-//! A token is a few hundred jobs of tens of microseconds, so workers spin between jobs, and park only
-//! when none comes. A job is over when its work is done, not when every worker has seen it: a thread
-//! that the system has put aside holds nobody up unless it had claimed something.
+//! A token takes a few hundred jobs of tens of microseconds each, so workers spin between jobs, and park only when none
+//! comes. A job ends when its work is done, not when every worker has seen it, so a descheduled thread delays nobody
+//! unless it had claimed work.
 
-mod crew;
 mod sync;
+mod workers;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use self::crew::Crew;
+use self::workers::Workers;
 
-/// Clones share the threads, and take turns at them.
+/// A handle to the threads. Clones share them, and run one job at a time.
 #[derive(Clone)]
-pub struct Pool(Arc<Mutex<Crew>>);
+pub struct Pool(Arc<Mutex<Workers>>);
 
 impl Pool {
     /// The calling thread counts as one of the `threads`.
     pub fn new(threads: usize) -> std::io::Result<Self> {
-        Ok(Self(Arc::new(Mutex::new(Crew::new(threads)?))))
+        Ok(Self(Arc::new(Mutex::new(Workers::new(threads)?))))
     }
 
     pub fn threads(&self) -> usize {
-        self.crew().threads()
+        self.workers().threads()
     }
 
     /// Calls `job` on ranges that together cover `0..units` once, and returns when all are done.
-    /// Ranges shrink as the work runs out, down to `least_claim` units, so threads finish together.
-    pub fn split(&mut self, units: usize, least_claim: usize, job: impl Fn(Range<usize>) + Sync) {
-        if units <= least_claim { job(0..units) } else { self.crew().split(units, least_claim, &job) }
+    /// Ranges shrink as the work runs out, down to `min_chunk` units, so threads finish together.
+    pub fn split(&mut self, units: usize, min_chunk: usize, job: impl Fn(Range<usize>) + Sync) {
+        if units <= min_chunk { job(0..units) } else { self.workers().split(units, min_chunk, &job) }
     }
 
-    /// A job that panicked has still ended, and left nothing half done.
-    fn crew(&self) -> MutexGuard<'_, Crew> {
+    /// Poisoning is ignored: a job that panicked has still ended, and left the pool consistent.
+    fn workers(&self) -> MutexGuard<'_, Workers> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

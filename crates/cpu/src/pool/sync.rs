@@ -1,4 +1,4 @@
-//! What a crew is made of, in the shape that loom's stand-ins have.
+//! The pool's synchronisation primitives, with loom's interface so that `tests/ordering.rs` can swap them.
 
 pub use std::sync::atomic::{AtomicBool, AtomicUsize};
 pub use std::thread;

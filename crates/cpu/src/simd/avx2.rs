@@ -51,13 +51,18 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Floats = Floats;
     type Ints = Ints;
     type Sums = Ints;
-    const ROOMY: bool = false;
+    type FloatTier = Avx2<false>;
+    const HAS_32_VECTORS: bool = false;
 
     fn detect() -> Option<Self> {
         let base = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
         (base && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(Self(()))
+    }
+
+    fn float_tier(self) -> Self::FloatTier {
+        Avx2(())
     }
 
     #[inline(always)]

@@ -5,13 +5,11 @@ use std::arch::x86_64::*;
 
 use super::avx2::{max_of_eight, sum_of_eight};
 use super::{Kernel, LANES, Simd};
-use crate::kernels::{int_dots, trit_sums};
-use crate::layout::Layout;
 
 #[derive(Clone, Copy)]
 pub struct Avx512<const VNNI: bool, const VBMI: bool = false>(());
 
-/// It runs only the products of [trits](crate::trits).
+/// AVX-512 with VNNI and VBMI, used only for products with [trits](shohin_tiles::trits).
 pub type Avx512Vbmi = Avx512<true, true>;
 
 #[inline(never)]
@@ -44,7 +42,8 @@ impl<const VNNI: bool, const VBMI: bool> Simd for Avx512<VNNI, VBMI> {
     type Floats = __m512;
     type Ints = __m512i;
     type Sums = __m512i;
-    const ROOMY: bool = true;
+    type FloatTier = Avx512<false>;
+    const HAS_32_VECTORS: bool = true;
 
     fn detect() -> Option<Self> {
         let base = is_x86_feature_detected!("avx512f")
@@ -53,6 +52,10 @@ impl<const VNNI: bool, const VBMI: bool> Simd for Avx512<VNNI, VBMI> {
             && is_x86_feature_detected!("avx512vl");
         let (vnni, vbmi) = (is_x86_feature_detected!("avx512vnni"), is_x86_feature_detected!("avx512vbmi"));
         (base && (!VNNI || vnni) && (!VBMI || vnni && vbmi)).then_some(Self(()))
+    }
+
+    fn float_tier(self) -> Self::FloatTier {
+        Avx512(())
     }
 
     #[inline(always)]
@@ -65,23 +68,6 @@ impl<const VNNI: bool, const VBMI: bool> Simd for Avx512<VNNI, VBMI> {
                 enter_with_vnni(self, kernel)
             } else {
                 enter_without_vnni(self, kernel)
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn span_sums<const L: usize, const R: usize, const N: usize>(
-        self,
-        tiles: [*const u8; R],
-        records: *const u8,
-    ) -> [[__m512i; R]; N] {
-        const { assert!(VBMI == (L == Layout::Trits as usize)) };
-        // SAFETY: the caller's promise, and `detect` saw what trits need.
-        unsafe {
-            if VBMI {
-                trit_sums::span_sums(tiles, records)
-            } else {
-                int_dots::span_sums::<Self, L, R, N>(self, tiles, records)
             }
         }
     }

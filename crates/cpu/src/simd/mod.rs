@@ -66,10 +66,10 @@ pub use self::portable::Portable;
 #[cfg(target_feature = "simd128")]
 pub use self::simd128::Simd128;
 #[cfg(target_arch = "x86_64")]
-pub use self::{avx2::Avx2, avx512::Avx512, avx512::Avx512Vbmi, shuffles::Quarters};
-use crate::kernels::int_dots;
+pub use self::{avx2::Avx2, avx512::Avx512, avx512::Avx512Vbmi, shuffles::ByteShuffle};
 
-pub const LANES: usize = 16;
+/// Each row of a strip of weights owns one lane.
+pub const LANES: usize = shohin_tiles::STRIP_ROWS;
 
 /// Code to be compiled once for each instruction set.
 pub trait Kernel {
@@ -88,17 +88,16 @@ pub trait Simd: Copy {
     type Ints: Copy;
     /// Sixteen running sums of [`dot`](Self::dot)s.
     type Sums: Copy;
+    /// This instruction set without its int8 extensions, which float kernels have no use for.
+    type FloatTier: Simd;
 
     /// Whether there are 32 registers of sixteen lanes, rather than about 8.
-    const ROOMY: bool;
-    /// If not, the widest codes for which eight tokens at a time beat four.
-    const EIGHT_TOKEN_BITS: usize = 0;
-    /// Whether [`span_sums`](Self::span_sums) wants the records of several tokens [paired](crate::kernels::quantize::Pair).
-    /// A pass of one token must then be a panel of one, so all codes need passes of eight.
-    const PAIRS_TOKENS: bool = false;
+    const HAS_32_VECTORS: bool;
 
     /// `None` if the processor lacks it.
     fn detect() -> Option<Self>;
+
+    fn float_tier(self) -> Self::FloatTier;
 
     /// Runs `kernel` in a function of its own, compiled for this instruction set.
     fn enter<K: Kernel>(self, kernel: K) -> K::Output;
@@ -146,11 +145,11 @@ pub trait Simd: Copy {
     /// bits that the shift brings in.
     fn field(self, bytes: Self::Ints, shift: i32, mask: u8) -> Self::Ints;
 
-    /// Begins a sum of [`dot`](Self::dot)s. Unsigned ones are to come out `offset` higher. For `signed` ones it must
-    /// be -128 times the sum of all the inputs, and they come out exact.
+    /// Starts a sum of [`dot`](Self::dot)s. An unsigned sum ends with `offset` added. For a `signed` sum, `offset` must
+    /// be -128 times the sum of all the inputs, and the result is the plain sum.
     fn begin_dots(self, offset: i32, signed: bool) -> Self::Sums;
-    /// Adds to each lane its four `codes` times the four signed bytes of `inputs[which]`, which are above -128. Unsigned
-    /// sums may be kept in two halves of 16 bits, so `codes * inputs` over a whole sum must stay in 17.
+    /// Adds to each lane its four `codes` times the four signed bytes of `inputs[which]`, which must be above -128.
+    /// Unsigned sums may be kept in two 16-bit halves, so a whole sum of `codes * inputs` must fit 17 bits.
     fn dot(
         self,
         sum: Self::Sums,
@@ -159,24 +158,10 @@ pub trait Simd: Copy {
         which: usize,
         signed: bool,
     ) -> Self::Sums;
-    /// Makes `i32`s of a sum begun with the same arguments.
+    /// Finishes a sum as `i32`s. The arguments must be those given to `begin_dots`.
     fn end_dots(self, sum: Self::Sums, offset: i32, signed: bool) -> Self::Ints;
 
-    /// [`int_dots::span_sums`], unless the instruction set has a quicker way to the same integers.
-    ///
-    /// # Safety
-    /// As for that.
-    #[inline(always)]
-    unsafe fn span_sums<const L: usize, const R: usize, const N: usize>(
-        self,
-        tiles: [*const u8; R],
-        records: *const u8,
-    ) -> [[Self::Ints; R]; N] {
-        // SAFETY: the caller's promise.
-        unsafe { int_dots::span_sums::<Self, L, R, N>(self, tiles, records) }
-    }
-
-    /// The same value, but the optimiser cannot know that.
+    /// Returns `a`, hidden from the optimiser.
     fn opaque(self, a: Self::Ints) -> Self::Ints;
     /// Hints that `address`, which need not be valid, will be read soon.
     fn prefetch(self, address: *const u8);

@@ -4,9 +4,8 @@ use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
 use super::{Kernel, LANES, Simd};
-use crate::kernels::{arm_sums, int_dots};
 
-/// With `DOT` it has `sdot`, and with `MATRIX` `smmla` too.
+/// NEON. `DOT` adds the `sdot` instruction, and `MATRIX` adds `smmla`.
 #[derive(Clone, Copy)]
 pub struct Neon<const DOT: bool, const MATRIX: bool>(());
 
@@ -33,11 +32,12 @@ fn enter_with_neither<S: Simd, K: Kernel>(simd: S, kernel: K) -> K::Output {
     kernel.run(simd)
 }
 
-/// Its intrinsic is not stable. It takes one lane of the inputs, so one load serves four.
+/// The int8 dot product, in assembly because its intrinsic is not stable. It reads one lane of `inputs`, so one load
+/// serves four calls.
 #[inline]
 #[target_feature(enable = "neon,dotprod")]
 fn sdot<const LANE: usize>(mut sum: int32x4_t, codes: int32x4_t, inputs: int32x4_t) -> int32x4_t {
-    // SAFETY: it only computes.
+    // SAFETY: the instruction touches only registers.
     unsafe {
         asm!(
             "sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]",
@@ -57,25 +57,25 @@ fn widening_dot([low, high]: [int32x4_t; 2], codes: int32x4_t, inputs: i32, sign
         [vpadalq_s16(low, vmull_s8(low_codes, low_inputs)), vpadalq_s16(high, vmull_high_s8(codes, inputs))]
     } else {
         [
-            settled(vreinterpretq_s32_s16(vmlal_s8(vreinterpretq_s16_s32(low), low_codes, low_inputs))),
-            settled(vreinterpretq_s32_s16(vmlal_high_s8(vreinterpretq_s16_s32(high), codes, inputs))),
+            opaque_sum(vreinterpretq_s32_s16(vmlal_s8(vreinterpretq_s16_s32(low), low_codes, low_inputs))),
+            opaque_sum(vreinterpretq_s32_s16(vmlal_high_s8(vreinterpretq_s16_s32(high), codes, inputs))),
         ]
     }
 }
 
 /// Keeps the optimiser from regrouping a sum, which runs it out of registers. It may still drop one that is unused.
 #[inline]
-fn settled(mut a: int32x4_t) -> int32x4_t {
+fn opaque_sum(mut a: int32x4_t) -> int32x4_t {
     // SAFETY: no instruction is executed.
     unsafe { asm!("/* {:v} */", inout(vreg) a, options(pure, nomem, nostack, preserves_flags)) };
     a
 }
 
-/// Every processor has the conversions, but their intrinsics' types ask for f16 arithmetic.
+/// In assembly because the intrinsics' types require f16 arithmetic, although every Arm processor has the conversion.
 #[inline]
 fn from_f16(bits: uint16x8_t) -> [float32x4_t; 2] {
     let (low, high);
-    // SAFETY: they only compute.
+    // SAFETY: the instructions touch only registers.
     unsafe {
         asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) low, in(vreg) bits, options(pure, nomem, nostack));
         asm!("fcvtl2 {:v}.4s, {:v}.8h", lateout(vreg) high, in(vreg) bits, options(pure, nomem, nostack));
@@ -86,12 +86,12 @@ fn from_f16(bits: uint16x8_t) -> [float32x4_t; 2] {
 #[inline]
 fn to_f16(a: float32x4_t) -> uint16x4_t {
     let bits;
-    // SAFETY: it only computes.
+    // SAFETY: the instruction touches only registers.
     unsafe { asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) bits, in(vreg) a, options(pure, nomem, nostack)) };
     bits
 }
 
-/// `fmax` has other rules for zeros and NaNs.
+/// `if a > b { a } else { b }`. The `fmax` instruction treats zeros and NaNs differently.
 #[inline]
 #[target_feature(enable = "neon")]
 fn greater(a: float32x4_t, b: float32x4_t) -> float32x4_t {
@@ -102,9 +102,8 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
     type Floats = Floats;
     type Ints = Ints;
     type Sums = Sums;
-    const ROOMY: bool = false;
-    const EIGHT_TOKEN_BITS: usize = if MATRIX { 8 } else { 2 * DOT as usize };
-    const PAIRS_TOKENS: bool = MATRIX;
+    type FloatTier = Neon<false, false>;
+    const HAS_32_VECTORS: bool = false;
 
     fn detect() -> Option<Self> {
         let is_present = is_aarch64_feature_detected!("neon")
@@ -113,34 +112,20 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         is_present.then_some(Self(()))
     }
 
+    fn float_tier(self) -> Self::FloatTier {
+        Neon(())
+    }
+
     #[inline(always)]
     fn enter<K: Kernel>(self, kernel: K) -> K::Output {
         if MATRIX {
             // SAFETY: `detect` saw the features that it enables.
             unsafe { enter_with_matrices(self, kernel) }
         } else if DOT {
-            // SAFETY: likewise.
+            // SAFETY: `detect` saw the features that it enables.
             unsafe { enter_with_dots(self, kernel) }
         } else {
             enter_with_neither(self, kernel)
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn span_sums<const L: usize, const R: usize, const N: usize>(
-        self,
-        tiles: [*const u8; R],
-        records: *const u8,
-    ) -> [[Ints; R]; N] {
-        // SAFETY: the caller's promise, and `detect` saw `smmla` if it is used.
-        unsafe {
-            if const { MATRIX && N > 1 } {
-                arm_sums::in_pairs::<Self, L, R, N>(self, tiles, records)
-            } else if const { N > if DOT { 4 } else { 2 } } {
-                arm_sums::in_halves::<Self, L, R, N>(self, tiles, records)
-            } else {
-                int_dots::span_sums::<Self, L, R, N>(self, tiles, records)
-            }
         }
     }
 

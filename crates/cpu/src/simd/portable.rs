@@ -1,4 +1,4 @@
-//! The lanes as arrays: the plain twin of every other instruction set.
+//! The lanes as arrays: the reference that every other instruction set must match.
 
 use std::array::from_fn;
 
@@ -16,10 +16,15 @@ impl Simd for Portable {
     type Floats = Floats;
     type Ints = Ints;
     type Sums = Ints;
-    const ROOMY: bool = false;
+    type FloatTier = Self;
+    const HAS_32_VECTORS: bool = false;
 
     fn detect() -> Option<Self> {
         Some(Self)
+    }
+
+    fn float_tier(self) -> Self::FloatTier {
+        self
     }
 
     #[inline(never)]

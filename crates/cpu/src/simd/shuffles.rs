@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use super::{Avx2, Avx512, Simd};
 
 /// An instruction set whose [`Ints`](Simd::Ints) are also four **quarters** of sixteen bytes, each a table or indices into one.
-pub trait Quarters: Simd {
+pub trait ByteShuffle: Simd {
     /// Entry `e` of quarter `q` is 512 plus those of `inputs[q + 4 * k]` for which `e` has bit `k`. That makes ten
     /// bits, and these are the low five and the high five.
     fn subset_sums(self, inputs: &[u8; 16]) -> [Self::Ints; 2];
@@ -39,10 +39,10 @@ const fn bits_of(first: usize, bit: usize) -> [u8; 64] {
 const INPUTS: [[u8; 64]; 2] = [inputs_from(0), inputs_from(8)];
 const LOW_BITS: [u8; 64] = bits_of(0, 0);
 const HIGH_BITS: [[u8; 64]; 2] = [bits_of(0, 2), bits_of(8, 2)];
-/// Twice those of the two digits.
+/// Twice the place values of the low digit and the high digit.
 const PLACE_VALUES: [i8; 2] = [2, 64];
 
-impl Quarters for Avx512<false> {
+impl ByteShuffle for Avx512<false> {
     intrinsics! {
         fn subset_sums(inputs: &[u8; 16]) -> [__m512i; 2] {
             let inputs = _mm512_broadcast_i32x4(_mm_loadu_si128(inputs.as_ptr().cast()));
@@ -67,7 +67,7 @@ impl Quarters for Avx512<false> {
     }
 }
 
-impl Quarters for Avx2<false> {
+impl ByteShuffle for Avx2<false> {
     intrinsics! {
         fn subset_sums(inputs: &[u8; 16]) -> [[__m256i; 2]; 2] {
             let inputs = _mm256_broadcastsi128_si256(_mm_loadu_si128(inputs.as_ptr().cast()));

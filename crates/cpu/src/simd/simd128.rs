@@ -6,7 +6,7 @@ use bytemuck::cast;
 
 use super::{Kernel, LANES, Portable, Simd};
 
-/// A module either has these instructions or is built without them.
+/// WebAssembly SIMD. It is chosen at compile time, since a module cannot detect it.
 #[derive(Clone, Copy)]
 pub struct Simd128;
 
@@ -50,10 +50,15 @@ impl Simd for Simd128 {
     type Floats = Lanes;
     type Ints = Lanes;
     type Sums = Lanes;
-    const ROOMY: bool = false;
+    type FloatTier = Self;
+    const HAS_32_VECTORS: bool = false;
 
     fn detect() -> Option<Self> {
         Some(Self)
+    }
+
+    fn float_tier(self) -> Self::FloatTier {
+        self
     }
 
     #[inline(never)]

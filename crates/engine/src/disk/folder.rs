@@ -1,4 +1,4 @@
-//! The folder, which other processes may be using too. A file is whole or absent, and may vanish at any time.
+//! The cache folder. Other processes may use it too, so files are written atomically and may vanish at any time.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, DirEntry, File};
@@ -7,24 +7,24 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
-use super::name::{Kind, Name};
+use super::file_name::{FileKind, FileName};
 use super::record::{self, Header, Record};
 use crate::Token;
-use crate::model::Held;
+use crate::model::SharedKv;
 
-/// Of a file that is being written. Its writer has it locked.
+/// Starts the name of a file that is still being written. Its writer holds a lock on it.
 const UNFINISHED_PREFIX: &str = ".shohin-unfinished-";
 
 /// A folder of cached prefixes. Files that are not shohin's are never touched.
 pub struct CacheFolder {
     path: PathBuf,
-    /// A name stands for its tokens, so they are read only once.
-    known_tokens: Mutex<HashMap<Name, Arc<[Token]>>>,
+    /// A file's name determines its tokens, so each header is read only once.
+    known_tokens: Mutex<HashMap<FileName, Arc<[Token]>>>,
 }
 
-/// What a folder has for one model and its settings.
+/// What a cache folder holds for one model and its settings.
 #[derive(Debug)]
-pub struct Holdings {
+pub struct CacheUsage {
     /// The KV pages.
     pub pages: usize,
     /// The tokens in them.
@@ -33,62 +33,68 @@ pub struct Holdings {
     pub snapshots: usize,
     /// The size of the files.
     pub bytes: u64,
-    /// When any was last used.
+    /// When any of the files was last used.
     pub used_at: SystemTime,
 }
 
-pub struct Listed {
-    pub name: Name,
+pub struct FileEntry {
+    pub name: FileName,
     pub bytes: u64,
     pub used_at: SystemTime,
 }
 
 impl CacheFolder {
-    /// One that is only to be looked at, or cleared.
+    /// Refers to a folder without creating it, for listing or clearing.
     pub fn at(path: &Path) -> Self {
         Self { path: path.to_owned(), known_tokens: Mutex::default() }
     }
 
-    /// Makes it if need be, for this user alone, and checks that it can be written to.
+    /// Creates the folder if needed, private to this user, and checks that it is writable.
     pub fn create(path: &Path) -> io::Result<Self> {
         let folder = Self::at(path);
-        folder.make()?;
+        folder.ensure_exists()?;
         if shohin_platform::others_can_write(&fs::metadata(path)?.permissions()) {
             log::warn!("others can write to {}, and so could put false entries in the cache", path.display());
         }
-        folder.begin_file()?;
-        folder.sweep()?;
+        folder.create_temp_file()?;
+        folder.remove_unfinished()?;
         Ok(folder)
     }
 
-    /// By the label of each model and its settings; `None` for files that cannot be read.
-    pub fn holdings(&self) -> io::Result<BTreeMap<Option<String>, Holdings>> {
+    /// The usage of each model and its settings, by label. Unreadable files count under `None`.
+    pub fn usage(&self) -> io::Result<BTreeMap<Option<String>, CacheUsage>> {
         let mut all = BTreeMap::new();
-        for Listed { name, bytes, used_at } in self.list()? {
+        for FileEntry { name, bytes, used_at } in self.list()? {
             let (label, tokens) =
                 self.open(name).ok().map(|Record { header, .. }| (header.label, header.tokens.len())).unzip();
-            let holdings =
-                all.entry(label).or_insert(Holdings { pages: 0, tokens: 0, snapshots: 0, bytes: 0, used_at });
+            let usage = all.entry(label).or_insert(CacheUsage {
+                pages: 0,
+                tokens: 0,
+                snapshots: 0,
+                bytes: 0,
+                used_at,
+            });
             match name.kind {
-                Kind::Page => {
-                    (holdings.pages, holdings.tokens) =
-                        (holdings.pages + 1, holdings.tokens + tokens.unwrap_or(0))
+                FileKind::Page => {
+                    usage.pages += 1;
+                    usage.tokens += tokens.unwrap_or(0);
                 }
-                Kind::State => holdings.snapshots += 1,
+                FileKind::State => usage.snapshots += 1,
             }
-            (holdings.bytes, holdings.used_at) = (holdings.bytes + bytes, holdings.used_at.max(used_at));
+            usage.bytes += bytes;
+            usage.used_at = usage.used_at.max(used_at);
         }
         Ok(all)
     }
 
-    /// Removes everything of shohin's, and returns the bytes that that frees.
+    /// Removes all of shohin's files, and returns the bytes freed.
     pub fn clear(&self) -> io::Result<u64> {
-        self.sweep()?;
+        self.remove_unfinished()?;
         self.list()?.into_iter().map(|file| self.remove(file.name).map(|()| file.bytes)).sum()
     }
 
-    /// It may have been removed while in use.
-    pub(super) fn make(&self) -> io::Result<()> {
+    /// Creates the folder. Every save calls this, since a user may delete the folder at any time.
+    pub(super) fn ensure_exists(&self) -> io::Result<()> {
         shohin_platform::create_private_folder(&self.path)
     }
 
@@ -96,21 +102,22 @@ impl CacheFolder {
         &self.path
     }
 
-    pub(super) fn names(&self) -> io::Result<BTreeSet<Name>> {
-        let names: BTreeSet<_> = self.files()?.filter_map(|(text, _)| Name::parse(&text)).collect();
+    pub(super) fn names(&self) -> io::Result<BTreeSet<FileName>> {
+        let names: BTreeSet<_> = self.files()?.filter_map(|(text, _)| FileName::parse(&text)).collect();
         self.known_tokens().retain(|name, _| names.contains(name));
         Ok(names)
     }
 
-    pub(super) fn list(&self) -> io::Result<Vec<Listed>> {
+    pub(super) fn list(&self) -> io::Result<Vec<FileEntry>> {
         let describe = |(text, entry): (String, DirEntry)| {
-            let (name, metadata) = (Name::parse(&text)?, entry.metadata().ok()?);
-            Some(Listed { name, bytes: metadata.len(), used_at: metadata.modified().ok()? })
+            let name = FileName::parse(&text)?;
+            let metadata = entry.metadata().ok()?;
+            Some(FileEntry { name, bytes: metadata.len(), used_at: metadata.modified().ok()? })
         };
         Ok(self.files()?.filter_map(describe).collect())
     }
 
-    pub(super) fn tokens(&self, name: Name) -> Option<Arc<[Token]>> {
+    pub(super) fn tokens(&self, name: FileName) -> Option<Arc<[Token]>> {
         if let Some(tokens) = self.known_tokens().get(&name) {
             return Some(tokens.clone());
         }
@@ -120,58 +127,58 @@ impl CacheFolder {
         Some(tokens)
     }
 
-    pub(super) fn open(&self, name: Name) -> io::Result<Record<File>> {
+    pub(super) fn open(&self, name: FileName) -> io::Result<Record<File>> {
         Record::open(File::open(self.path_of(name))?, name)
     }
 
-    /// Says why a file was of no use, and removes it if it never will be, so that it can be written again.
-    pub(super) fn discard(&self, name: Name, error: &io::Error) {
+    /// Logs why a file could not be read, and removes it if it is damaged, so that it can be written again.
+    pub(super) fn discard(&self, name: FileName, error: &io::Error) {
         let path = self.path_of(name);
         let fault = match error.kind() {
-            ErrorKind::NotFound | ErrorKind::OutOfMemory => return,
+            ErrorKind::NotFound => return,
             ErrorKind::UnexpectedEof => "it is cut short".to_owned(),
             ErrorKind::InvalidData => error.to_string(),
             _ => return log::warn!("cannot read {} from the cache: {error}", path.display()),
         };
         log::warn!("{} is dropped from the cache: {fault}", path.display());
-        // If it stays, it will only be refused again.
+        // If removal fails, the file will only be refused again.
         let _ = self.remove(name);
     }
 
-    /// It is not synced: the checksum catches what a power cut leaves.
+    /// Writes a file atomically. There is no fsync, since the checksum catches what a power cut leaves.
     pub(super) fn write(
         &self,
-        name: Name,
+        name: FileName,
         header: &Header,
-        contents: &Held,
+        contents: &SharedKv,
         now: SystemTime,
     ) -> io::Result<()> {
-        let file = self.begin_file()?;
+        let file = self.create_temp_file()?;
         record::write(file.as_file(), name, header, contents)?;
         file.as_file().set_modified(now)?;
         Ok(file.persist(self.path_of(name)).map(drop)?)
     }
 
     /// Marks a file as used, and says whether it is still there.
-    pub(super) fn touch(&self, name: Name, now: SystemTime) -> bool {
+    pub(super) fn touch(&self, name: FileName, now: SystemTime) -> bool {
         File::options().write(true).open(self.path_of(name)).and_then(|file| file.set_modified(now)).is_ok()
     }
 
-    pub(super) fn remove(&self, name: Name) -> io::Result<()> {
+    pub(super) fn remove(&self, name: FileName) -> io::Result<()> {
         fs::remove_file(self.path_of(name))
             .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
     }
 
-    /// Removes what writers that were killed left behind. A new, empty file may just not have been locked yet.
-    pub(super) fn sweep(&self) -> io::Result<()> {
+    /// Removes the unfinished files of killed writers. A new, empty file is spared: it may not have been locked yet.
+    pub(super) fn remove_unfinished(&self) -> io::Result<()> {
         for (_, entry) in self.files()?.filter(|(text, _)| text.starts_with(UNFINISHED_PREFIX)) {
-            let is_left = |file: File| {
+            let is_abandoned = |file: File| {
                 let is_old = |time: SystemTime| time.elapsed().is_ok_and(|age| age.as_secs() > 0);
                 file.metadata()
                     .is_ok_and(|metadata| metadata.len() > 0 || metadata.modified().is_ok_and(is_old))
                     && file.try_lock().is_ok()
             };
-            if File::open(entry.path()).is_ok_and(is_left) {
+            if File::open(entry.path()).is_ok_and(is_abandoned) {
                 // Another process may have been quicker.
                 let _ = fs::remove_file(entry.path());
             }
@@ -179,10 +186,10 @@ impl CacheFolder {
         Ok(())
     }
 
-    /// Only this user can read it, and it is removed on drop.
-    fn begin_file(&self) -> io::Result<tempfile::NamedTempFile> {
+    /// Creates a temporary file that only this user can read, and that is removed on drop.
+    fn create_temp_file(&self) -> io::Result<tempfile::NamedTempFile> {
         let file = tempfile::Builder::new().prefix(UNFINISHED_PREFIX).tempfile_in(&self.path)?;
-        // Where there are no locks, no sweep can take one either.
+        // If the file system has no locks, `remove_unfinished` cannot lock the file either, and so leaves it alone.
         let _ = file.as_file().try_lock();
         Ok(file)
     }
@@ -193,11 +200,11 @@ impl CacheFolder {
         Ok(files.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry))))
     }
 
-    fn path_of(&self, name: Name) -> PathBuf {
+    fn path_of(&self, name: FileName) -> PathBuf {
         self.path.join(name.to_string())
     }
 
-    fn known_tokens(&self) -> MutexGuard<'_, HashMap<Name, Arc<[Token]>>> {
+    fn known_tokens(&self) -> MutexGuard<'_, HashMap<FileName, Arc<[Token]>>> {
         self.known_tokens.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,55 +1,65 @@
 //! The prefix cache's second tier: a folder that outlives the process.
 //!
-//! Whatever enters the cache in memory is also written, by a thread of its own. That thread shares the pages and
-//! copies none, so they count against the memory's limit until they are written.
+//! Whatever enters the memory cache is also written to disk by a background thread. That thread shares the pages rather
+//! than copying them, so they count against the budget until written. `memory::restore` reads them back.
 
+mod file_name;
 mod folder;
-mod name;
 mod record;
-mod restoring;
-mod saving;
-mod shelf;
+mod save;
+mod search;
+mod store;
 
 use std::io;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::mpsc::{self, TryRecvError};
 use std::thread;
+use std::time::Duration;
 
-pub use self::folder::{CacheFolder, Holdings};
-pub use self::restoring::restore;
-pub use self::shelf::Identity;
-use self::shelf::Shelf;
-use crate::memory::Kv;
-use crate::worker::Worker;
-use crate::{ModelInfo, Token};
+pub use self::folder::{CacheFolder, CacheUsage};
+pub use self::save::DiskLimit;
+pub use self::search::{Search, SearchResult};
+pub use self::store::{ModelIdentity, ModelStore, PrefixFiles};
+use crate::ModelInfo;
+use crate::cache_key::{CacheKey, OwnedKey};
+use crate::kv::Kv;
+use crate::worker::JoinOnDrop;
 
-/// A cache on disk, for a model and any small model that drafts for it. Dropping it waits for what is being written.
+/// The disk cache of a model and any draft model. Dropping it waits for pending writes.
 pub struct DiskCache {
-    /// The model's, and the small model's.
-    shelves: Arc<[Shelf]>,
+    /// The target model's store, then any draft model's.
+    pub(crate) stores: Arc<[ModelStore]>,
     // The fields drop in order: closing the queue is what lets the thread end.
-    queue: mpsc::Sender<(Vec<Token>, Kv)>,
-    _writer: Worker,
-    /// One message for each sequence that has been written and let go of.
+    queue: mpsc::Sender<(OwnedKey, Kv)>,
+    _writer: JoinOnDrop,
+    /// One message for each sequence that has been written and released.
     written: mpsc::Receiver<()>,
     unwritten: usize,
+    /// Each thread that is reading pages holds a clone.
+    pub(crate) readers: Arc<()>,
 }
 
 impl DiskCache {
-    /// The most tokens that a folder holds, however small they are.
-    pub const MAX_TOKENS: usize = saving::MAX_FILES * shohin_backend::PAGE_TOKENS;
+    /// The most tokens that a folder holds, however small their KV.
+    pub const MAX_TOKENS: usize = save::MAX_FILES * shohin_backend::PAGE_TOKENS;
 
-    /// The folder is kept within `limit` bytes. `models` has the model, and then any small model.
-    pub fn new(folder: CacheFolder, limit: u64, models: &[(Identity, ModelInfo)]) -> io::Result<Self> {
-        saving::trim(&folder, limit)?;
+    /// Trims the folder to `limit` and starts the writer thread. `models` has the target, then any draft model.
+    pub fn new(
+        folder: CacheFolder,
+        limit: DiskLimit,
+        models: &[(ModelIdentity, ModelInfo)],
+    ) -> io::Result<Self> {
+        save::trim(&folder, limit)?;
         let folder = Arc::new(folder);
-        let shelves: Arc<[_]> =
-            models.iter().map(|(identity, info)| Shelf::new(folder.clone(), identity, info)).collect();
-        let ((queue, jobs), (report, written)) = (mpsc::channel::<(Vec<Token>, Kv)>(), mpsc::channel());
-        let own_shelves = shelves.clone();
+        let stores: Arc<[_]> =
+            models.iter().map(|(identity, info)| ModelStore::new(folder.clone(), identity, info)).collect();
+        let (queue, jobs) = mpsc::channel::<(OwnedKey, Kv)>();
+        let (report, written) = mpsc::channel();
+        let writer_stores = stores.clone();
         let write_all = move || {
             let mut reported = Vec::new();
-            for (tokens, kv) in jobs {
-                if let Err(error) = save_all(&own_shelves, limit, &tokens, kv)
+            for (key, kv) in jobs {
+                if let Err(error) = save_all(&writer_stores, limit, key.as_key(), kv)
                     && !reported.contains(&error.kind())
                 {
                     log::warn!("not all of the cache could be saved in {}: {error}", folder.path().display());
@@ -58,30 +68,43 @@ impl DiskCache {
                 let _ = report.send(());
             }
         };
-        let writer = Worker::new(thread::Builder::new().name("shohin-disk".to_owned()).spawn(write_all)?);
-        Ok(Self { shelves, queue, _writer: writer, written, unwritten: 0 })
+        let writer = JoinOnDrop::new(thread::Builder::new().name("shohin-disk".to_owned()).spawn(write_all)?);
+        Ok(Self { stores, queue, _writer: writer, written, unwritten: 0, readers: Arc::default() })
     }
 
-    pub(crate) fn shelves(&self) -> Arc<[Shelf]> {
-        self.shelves.clone()
+    /// Queues `kv`, which covers a prefix of `key`, to be written.
+    pub(crate) fn save(&mut self, key: CacheKey<'_>, kv: Kv) {
+        self.unwritten += usize::from(self.queue.send((key.into_owned(), kv)).is_ok());
     }
 
-    /// `kv` is of some first `tokens`.
-    pub(crate) fn save(&mut self, tokens: &[Token], kv: Kv) {
-        self.unwritten -= self.written.try_iter().count();
-        self.unwritten += usize::from(self.queue.send((tokens.to_vec(), kv)).is_ok());
+    /// Whether the writer thread still holds any KV.
+    pub(crate) fn is_writing(&mut self) -> bool {
+        loop {
+            match self.written.try_recv() {
+                Ok(()) => self.unwritten -= 1,
+                Err(TryRecvError::Empty) => return self.unwritten > 0,
+                Err(TryRecvError::Disconnected) => return false,
+            }
+        }
     }
 
-    /// Waits until one more sequence has been let go of, and says whether any was held.
-    pub(crate) fn wait_for_one(&mut self) -> bool {
-        let has_come = self.unwritten > 0 && self.written.recv().is_ok();
-        self.unwritten -= usize::from(has_come);
-        has_come
+    /// Whether a reader thread holds any KV.
+    pub(crate) fn is_reading(&self) -> bool {
+        Arc::strong_count(&self.readers) > 1
     }
 }
 
-/// It lets go of `kv` before it returns.
-fn save_all(shelves: &[Shelf], limit: u64, tokens: &[Token], kv: Kv) -> io::Result<()> {
-    let mut parts = shelves.iter().zip([kv.target, kv.drafter]).filter(|(_, part)| !part.is_empty());
-    parts.try_for_each(|(shelf, part)| saving::save(shelf, limit, tokens, &part))
+impl Drop for DiskCache {
+    /// Waits for the reader threads. They hold device memory, and the device may be dropped next.
+    fn drop(&mut self) {
+        while self.is_reading() {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+/// Takes `kv` by value, so that its pages are released before the write is reported.
+fn save_all(stores: &[ModelStore], limit: DiskLimit, key: CacheKey<'_>, kv: Kv) -> io::Result<()> {
+    let mut parts = stores.iter().zip([kv.target, kv.drafter]).filter(|(_, part)| !part.is_empty());
+    parts.try_for_each(|(store, part)| save::save(store, limit, key, &part))
 }

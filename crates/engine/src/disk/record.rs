@@ -1,33 +1,33 @@
-//! What a file holds. `docs/long-context.md` has the format.
+//! The contents of a cache file. `docs/long-context.md` has the format.
 
 use std::io::{self, ErrorKind, Read, Write};
 
 use shohin_backend::PAGE_TOKENS;
 use twox_hash::XxHash3_128;
 
-use super::name::Name;
+use super::file_name::FileName;
 use crate::Token;
-use crate::model::Held;
+use crate::model::SharedKv;
 
 pub const VERSION: u32 = 1;
 const MAGIC: [u8; 8] = *b"shohinKV";
-/// In bytes. It only keeps a damaged length from being allocated.
-const LONGEST_FIELD: usize = 1 << 20;
+/// In bytes. Keeps a damaged length from causing a huge allocation.
+const MAX_FIELD_BYTES: usize = 1 << 20;
 /// Small enough to be hashed while it is in the processor's cache.
-const PIECE_BYTES: usize = 256 << 10;
+const CHUNK_BYTES: usize = 256 << 10;
 
 pub struct Header {
-    /// The model and its settings, for people.
+    /// A readable description of the model and its settings.
     pub label: String,
-    /// Those of its own page.
+    /// The tokens of this page alone.
     pub tokens: Vec<Token>,
-    /// What an MTP head needs beside a state.
+    /// The last hidden state, which an MTP head needs to resume from a snapshot.
     pub hidden: Vec<f32>,
 }
 
 impl Header {
     /// The size of a file with this header.
-    pub fn file_bytes(&self, contents: &Held) -> u64 {
+    pub fn file_bytes(&self, contents: &SharedKv) -> u64 {
         (self.to_bytes().len() + contents.bytes() + size_of::<u128>()) as u64
     }
 
@@ -42,8 +42,8 @@ impl Header {
     }
 }
 
-pub fn write(file: impl Write, name: Name, header: &Header, contents: &Held) -> io::Result<()> {
-    let mut out = Summed::new(file, name);
+pub fn write(file: impl Write, name: FileName, header: &Header, contents: &SharedKv) -> io::Result<()> {
+    let mut out = Checksummed::new(file, name);
     out.write_all(&header.to_bytes())?;
     contents.write_to(&mut out)?;
     out.file.write_all(&out.hasher.finish_128().to_le_bytes())
@@ -51,13 +51,13 @@ pub fn write(file: impl Write, name: Name, header: &Header, contents: &Held) -> 
 
 /// A file whose header has been read.
 pub struct Record<R> {
-    input: Summed<R>,
+    input: Checksummed<R>,
     pub header: Header,
 }
 
 impl<R: Read> Record<R> {
-    pub fn open(file: R, name: Name) -> io::Result<Self> {
-        let mut input = Summed::new(file, name);
+    pub fn open(file: R, name: FileName) -> io::Result<Self> {
+        let mut input = Checksummed::new(file, name);
         if read_array(&mut input)? != MAGIC {
             return Err(fault("it is not a cache file"));
         }
@@ -68,14 +68,14 @@ impl<R: Read> Record<R> {
         let tokens: Vec<_> =
             read_field(&mut input)?.as_chunks().0.iter().copied().map(Token::from_le_bytes).collect();
         let hidden = read_field(&mut input)?.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
-        if !(1..=PAGE_TOKENS).contains(&tokens.len()) || name.place().name(name.kind, &tokens) != name {
+        if !(1..=PAGE_TOKENS).contains(&tokens.len()) || name.node().name(name.kind, &tokens) != name {
             return Err(fault("its tokens are not those of its name"));
         }
         Ok(Self { input, header: Header { label, tokens, hidden } })
     }
 
     /// If this fails, `contents` may hold anything.
-    pub fn read_into(mut self, contents: &mut Held) -> io::Result<()> {
+    pub fn read_into(mut self, contents: &mut SharedKv) -> io::Result<()> {
         contents.read_from(&mut self.input)?;
         let is_whole =
             u128::from_le_bytes(read_array(&mut self.input.file)?) == self.input.hasher.finish_128();
@@ -94,38 +94,38 @@ fn read_array<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
 
 fn read_field(input: &mut impl Read) -> io::Result<Vec<u8>> {
     let len = u32::from_le_bytes(read_array(input)?) as usize;
-    if len > LONGEST_FIELD {
+    if len > MAX_FIELD_BYTES {
         return Err(fault("its header is damaged"));
     }
     let mut bytes = vec![0; len];
     input.read_exact(&mut bytes).map(|()| bytes)
 }
 
-/// Hashes what passes through. The name is hashed first, so that a sound file under another's name fails too.
-struct Summed<F> {
+/// Checksums the bytes read or written. The file's name is hashed first, so that a renamed file fails the check too.
+struct Checksummed<F> {
     file: F,
     hasher: XxHash3_128,
 }
 
-impl<F> Summed<F> {
-    fn new(file: F, name: Name) -> Self {
+impl<F> Checksummed<F> {
+    fn new(file: F, name: FileName) -> Self {
         let mut hasher = XxHash3_128::new();
         hasher.write(name.to_string().as_bytes());
         Self { file, hasher }
     }
 }
 
-impl<F: Read> Read for Summed<F> {
+impl<F: Read> Read for Checksummed<F> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        let wanted = bytes.len().min(PIECE_BYTES);
+        let wanted = bytes.len().min(CHUNK_BYTES);
         self.file.read(&mut bytes[..wanted]).inspect(|&len| self.hasher.write(&bytes[..len]))
     }
 }
 
-impl<F: Write> Write for Summed<F> {
+impl<F: Write> Write for Checksummed<F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.file
-            .write(&bytes[..bytes.len().min(PIECE_BYTES)])
+            .write(&bytes[..bytes.len().min(CHUNK_BYTES)])
             .inspect(|&len| self.hasher.write(&bytes[..len]))
     }
 

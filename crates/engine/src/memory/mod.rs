@@ -1,99 +1,119 @@
-//! One budget, in bytes, for the KV and recurrent states of running requests and of the prefix cache, in
-//! the model and in its drafter. The cache gives way to requests.
+//! Allocates KV within one budget in bytes. It covers the pages and recurrent states of running requests and of the
+//! prefix cache, in the target and the draft model, and the cache's index. The cache is evicted to make room for
+//! requests.
 
+mod budget;
 mod cache;
+mod evictions;
+mod restore;
 
-pub use self::cache::{Prefix, PrefixCache, Reason, common_len};
-use crate::{DiskCache, Error, KvMeter, Model, ModelInfo, Result, Sequence, Token, disk};
+pub use self::budget::{Account, Budget};
+pub use self::cache::{Prefix, PrefixCache, SnapshotReason};
+pub use self::restore::RestoreJob;
+use crate::cache_key::CacheKey;
+use crate::kv::Kv;
+use crate::{DiskCache, Error, Model, Sequence};
 
-/// What the models hold of one run of tokens. The drafter's part may be the shorter, or empty.
-#[derive(Default)]
-pub struct Kv {
-    pub target: Sequence,
-    pub drafter: Sequence,
+/// Why KV could not be reserved.
+pub enum Shortage {
+    /// The disk threads or another engine hold memory that they will release.
+    Temporary,
+    /// Another engine has priority, so this one must preempt a request.
+    LowerPriority,
+    /// The running requests hold all that there is.
+    Exhausted(Error),
 }
 
-impl Kv {
-    /// All of it, sharing its memory.
-    pub fn share(&self) -> Self {
-        Self { target: self.target.fork(usize::MAX), drafter: self.drafter.fork(usize::MAX) }
-    }
-
-    pub fn truncate(&mut self, len: usize) {
-        self.target.truncate(len);
-        self.drafter.truncate(len);
-    }
-}
-
-pub struct Memory {
+pub struct KvManager {
     pub cache: PrefixCache,
     pub disk: Option<DiskCache>,
-    limit: usize,
-    meters: Vec<KvMeter>,
+    pub account: Account,
 }
 
-impl Memory {
-    pub fn new<'a>(
-        limit: usize,
-        cache: PrefixCache,
-        models: impl IntoIterator<Item = &'a ModelInfo>,
-    ) -> Self {
-        let meters = models.into_iter().map(|info| info.kv_meter.clone()).collect();
-        Self { cache, disk: None, limit, meters }
+impl KvManager {
+    pub fn new(account: Account, cache: PrefixCache) -> Self {
+        Self { cache, disk: None, account }
     }
 
-    /// Caches as many of `tokens` as `kv` holds, in memory and on any disk.
-    pub fn store(&mut self, tokens: &[Token], kv: Kv, reason: Reason) {
-        if let Some((stored, disk)) = self.cache.store(tokens, kv, reason).zip(self.disk.as_mut()) {
-            disk.save(tokens, stored);
-        }
-    }
-
-    /// Saves what `kv` holds of `tokens` on any disk, or marks it as used there, without caching it in memory.
-    pub fn save(&mut self, tokens: &[Token], kv: impl FnOnce() -> Kv) {
-        if let Some(disk) = &mut self.disk {
-            disk.save(tokens, kv());
-        }
-    }
-
-    /// Lengthens `kv`, which is of some first `tokens`, with what the disk has of them.
-    pub fn restore(
-        &mut self,
-        tokens: &[Token],
-        kv: &mut Kv,
-        model: &mut dyn Model,
-        drafter: Option<&mut dyn Model>,
-    ) {
-        let Some(shelves) = self.disk.as_ref().map(DiskCache::shelves) else { return };
-        let mut lengthen = |shelf, model: &mut dyn Model, sequence: &mut Sequence| {
-            if let Some(longer) = disk::restore(shelf, model, self, tokens, sequence) {
-                log::debug!("{} tokens came from the cache on disk", longer.len() - sequence.len());
-                *sequence = longer;
-            }
+    /// Evicts as much of the cache as other engines are waiting for.
+    pub fn evict_for_other_engines(&mut self) {
+        let Self { cache, disk, account } = self;
+        let is_wanted = || match account.wanted_by_others() {
+            0 => false,
+            wanted => account.budget.used() + wanted > account.budget.limit(),
         };
-        lengthen(&shelves[0], model, &mut kv.target);
-        if let Some((shelf, drafter)) = shelves.get(1).zip(drafter) {
-            lengthen(shelf, drafter, &mut kv.drafter);
+        // Dropping what is still to be written would free nothing.
+        while is_wanted() && !disk.as_mut().is_some_and(DiskCache::is_writing) && cache.evict() {}
+        account.set_has_cache(!cache.is_empty());
+    }
+
+    /// Caches the prefix of `key` that `kv` covers, in memory and on any disk.
+    pub fn store(&mut self, key: CacheKey<'_>, kv: Kv, reason: SnapshotReason) {
+        if let Some(stored) = self.cache.store(key, kv, reason) {
+            self.save(key, || stored);
         }
     }
 
-    /// Gives `sequence` room for `count` more tokens, taking it from the cache if need be.
-    pub fn reserve(&mut self, model: &mut dyn Model, sequence: &mut Sequence, count: usize) -> Result<()> {
+    /// Writes the prefix of `key` that `kv` covers to any disk, or marks it as used there. It is not
+    /// cached in memory.
+    pub fn save(&mut self, key: CacheKey<'_>, kv: impl FnOnce() -> Kv) {
+        if let Some(disk) = self.disk.as_mut().filter(|_| !key.scope.is_private()) {
+            disk.save(key, kv());
+        }
+    }
+
+    /// Reserves KV in `sequence` for `count` more tokens, evicting from the cache if needed. It never blocks.
+    pub fn reserve(
+        &mut self,
+        model: &mut dyn Model,
+        sequence: &mut Sequence,
+        count: usize,
+    ) -> Result<(), Shortage> {
+        if sequence.bytes_to_allocate(model.info(), count) == 0 {
+            return model.reserve(sequence, count).map_err(Shortage::Exhausted);
+        }
         loop {
-            // Asked each time, since what the cache lets go of needs no copy.
-            let wanted = sequence.bytes_wanted(model.info(), count);
-            let needed = wanted + self.meters.iter().map(KvMeter::bytes).sum::<usize>();
-            let outcome = if needed <= self.limit {
+            // Checked before reserving, since a disk thread may release its memory at any moment.
+            let is_writing = self.disk.as_mut().is_some_and(DiskCache::is_writing);
+            let is_reading = self.disk.as_ref().is_some_and(DiskCache::is_reading);
+            // Recomputed each time, since a page that the cache no longer shares needs no copy.
+            let wanted = sequence.bytes_to_allocate(model.info(), count);
+            // Rounded down to whole pages, so that a limit of N pages holds N pages.
+            let index = self.cache.index_bytes() / model.info().page_bytes() * model.info().page_bytes();
+            let needed = wanted + index + self.account.budget.used();
+            let limit = self.account.budget.limit();
+            let outcome = if needed <= limit {
                 model.reserve(sequence, count)
             } else {
-                Err(Error::MemoryExceeded { tokens: sequence.len() + count, needed, limit: self.limit })
+                Err(Error::MemoryExceeded { tokens: sequence.len() + count, needed, limit })
             };
-            // Nothing that is waiting to be written can be freed, so that comes first.
-            if outcome.is_ok()
-                || !(self.disk.as_mut().is_some_and(DiskCache::wait_for_one) || self.cache.shed())
-            {
-                return outcome;
+            let Err(error) = outcome else {
+                self.account.request_bytes(0);
+                return Ok(());
+            };
+            // Dropping what is still to be written would free nothing.
+            if is_writing {
+                return Err(Shortage::Temporary);
             }
+            let is_over_limit = needed > limit;
+            if is_over_limit && self.account.has_larger_cache_elsewhere() {
+                self.account.request_bytes(wanted + index);
+                return Err(Shortage::Temporary);
+            }
+            if self.cache.evict() {
+                continue;
+            }
+            return Err(if is_reading {
+                Shortage::Temporary
+            } else if !is_over_limit || !self.account.others_hold_memory() {
+                Shortage::Exhausted(error)
+            } else if self.account.take_priority() {
+                self.account.request_bytes(wanted);
+                Shortage::Temporary
+            } else {
+                self.account.request_bytes(0);
+                Shortage::LowerPriority
+            });
         }
     }
 }

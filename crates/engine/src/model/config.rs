@@ -3,11 +3,11 @@
 use shohin_backend::{AttentionShape, KvTypes, RecurrenceShape, RotaryPairs};
 use shohin_formats::{Error, ModelFile, Result};
 
-use super::keys::Keys;
+use super::keys::MetadataKeys;
 use super::kind;
 use super::rope::Rope;
 
-/// Keys that would change the output, each with the value at which it does not.
+/// Unimplemented keys that would change the output, each with its neutral value.
 const UNIMPLEMENTED_SETTINGS: [(&str, f32); 4] = [
     ("rope.scaling.yarn_attn_factor", 1.0),
     ("rope.scaling.yarn_beta_fast", 32.0),
@@ -22,7 +22,7 @@ const MAX_RECURRENT_HEADS: usize = 1 << 16;
 pub struct Config {
     /// Its `general.architecture`.
     pub architecture: String,
-    /// Its blocks, without any MTP block.
+    /// The number of blocks, not counting an MTP block.
     pub blocks: usize,
     /// The width of the residual stream.
     pub width: usize,
@@ -30,9 +30,9 @@ pub struct Config {
     pub ffn_width: usize,
     /// The rows of the embedding, which may include padding that no token has.
     pub vocabulary: usize,
-    /// The blocks that attend, and their heads.
+    /// The number and shape of the attention layers.
     pub attention: AttentionShape,
-    /// The others, if it is a hybrid.
+    /// The number and shape of the DeltaNet layers, if the model is a hybrid.
     pub recurrence: Option<RecurrenceShape>,
     /// The longest context it was made for.
     pub trained_context: usize,
@@ -45,30 +45,31 @@ pub struct Config {
     /// The name of the feed-forward's norm.
     pub(super) ffn_norm: &'static str,
     pub(super) rope: Rope,
-    pattern: Pattern,
+    pattern: LayerPattern,
 }
 
-/// Which blocks attend.
+/// Which blocks are attention blocks.
 #[derive(Clone, Debug)]
-enum Pattern {
-    /// The last of every so many.
+enum LayerPattern {
+    /// Every nth block.
     Every(usize),
-    /// Those not marked as recurrent.
+    /// One flag for each block, true if it is recurrent.
     Listed(Vec<bool>),
 }
 
 impl Config {
-    /// Of a model that runs by itself.
+    /// Reads the shape of a standalone model.
     pub(super) fn read(file: &ModelFile) -> Result<Self> {
-        let keys = Keys::new(&file.metadata, kind::model_architecture(file)?);
+        let keys = MetadataKeys::new(&file.metadata, kind::model_architecture(file)?);
         keys.refuse_unless_neutral(&[("attention.sliding_window", 0.0)])?;
         Self::of_blocks(file, None)
     }
 
-    /// Of any file of blocks. A drafter's need not give a context, since it has its `target`'s.
+    /// Reads the shape of a model or a drafter. A drafter takes its vocabulary, and by default its context, from
+    /// `target`.
     pub(super) fn of_blocks(file: &ModelFile, target: Option<&Self>) -> Result<Self> {
         let architecture: &str = file.metadata.require("general.architecture")?;
-        let keys = Keys::new(&file.metadata, architecture);
+        let keys = MetadataKeys::new(&file.metadata, architecture);
         if keys.get::<usize>("expert_count")?.is_some_and(|experts| experts > 0) {
             return Err(Error::Unsupported(
                 "mixture-of-experts models are not supported; use a dense one".to_owned(),
@@ -78,7 +79,7 @@ impl Config {
 
         let (blocks, has_mtp_block) = count_blocks(&keys)?;
         let is_hybrid = architecture == "qwen35";
-        let pattern = if is_hybrid { Pattern::read(&keys, blocks)? } else { Pattern::Every(1) };
+        let pattern = if is_hybrid { LayerPattern::read(&keys, blocks)? } else { LayerPattern::Every(1) };
         let width = keys.positive("embedding_length", None)?;
         let attention = attention_shape(&keys, width, pattern.count(blocks))?;
         let recurrent_blocks = blocks - attention.layers;
@@ -102,11 +103,7 @@ impl Config {
             norm_epsilon: keys.positive("attention.layer_norm_rms_epsilon", None)?,
             norms_heads: architecture != "llama",
             gates_attention: is_hybrid,
-            ffn_norm: if is_hybrid || architecture == "dflash-draft" {
-                "post_attention_norm"
-            } else {
-                "ffn_norm"
-            },
+            ffn_norm: if is_hybrid { "post_attention_norm" } else { "ffn_norm" },
             rope: Rope::read(&keys, pairs, attention.head_size, trained_context)?,
             pattern,
         })
@@ -116,10 +113,10 @@ impl Config {
         self.has_mtp_block && tensor.starts_with(&format!("blk.{}.", self.blocks))
     }
 
-    pub(super) fn attends(&self, block: usize) -> bool {
+    pub(super) fn is_attention(&self, block: usize) -> bool {
         match &self.pattern {
-            Pattern::Every(interval) => (block + 1).is_multiple_of(*interval),
-            Pattern::Listed(is_recurrent) => !is_recurrent[block],
+            LayerPattern::Every(interval) => (block + 1).is_multiple_of(*interval),
+            LayerPattern::Listed(is_recurrent) => !is_recurrent[block],
         }
     }
 
@@ -139,8 +136,8 @@ impl Config {
     }
 }
 
-impl Pattern {
-    fn read(keys: &Keys<'_>, blocks: usize) -> Result<Self> {
+impl LayerPattern {
+    fn read(keys: &MetadataKeys<'_>, blocks: usize) -> Result<Self> {
         const LIST: &str = "attention.recurrent_layers";
         let pattern = match keys.get::<Vec<bool>>(LIST)? {
             Some(list) if list.len() < blocks => {
@@ -164,7 +161,7 @@ impl Pattern {
 }
 
 /// The model's own blocks, and whether an MTP block follows them.
-fn count_blocks(keys: &Keys<'_>) -> Result<(usize, bool)> {
+fn count_blocks(keys: &MetadataKeys<'_>) -> Result<(usize, bool)> {
     const MTP_BLOCKS: &str = "nextn_predict_layers";
     match (keys.positive::<usize>("block_count", None)?, keys.get::<usize>(MTP_BLOCKS)?.unwrap_or(0)) {
         (all, 0) => Ok((all, false)),
@@ -174,7 +171,7 @@ fn count_blocks(keys: &Keys<'_>) -> Result<(usize, bool)> {
     }
 }
 
-fn attention_shape(keys: &Keys<'_>, width: usize, layers: usize) -> Result<AttentionShape> {
+fn attention_shape(keys: &MetadataKeys<'_>, width: usize, layers: usize) -> Result<AttentionShape> {
     let heads: usize = keys.positive("attention.head_count", None)?;
     let kv_heads = keys.positive("attention.head_count_kv", Some(heads))?;
     let head_size = keys.positive("attention.key_length", Some(width / heads))?;
@@ -191,10 +188,11 @@ fn attention_shape(keys: &Keys<'_>, width: usize, layers: usize) -> Result<Atten
     Ok(AttentionShape { layers, heads, kv_heads, head_size, types: KvTypes::default() })
 }
 
-fn recurrence_shape(keys: &Keys<'_>, layers: usize) -> Result<RecurrenceShape> {
+fn recurrence_shape(keys: &MetadataKeys<'_>, layers: usize) -> Result<RecurrenceShape> {
     let size = |key: &str| keys.positive::<usize>(key, None);
-    let (key_heads, value_heads, head_size) =
-        (size("ssm.group_count")?, size("ssm.time_step_rank")?, size("ssm.state_size")?);
+    let key_heads = size("ssm.group_count")?;
+    let value_heads = size("ssm.time_step_rank")?;
+    let head_size = size("ssm.state_size")?;
     if !value_heads.is_multiple_of(key_heads) || value_heads > MAX_RECURRENT_HEADS {
         return Err(Error::Malformed(format!(
             "{value_heads} DeltaNet value heads cannot share {key_heads} key heads"

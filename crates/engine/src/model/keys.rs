@@ -3,12 +3,12 @@
 use shohin_formats::{Error, FromValue, Metadata, Result};
 
 #[derive(Clone, Copy)]
-pub struct Keys<'a> {
+pub struct MetadataKeys<'a> {
     metadata: &'a Metadata,
     pub prefix: &'a str,
 }
 
-impl<'a> Keys<'a> {
+impl<'a> MetadataKeys<'a> {
     pub fn new(metadata: &'a Metadata, prefix: &'a str) -> Self {
         Self { metadata, prefix }
     }
@@ -34,7 +34,7 @@ impl<'a> Keys<'a> {
         if value > T::default() { Ok(value) } else { Err(self.malformed(key, "is not above zero")) }
     }
 
-    /// Refuses settings that we do not implement, unless each has the value at which it does nothing.
+    /// Refuses unimplemented settings, unless each is absent or has its neutral value.
     pub fn refuse_unless_neutral(&self, settings: &[(&str, f32)]) -> Result<()> {
         for &(key, neutral) in settings {
             if let Some(value) = self.get::<f32>(key)?.filter(|&value| value != neutral) {

@@ -6,16 +6,16 @@ use shohin_formats::{Error, ModelFile, Result};
 
 const ARCHITECTURES: [&str; 3] = ["llama", "qwen3", "qwen35"];
 
-/// How a drafter guesses.
+/// The method that a drafter uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DrafterKind {
     /// An ordinary model, which knows nothing of its target.
     Simple,
-    /// One more block, which takes the target's last hidden state on by a token at a time.
+    /// Multi-token prediction: one more block, which drafts a token at a time from the target's last hidden state.
     Mtp,
-    /// A few blocks that attend to the target's hidden states, and guess several tokens in one pass.
+    /// A few blocks that attend to the target's hidden states, and draft several tokens in one pass.
     Dflash,
-    /// DFlash with convolutions, and a selector that ties each guess to the one before.
+    /// DFlash with convolutions, and a selector that conditions each draft token on the one before.
     Dflash2,
     /// DFlash with a bigram term for the same purpose, and a confidence of its own.
     Dspark,
@@ -26,17 +26,16 @@ impl DrafterKind {
     pub fn of(file: &ModelFile, target: &ModelFile) -> Result<Self> {
         let has = |name: &str| file.tensors.contains_key(name);
         Ok(match file.metadata.require("general.architecture")? {
-            "dspark" => Self::Dspark,
             "dflash" if has("markov_w1.weight") => Self::Dspark,
             "dflash" if has("selector_hidden.weight") => Self::Dflash2,
-            "dflash" | "dflash-draft" => Self::Dflash,
+            "dflash" => Self::Dflash,
             "eagle3" => {
                 let fault =
                     "EAGLE-3 drafters are not supported; use an MTP, DFlash or DSpark one, or a small model";
                 return Err(Error::Unsupported(fault.to_owned()));
             }
             other if !ARCHITECTURES.contains(&other) => return Err(unknown_architecture(other)),
-            // A whole model of another size drafts as itself, whatever else it carries.
+            // A whole model of another size is a plain draft model, even if it has an MTP block.
             _ if is_lone_mtp_block(file) || has_mtp_block(file) && size(file) == size(target) => Self::Mtp,
             _ => Self::Simple,
         })
@@ -71,21 +70,16 @@ fn size(file: &ModelFile) -> Option<&[usize]> {
 /// Whether this is a drafter that reads its target's hidden states, and so cannot run alone.
 pub fn is_attached_drafter(file: &ModelFile) -> bool {
     let architecture = file.metadata.get("general.architecture");
-    matches!(architecture, Ok(Some("dflash" | "dflash-draft" | "dspark" | "eagle3")))
-        || is_lone_mtp_block(file)
+    matches!(architecture, Ok(Some("dflash" | "eagle3"))) || is_lone_mtp_block(file)
 }
 
-/// Refuses, saying what they are, the files that lie beside models and those we would run wrongly.
+/// The file's architecture, if it is one that we can run.
 pub fn model_architecture(file: &ModelFile) -> Result<&str> {
     let architecture: &str = file.metadata.require("general.architecture")?;
-    let companion = |what| {
-        Error::NotAModel(format!("this file is {what}, not a model; name the model's own file instead"))
-    };
-
     if architecture == "clip" {
-        Err(companion("a vision projector (mmproj)"))
-    } else if is_attached_drafter(file) {
-        Err(companion("a drafter for speculative decoding (-md)"))
+        let fault =
+            "this file is a vision projector (mmproj), not a model; name the model's own file instead";
+        Err(Error::NotAModel(fault.to_owned()))
     } else if !ARCHITECTURES.contains(&architecture) {
         Err(unknown_architecture(architecture))
     } else {

@@ -1,20 +1,20 @@
 //! The three kinds of layer, each with the buffers it needs. Models and drafters are made of these.
 
 use shohin_backend::{
-    Attention, AttentionShape, Backend, Entries, Input, Readout, Recurrence, RecurrenceShape, RotaryPairs,
-    Run, Segment, Sight,
+    Attention, AttentionMask, AttentionShape, Backend, Input, KvEntries, Readout, Recurrence,
+    RecurrenceShape, RecurrentSegment, RotaryPairs, Segment,
 };
 
 use super::Config;
-use super::rope::Angles;
+use super::rope::{Angles, RopePosition};
 use super::weights::{DeltaNet, FeedForward, SelfAttention};
 use crate::Result;
 
-pub struct Attender<B: Backend> {
+pub struct AttentionLayer<B: Backend> {
     shape: AttentionShape,
     pairs: RotaryPairs,
     angles: Angles,
-    turns: B::Buffer,
+    cos_sin: B::Buffer,
     queries: B::Buffer,
     gates: B::Buffer,
     keys: B::Buffer,
@@ -22,7 +22,7 @@ pub struct Attender<B: Backend> {
     attended: B::Buffer,
 }
 
-impl<B: Backend> Attender<B> {
+impl<B: Backend> AttentionLayer<B> {
     pub fn new(
         backend: &mut B,
         config: &Config,
@@ -37,7 +37,7 @@ impl<B: Backend> Attender<B> {
             shape,
             pairs: config.rope.pairs,
             angles,
-            turns: buffer(config.rope.dimensions)?,
+            cos_sin: buffer(config.rope.dimensions)?,
             queries: buffer(query_width)?,
             gates: buffer(query_width)?,
             keys: buffer(kv_width)?,
@@ -46,42 +46,42 @@ impl<B: Backend> Attender<B> {
         })
     }
 
-    /// Sets the positions of the rows to come.
-    pub fn place(&mut self, backend: &mut B, segments: &[Segment<'_, B>]) {
-        let mut turns = Vec::new();
-        for segment in segments {
-            (segment.position..)
-                .take(segment.rows.len())
-                .for_each(|position| self.angles.append_turns(position, &mut turns));
+    /// Sets the rotary position of each row of the next step.
+    pub fn set_positions(&mut self, backend: &mut B, positions: &[RopePosition]) {
+        let mut cos_sin = Vec::new();
+        for &position in positions {
+            self.angles.append_cos_sin(position, &mut cos_sin);
         }
-        backend.write(&turns, &mut self.turns);
+        backend.write(&cos_sin, &mut self.cos_sin);
     }
 
-    /// Gives what the layer's output matrix is to multiply.
-    pub fn attend(
+    /// Computes `layer`, up to but not including its output projection.
+    pub fn forward(
         &mut self,
         backend: &mut B,
-        (layer, sight): (usize, Sight),
+        (layer, mask): (usize, AttentionMask),
         weights: &SelfAttention<B::Matrix, B::Buffer>,
         input: Input<'_, B::Buffer>,
         segments: &mut [Segment<'_, B>],
     ) -> &B::Buffer {
         let Self { queries, gates, keys, values, .. } = self;
-        let (query, key, value) = ((&weights.query, queries), (&weights.key, keys), (&weights.value, values));
+        let query = (&weights.query, queries);
+        let key = (&weights.key, keys);
+        let value = (&weights.value, values);
         match &weights.gate {
             Some(gate) => backend.project(input, [query, (gate, gates), key, value]),
             None => backend.project(input, [query, key, value]),
         }
-        self.store(backend, layer, weights, segments);
-        let Self { shape, pairs, turns, queries, gates, attended, .. } = self;
-        backend.rotate(queries, shape.head_size, weights.query_norm.as_ref(), *pairs, turns);
+        self.rope_and_store(backend, layer, weights, segments);
+        let Self { shape, pairs, cos_sin, queries, gates, attended, .. } = self;
+        backend.rope(queries, shape.head_size, weights.query_norm.as_ref(), *pairs, cos_sin);
         let gates = weights.gate.is_some().then_some(&*gates);
-        backend.attend(&Attention { shape: *shape, layer, queries, gates, sight }, segments, attended);
+        backend.attend(&Attention { shape: *shape, layer, queries, gates, mask }, segments, attended);
         attended
     }
 
     /// Only stores keys and values, for later rows to attend to.
-    pub fn remember(
+    pub fn store_kv(
         &mut self,
         backend: &mut B,
         layer: usize,
@@ -90,112 +90,122 @@ impl<B: Backend> Attender<B> {
         segments: &mut [Segment<'_, B>],
     ) {
         backend.project(input, [(&weights.key, &mut self.keys), (&weights.value, &mut self.values)]);
-        self.store(backend, layer, weights, segments);
+        self.rope_and_store(backend, layer, weights, segments);
     }
 
-    fn store(
+    fn rope_and_store(
         &mut self,
         backend: &mut B,
         layer: usize,
         weights: &SelfAttention<B::Matrix, B::Buffer>,
         segments: &mut [Segment<'_, B>],
     ) {
-        let Self { shape, pairs, turns, keys, values, .. } = self;
-        backend.rotate(keys, shape.head_size, weights.key_norm.as_ref(), *pairs, turns);
-        backend.store(&Entries { shape: *shape, layer, keys, values }, segments);
+        let Self { shape, pairs, cos_sin, keys, values, .. } = self;
+        backend.rope(keys, shape.head_size, weights.key_norm.as_ref(), *pairs, cos_sin);
+        backend.store_kv(&KvEntries { shape: *shape, layer, keys, values }, segments);
     }
 }
 
-/// Gated DeltaNet. A state cannot be cut back, so tentative rows leave it alone, and their inputs are
-/// kept. Accepting some of them takes the state through those inputs again, and reads no matrix.
-pub struct Recurrer<B: Backend> {
+/// Gated DeltaNet. A recurrent state cannot be rolled back, so tentative rows leave it unchanged and their inputs are
+/// kept. Accepting some of them replays those inputs into the state, which reads no weight matrix.
+pub struct DeltaNetLayer<B: Backend> {
     shape: RecurrenceShape,
-    /// One for each layer. A step with nothing tentative uses the first for all, which keeps it cached.
-    tapes: Vec<Tape<B>>,
+    /// One for each layer. A step with no tentative rows reuses the first for every layer, to stay in the CPU cache.
+    saved_inputs: Vec<RecurrenceInputs<B>>,
     gates: B::Buffer,
     outputs: B::Buffer,
 }
 
-/// One layer's inputs.
-struct Tape<B: Backend> {
-    mixed: B::Buffer,
+/// The inputs of one layer's recurrence, kept for [`DeltaNetLayer::replay`].
+struct RecurrenceInputs<B: Backend> {
+    qkv: B::Buffer,
     alphas: B::Buffer,
     betas: B::Buffer,
 }
 
-impl<B: Backend> Tape<B> {
+impl<B: Backend> RecurrenceInputs<B> {
     fn recurrence<'a>(
         &'a self,
         shape: RecurrenceShape,
         layer: usize,
         weights: &'a DeltaNet<B::Matrix, B::Buffer>,
     ) -> Recurrence<'a, B> {
-        let Self { mixed, alphas, betas } = self;
-        Recurrence { shape, layer, weights: &weights.recurrence, mixed, alphas, betas }
+        let Self { qkv, alphas, betas } = self;
+        Recurrence { shape, layer, weights: &weights.recurrence, qkv, alphas, betas }
     }
 }
 
-impl<B: Backend> Recurrer<B> {
+impl<B: Backend> DeltaNetLayer<B> {
     pub fn new(backend: &mut B, shape: RecurrenceShape, rows: usize) -> Result<Self> {
         let mut buffer = |width| backend.new_buffer(rows, width);
-        let tape = |_| {
-            Ok(Tape {
-                mixed: buffer(shape.channels())?,
+        let inputs = |_| {
+            Ok(RecurrenceInputs {
+                qkv: buffer(shape.channels())?,
                 alphas: buffer(shape.value_heads)?,
                 betas: buffer(shape.value_heads)?,
             })
         };
-        let tapes = (0..shape.layers).map(tape).collect::<Result<_>>()?;
-        Ok(Self { shape, tapes, gates: buffer(shape.value_width())?, outputs: buffer(shape.value_width())? })
+        let saved_inputs = (0..shape.layers).map(inputs).collect::<Result<_>>()?;
+        Ok(Self {
+            shape,
+            saved_inputs,
+            gates: buffer(shape.value_width())?,
+            outputs: buffer(shape.value_width())?,
+        })
     }
 
-    /// Gives what the layer's output matrix is to multiply.
-    pub fn recur(
+    /// Computes `layer`, up to but not including its output projection.
+    pub fn forward(
         &mut self,
         backend: &mut B,
         layer: usize,
         weights: &DeltaNet<B::Matrix, B::Buffer>,
         input: Input<'_, B::Buffer>,
-        runs: &mut [Run<'_, B>],
+        recurrent_segments: &mut [RecurrentSegment<'_, B>],
     ) -> &B::Buffer {
-        let Self { shape, tapes, gates, outputs } = self;
-        let tape = &mut tapes[if runs.iter().any(|run| run.tentative) { layer } else { 0 }];
-        let Tape { mixed, alphas, betas } = tape;
+        let Self { shape, saved_inputs, gates, outputs } = self;
+        let inputs = &mut saved_inputs
+            [if recurrent_segments.iter().any(|segment| segment.tentative) { layer } else { 0 }];
+        let RecurrenceInputs { qkv, alphas, betas } = inputs;
         backend.project(
             input,
-            [(&weights.mix, mixed), (&weights.gate, gates), (&weights.alpha, alphas), (&weights.beta, betas)],
+            [(&weights.qkv, qkv), (&weights.gate, gates), (&weights.alpha, alphas), (&weights.beta, betas)],
         );
         let readout =
             Readout { norm: &weights.head_norm, gates, grouped: weights.groups_heads, out: outputs };
-        backend.recur(&tape.recurrence(*shape, layer, weights), runs, Some(readout));
+        backend.delta_net(&inputs.recurrence(*shape, layer, weights), recurrent_segments, Some(readout));
         outputs
     }
 
-    /// Takes a state through rows that the last step ran tentatively.
+    /// Advances a state through rows that the last step ran tentatively.
     pub fn replay<'a>(
         &self,
         backend: &mut B,
         layers: impl Iterator<Item = &'a DeltaNet<B::Matrix, B::Buffer>>,
-        mut run: Run<'_, B>,
+        mut segment: RecurrentSegment<'_, B>,
     ) {
-        for (layer, (tape, weights)) in self.tapes.iter().zip(layers).enumerate() {
-            backend.recur(&tape.recurrence(self.shape, layer, weights), std::slice::from_mut(&mut run), None);
+        for (layer, (inputs, weights)) in self.saved_inputs.iter().zip(layers).enumerate() {
+            backend.delta_net(
+                &inputs.recurrence(self.shape, layer, weights),
+                std::slice::from_mut(&mut segment),
+                None,
+            );
         }
     }
 }
 
 /// The feed-forward network.
-pub struct Expander<B: Backend> {
+pub struct FeedForwardLayer<B: Backend> {
     inner: B::Buffer,
 }
 
-impl<B: Backend> Expander<B> {
+impl<B: Backend> FeedForwardLayer<B> {
     pub fn new(backend: &mut B, config: &Config, rows: usize) -> Result<Self> {
         Ok(Self { inner: backend.new_buffer(rows, config.ffn_width)? })
     }
 
-    /// Gives what the `down` matrix is to multiply.
-    pub fn expand(
+    /// Computes the gated activations, which are the input of the `down` projection.
+    pub fn activations(
         &mut self,
         backend: &mut B,
         weights: &FeedForward<B::Matrix, B::Buffer>,
@@ -205,19 +215,19 @@ impl<B: Backend> Expander<B> {
         &self.inner
     }
 
-    /// The whole layer, from its norm to the residual stream.
+    /// Runs the whole layer, and adds its output to `residual`.
     pub fn add_to(
         &mut self,
         backend: &mut B,
         weights: &FeedForward<B::Matrix, B::Buffer>,
         residual: &mut B::Buffer,
     ) {
-        let inner = self.expand(backend, weights, weights.norm.of(residual));
+        let inner = self.activations(backend, weights, weights.norm.of(residual));
         backend.project_add(inner, &weights.down, residual);
     }
 }
 
-/// An output head: all its rows, or some `groups` of them.
+/// Computes logits for every token, or only for some `groups` of tokens.
 pub fn project_head<B: Backend>(
     backend: &mut B,
     input: Input<'_, B::Buffer>,

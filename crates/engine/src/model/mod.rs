@@ -1,17 +1,18 @@
 //! A model, as the rest of the engine sees it: run these tokens, then accept this many.
 
 mod attached;
-mod blueprint;
+mod batch;
 mod config;
-mod held;
 mod keys;
 mod kind;
 mod layers;
+mod loader;
 mod pages;
 mod reader;
 mod rope;
 mod rotation;
 mod sequence;
+mod shared_kv;
 mod taps;
 mod transfer;
 mod transformer;
@@ -19,17 +20,17 @@ mod weights;
 
 use shohin_backend::{AttentionShape, Candidate, Limits, PAGE_TOKENS};
 
-pub use self::attached::{Ask, AttachedInfo, Scores, check_lone_drafter, upgrade_drafter};
-pub use self::blueprint::Blueprint;
+pub use self::attached::{AttachedInfo, DraftQuery, DraftScores, check_lone_drafter};
 pub use self::config::Config;
-pub use self::held::{Held, KvMeter};
 pub use self::kind::{DrafterKind, has_mtp_block, is_attached_drafter};
+pub use self::loader::ModelLoader;
 pub use self::sequence::Sequence;
-use crate::{Error, Result, Token};
+pub use self::shared_kv::{KvMeter, SharedKv};
+use crate::{Error, Heartbeat, Result, Token};
 
 /// Tokens that continue a sequence: a chunk of a prompt, one decoded token, or a draft to verify.
 pub struct Span<'a> {
-    /// What they follow.
+    /// The sequence that they continue.
     pub sequence: &'a mut Sequence,
     /// The tokens.
     pub tokens: &'a [Token],
@@ -46,7 +47,7 @@ pub struct ModelInfo {
     pub config: Config,
     /// The device that it runs on.
     pub device_name: String,
-    /// That, and the kernels in use.
+    /// A description of the device and of the kernels in use.
     pub device: String,
     /// See [`Backend::arithmetic`](shohin_backend::Backend::arithmetic).
     pub arithmetic: String,
@@ -54,27 +55,29 @@ pub struct ModelInfo {
     pub context: usize,
     /// The most tokens in one step.
     pub step_rows: usize,
-    /// The weights in its file.
+    /// The number of weights in its file.
     pub parameters: u64,
     /// The memory its matrices take.
     pub weight_bytes: usize,
-    /// The part of that which a step with logits reads.
+    /// The bytes of weights that one decoding step reads.
     pub streamed_bytes: usize,
     /// The drafter that reads its hidden states, if it has one.
     pub drafter: Option<AttachedInfo>,
     /// The memory its sequences take.
     pub kv_meter: KvMeter,
+    /// Tracks its progress, for health checks.
+    pub heartbeat: Heartbeat,
 }
 
 impl ModelInfo {
     /// The size of one of its KV pages, with its attached drafter's part.
     pub fn page_bytes(&self) -> usize {
-        self.planes().map(|shape| shape.page_bytes()).sum()
+        self.parts().map(|shape| shape.page_bytes()).sum()
     }
 
-    /// The size of one that is still being written.
+    /// The size of a page that is still being written, and so is not compressed yet.
     pub(crate) fn open_page_bytes(&self) -> usize {
-        self.planes().map(|shape| shape.open().page_bytes()).sum()
+        self.parts().map(|shape| shape.open().page_bytes()).sum()
     }
 
     /// Whether page number `index` is sealed in a sequence of `len` tokens.
@@ -82,8 +85,8 @@ impl ModelInfo {
         self.config.attention.types.are_tiled() && (1..len / PAGE_TOKENS).contains(&index)
     }
 
-    /// The most that a sequence takes besides its pages, whatever its length: its state and, with tiles, the
-    /// exact form of its first page and of those that a step writes.
+    /// The most memory that a sequence needs besides its pages: its recurrent state and, with a tiled KV type, the
+    /// uncompressed form of its first page and of the pages that one step writes.
     pub fn fixed_bytes(&self) -> usize {
         let exact = (self.step_rows.min(self.context).div_ceil(PAGE_TOKENS) + 2) * self.open_page_bytes()
             - self.page_bytes();
@@ -94,7 +97,7 @@ impl ModelInfo {
         self.drafter.as_ref().is_some_and(|drafter| drafter.kind == DrafterKind::Mtp)
     }
 
-    /// The most memory that a sequence of so many tokens takes.
+    /// The most memory that a sequence of this length takes.
     pub fn bytes_for(&self, tokens: usize) -> usize {
         tokens.div_ceil(PAGE_TOKENS).saturating_mul(self.page_bytes()).saturating_add(self.fixed_bytes())
     }
@@ -104,8 +107,8 @@ impl ModelInfo {
         bytes.saturating_sub(self.fixed_bytes()) / self.page_bytes() * PAGE_TOKENS
     }
 
-    /// The parts of a page.
-    fn planes(&self) -> impl Iterator<Item = AttentionShape> {
+    /// The shape of each part of a page: the model's, then any attached drafter's.
+    fn parts(&self) -> impl Iterator<Item = AttentionShape> {
         [self.config.attention].into_iter().chain(self.drafter.as_ref().map(|drafter| drafter.attention))
     }
 
@@ -127,7 +130,7 @@ impl ModelInfo {
 /// A loaded model. A token's logits are the same bits however the tokens before it were cut into
 /// steps, whatever else was in those steps, and whatever was run and not accepted.
 pub trait Model: Send {
-    /// Facts about it.
+    /// Facts about the model.
     fn info(&self) -> &ModelInfo;
 
     /// One step: runs every span's tokens, at most [`ModelInfo::step_rows`] in all. They do not join
@@ -136,23 +139,24 @@ pub trait Model: Send {
         self.run_pruned(spans, None)
     }
 
-    /// As [`run`](Self::run). If `groups` are given, in rising order from 0, only those groups of
-    /// [`GROUP_ROWS`](shohin_backend::GROUP_ROWS) tokens get logits, and the rest negative infinity.
+    /// As [`run`](Self::run), but with `groups`, only those groups of [`GROUP_ROWS`](shohin_backend::GROUP_ROWS) token
+    /// ids get logits, and the rest negative infinity. `groups` must be sorted and start with 0.
     fn run_pruned(&mut self, spans: &mut [Span<'_>], groups: Option<&[usize]>) -> Result<()>;
 
-    /// Takes the memory for `count` more tokens now, rather than when they are run.
+    /// Allocates KV for `count` more tokens now, rather than when they are run.
     fn reserve(&mut self, sequence: &mut Sequence, count: usize) -> Result<()>;
 
     /// One row of the last step's logits, unless its arithmetic overflowed. Rows are numbered through
     /// the spans, in order.
     fn logits(&self, row: usize) -> Result<&[f32]>;
 
-    /// The [best](shohin_backend::Backend::best) of that row, if the device has picked them out and they are all finite.
+    /// The [top logits](shohin_backend::Backend::top_logits) of a row, if the device has selected them and they are all
+    /// finite.
     fn best_logits(&self, _row: usize) -> Option<&[Candidate]> {
         None
     }
 
-    /// The [hidden states](Blueprint::record_states) after one of the tokens last run for `sequence`, until they are accepted.
+    /// The [hidden states](ModelLoader::record_states) after one of the tokens last run for `sequence`, until they are accepted.
     fn states(&self, _sequence: &Sequence, _offset: usize) -> &[f32] {
         &[]
     }
@@ -165,9 +169,13 @@ pub trait Model: Send {
     /// Keeps the first `count` of the tokens last run for `sequence`, and forgets the rest.
     fn accept(&mut self, sequence: &mut Sequence, count: usize);
 
-    /// What its attached drafter expects to follow each of `asks`, with `groups` as in
+    /// The attached drafter's scores for the token after each of `queries`, with `groups` as in
     /// [`run_pruned`](Self::run_pruned). Their [rows](AttachedInfo::rows) must fit in a step.
-    fn draft(&mut self, asks: &mut [Ask<'_>], groups: Option<&[usize]>) -> Result<Vec<Option<Scores>>>;
+    fn draft(
+        &mut self,
+        queries: &mut [DraftQuery<'_>],
+        groups: Option<&[usize]>,
+    ) -> Result<Vec<Option<DraftScores>>>;
 
     /// Times the device on this model's weights.
     fn measure_limits(&mut self) -> Limits;
@@ -189,8 +197,8 @@ pub trait Model: Send {
     }
 }
 
-/// A row of so many logits that has only its `best`, which is all that a drafter needs. The rest are negative infinity.
-pub(crate) fn spread_best(best: &[Candidate], len: usize) -> Vec<f32> {
+/// Expands the top logits to a row of `len`, with negative infinity for the rest. A drafter needs no more.
+pub(crate) fn scatter_top_logits(best: &[Candidate], len: usize) -> Vec<f32> {
     let mut logits = vec![f32::NEG_INFINITY; len];
     for candidate in best.iter().filter(|candidate| (candidate.token as usize) < len) {
         logits[candidate.token as usize] = candidate.logit;

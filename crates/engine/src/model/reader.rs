@@ -1,5 +1,5 @@
-//! Taking tensors from a file. Each list of tensors is written once, and walked twice: to check a file,
-//! and to load it.
+//! Reads tensors from a file. The code that lists a model's tensors runs twice: once to check the file, and once to
+//! load it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,8 +9,8 @@ use shohin_formats::{Error, ModelFile, Tensor};
 use super::rotation::Rotations;
 use crate::Result;
 
-/// Where tensors go.
-pub trait Store {
+/// The destination of the tensors that are read.
+pub trait TensorSink {
     type Matrix;
     type Buffer;
 
@@ -21,10 +21,10 @@ pub trait Store {
     fn values<T>(&mut self, read: impl FnOnce() -> Result<Vec<T>>) -> Result<Vec<T>>;
 }
 
-/// Reads nothing.
-pub struct Nowhere;
+/// Reads no data, for checking a file.
+pub struct DryRun;
 
-impl Store for Nowhere {
+impl TensorSink for DryRun {
     type Matrix = ();
     type Buffer = ();
 
@@ -42,13 +42,13 @@ impl Store for Nowhere {
 }
 
 /// Loads one file's tensors onto a device, and counts the matrices.
-pub struct Device<'a, B: Backend> {
+pub struct DeviceSink<'a, B: Backend> {
     pub backend: &'a mut B,
     rotations: BTreeMap<usize, B::Rotation>,
     pub matrix_bytes: usize,
 }
 
-impl<'a, B: Backend> Device<'a, B> {
+impl<'a, B: Backend> DeviceSink<'a, B> {
     pub fn new(backend: &'a mut B, rotations: &Rotations) -> Result<Self> {
         let rotations = (rotations.signs.iter())
             .map(|(&width, signs)| Ok((width, backend.new_rotation(rotations.block, signs)?)))
@@ -57,7 +57,7 @@ impl<'a, B: Backend> Device<'a, B> {
     }
 }
 
-impl<B: Backend> Store for Device<'_, B> {
+impl<B: Backend> TensorSink for DeviceSink<'_, B> {
     type Matrix = B::Matrix;
     type Buffer = B::Buffer;
 
@@ -80,8 +80,8 @@ impl<B: Backend> Store for Device<'_, B> {
     }
 }
 
-/// Hands out a file's tensors, each checked against the shape it should have, and knows which are left.
-pub struct Reader<'a, S> {
+/// Hands out a file's tensors, checks the shape of each, and tracks which are unclaimed.
+pub struct TensorReader<'a, S> {
     pub file: &'a ModelFile,
     pub rotations: &'a Rotations,
     pub store: S,
@@ -89,7 +89,7 @@ pub struct Reader<'a, S> {
     epsilon: f32,
 }
 
-impl<'a, S: Store> Reader<'a, S> {
+impl<'a, S: TensorSink> TensorReader<'a, S> {
     /// `epsilon` is for the norms.
     pub fn new(file: &'a ModelFile, rotations: &'a Rotations, epsilon: f32, store: S) -> Self {
         let unclaimed = file.tensors.keys().chain(file.integers.keys()).map(String::as_str).collect();
@@ -100,7 +100,7 @@ impl<'a, S: Store> Reader<'a, S> {
         self.file.tensors.contains_key(name)
     }
 
-    /// Writers differ on whether to keep a last dimension of 1.
+    /// Returns the tensor `name`, which must have `dims`. A last dimension of 1 is optional, since writers differ.
     pub fn claim(&mut self, name: &str, dims: &[usize]) -> Result<&'a Tensor> {
         self.unclaimed.remove(name);
         let fault = match self.file.tensors.get(name) {
@@ -120,7 +120,7 @@ impl<'a, S: Store> Reader<'a, S> {
         self.unclaimed.iter().copied()
     }
 
-    /// Counts tensors as dealt with.
+    /// Marks tensors as claimed without reading them.
     pub fn skip(&mut self, is_skipped: impl Fn(&str) -> bool) {
         self.unclaimed.retain(|name| !is_skipped(name));
     }
@@ -144,7 +144,7 @@ impl<'a, S: Store> Reader<'a, S> {
         Ok(Norm { weight: self.vector(name, width)?, epsilon: self.epsilon })
     }
 
-    /// Refuses the file if anything is left. It is `what` in the message.
+    /// Refuses the file if any tensor is unclaimed. `what` describes the model in the error.
     pub fn finish(&self, what: &str) -> Result<()> {
         let Some(name) = self.unclaimed.first() else { return Ok(()) };
         let fault = format!(

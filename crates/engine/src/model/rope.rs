@@ -7,7 +7,7 @@ use std::f64::consts::TAU;
 use shohin_backend::RotaryPairs;
 use shohin_formats::{Error, Result};
 
-use super::keys::Keys;
+use super::keys::MetadataKeys;
 
 /// YaRN keeps the frequencies that turn more than 32 times in the original context, scales those that
 /// turn less than once, and blends the ones between.
@@ -16,7 +16,7 @@ const YARN_TURNS: [f64; 2] = [32.0, 1.0];
 #[derive(Clone, Debug)]
 pub struct Rope {
     pub pairs: RotaryPairs,
-    /// The elements of a head that turn.
+    /// How many elements of a head are rotated.
     pub dimensions: usize,
     base: f64,
     factor: f64,
@@ -27,7 +27,7 @@ pub struct Rope {
 
 impl Rope {
     pub fn read(
-        keys: &Keys<'_>,
+        keys: &MetadataKeys<'_>,
         pairs: RotaryPairs,
         head_size: usize,
         trained_context: usize,
@@ -58,7 +58,7 @@ impl Rope {
         Ok(Self { pairs, dimensions, base, factor, yarn_context, magnitude })
     }
 
-    /// `divisors`, one a pair, are Llama 3's way of scaling.
+    /// `divisors` has one frequency factor for each pair, which is how Llama 3 scales its context.
     pub fn angles(&self, divisors: Option<&[f32]>) -> Angles {
         let frequency = |pair: usize| {
             let divisor = divisors.map_or(1.0, |divisors| divisors[pair].into());
@@ -82,6 +82,18 @@ impl Rope {
     }
 }
 
+/// The position that a row's queries and keys are rotated by. It is a type of its own so that a KV index, which says
+/// where the row is stored, cannot be passed for it.
+#[derive(Clone, Copy)]
+pub struct RopePosition(usize);
+
+impl RopePosition {
+    /// In a sequence that holds only text, each row of KV advances the position by one.
+    pub fn of_text(kv_index: usize) -> Self {
+        Self(kv_index)
+    }
+}
+
 pub struct Angles {
     frequencies: Vec<f64>,
     magnitude: f64,
@@ -89,9 +101,9 @@ pub struct Angles {
 
 impl Angles {
     /// Appends every pair's cosine at `position`, then every pair's sine.
-    pub fn append_turns(&self, position: usize, turns: &mut Vec<f32>) {
+    pub fn append_cos_sin(&self, RopePosition(position): RopePosition, cos_sin: &mut Vec<f32>) {
         for function in [libm::cos, libm::sin] {
-            turns.extend(
+            cos_sin.extend(
                 self.frequencies.iter().map(|f| (function(position as f64 * f) * self.magnitude) as f32),
             );
         }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use shohin_formats::{Error, ModelFile, Result, Tensor};
 
-use super::keys::Keys;
+use super::keys::MetadataKeys;
 
 const PREFIX: &str = "prism.hadamard";
 const EMBEDDING: &str = "token_embd.weight";
@@ -27,8 +27,8 @@ const PARTS: [&str; 12] = [
     "nextn.shared_head_head",
 ];
 
-/// Whether a file holds a model, or only what a drafter adds to one. The latter may have copied its
-/// model's keys, without the tensors that they name.
+/// Whether a file holds a whole model, or only a drafter's tensors. A drafter's file may have copied its model's keys
+/// without the tensors that they name.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Extent {
     Whole,
@@ -39,7 +39,7 @@ pub enum Extent {
 #[derive(Clone, Default)]
 pub struct Rotations {
     pub block: usize,
-    /// By the width of the input. Only the widths that some matrix has.
+    /// The sign vector for each input width that a rotated matrix has.
     pub signs: BTreeMap<usize, Vec<f32>>,
     rotated: BTreeSet<String>,
     grouped: bool,
@@ -47,7 +47,7 @@ pub struct Rotations {
 
 impl Rotations {
     pub fn read(file: &ModelFile, extent: Extent) -> Result<Self> {
-        let keys = Keys::new(&file.metadata, PREFIX);
+        let keys = MetadataKeys::new(&file.metadata, PREFIX);
         let Some(version) = keys.get::<i64>("version")? else {
             return match file.metadata.iter().find(|(key, _)| key.starts_with(PREFIX)) {
                 Some((key, _)) => {
@@ -71,7 +71,8 @@ impl Rotations {
         if !block.is_power_of_two() {
             return Err(keys.malformed("block_size", &format!("is {block}, not a power of two")));
         }
-        let (names, explicit) = (rotated_names(&keys)?, explicit_signs(&keys, block)?);
+        let names = rotated_names(&keys)?;
+        let explicit = explicit_signs(&keys, block)?;
         check_tying(&keys, file, extent, version == 2, names.contains(EMBEDDING))?;
 
         let mut rotations =
@@ -91,7 +92,8 @@ impl Rotations {
     }
 
     fn add(&mut self, tensor: &Tensor, explicit: Option<&BTreeMap<usize, Vec<f32>>>) -> Result<()> {
-        let (name, width) = (&tensor.name, tensor.columns());
+        let name = &tensor.name;
+        let width = tensor.columns();
         if !width.is_multiple_of(self.block) {
             return Err(Error::Malformed(format!(
                 "{PREFIX}.block_size is {}, which does not divide the {width} columns of {name}",
@@ -123,8 +125,8 @@ fn unknown(key: &str, value: &str) -> Error {
     ))
 }
 
-/// From both lists. The embedding is rotated as the others are: only its use is the inverse.
-fn rotated_names<'a>(keys: &Keys<'a>) -> Result<BTreeSet<&'a str>> {
+/// The names in the forward and the inverse list. The embedding is stored like the others; only its use is inverted.
+fn rotated_names<'a>(keys: &MetadataKeys<'a>) -> Result<BTreeSet<&'a str>> {
     let forward: Vec<&str> = keys.require("weight_names")?;
     let inverse: Vec<&str> = keys.get("inverse_weight_names")?.unwrap_or_default();
     if forward.is_empty() {
@@ -149,8 +151,8 @@ fn rotated_names<'a>(keys: &Keys<'a>) -> Result<BTreeSet<&'a str>> {
     Ok(names)
 }
 
-/// By width; `None` if every sign is +1.
-fn explicit_signs(keys: &Keys<'_>, block: usize) -> Result<Option<BTreeMap<usize, Vec<f32>>>> {
+/// The sign vector for each width; `None` if every sign is +1.
+fn explicit_signs(keys: &MetadataKeys<'_>, block: usize) -> Result<Option<BTreeMap<usize, Vec<f32>>>> {
     match keys.require("sign_mode")? {
         "identity" => return Ok(None),
         "explicit" => {}
@@ -169,7 +171,8 @@ fn explicit_signs(keys: &Keys<'_>, block: usize) -> Result<Option<BTreeMap<usize
         return Err(keys
             .malformed("sign_values", &format!("has {} signs for widths of {total} in all", values.len())));
     }
-    let (mut signs, mut values) = (BTreeMap::new(), values.into_iter().map(|sign| sign as f32));
+    let mut signs = BTreeMap::new();
+    let mut values = values.into_iter().map(|sign| sign as f32);
     for width in widths {
         if width == 0 || !width.is_multiple_of(block) {
             return Err(
@@ -184,13 +187,14 @@ fn explicit_signs(keys: &Keys<'_>, block: usize) -> Result<Option<BTreeMap<usize
 }
 
 fn check_tying(
-    keys: &Keys<'_>,
+    keys: &MetadataKeys<'_>,
     file: &ModelFile,
     extent: Extent,
     is_version_2: bool,
     rotates_embedding: bool,
 ) -> Result<()> {
-    let (tied, has_head) = (keys.get("tied_output")?.unwrap_or(false), file.tensors.contains_key(HEAD));
+    let tied = keys.get("tied_output")?.unwrap_or(false);
+    let has_head = file.tensors.contains_key(HEAD);
     let fault = match (tied, has_head, rotates_embedding) {
         _ if tied != is_version_2 => "must be true in version 2, and only there",
         _ if extent == Extent::Part => return Ok(()),

@@ -1,14 +1,14 @@
-//! The residual stream at some of a model's blocks, side by side.
+//! Captures the residual stream at some of a model's blocks (the *taps*), concatenated into one row for each token.
 
 use shohin_backend::Backend;
 
 use crate::Result;
 
 pub struct Taps<B: Backend> {
-    /// Those whose inputs are kept. One past the last stands for that one's output.
+    /// The blocks whose inputs are captured. An index one past the last block means that block's output.
     blocks: Vec<usize>,
     width: usize,
-    /// A row for each of the last step's.
+    /// One row for each row of the last step.
     pub rows: B::Buffer,
 }
 
@@ -17,8 +17,8 @@ impl<B: Backend> Taps<B> {
         Ok(Self { rows: backend.new_buffer(rows, blocks.len() * width)?, blocks, width })
     }
 
-    /// Keeps so many `rows` of a block's input, if it is wanted.
-    pub fn offer(&mut self, backend: &mut B, block: usize, input: &B::Buffer, rows: usize) {
+    /// Copies the first `rows` rows of `input`, if `block` is a tap.
+    pub fn capture(&mut self, backend: &mut B, block: usize, input: &B::Buffer, rows: usize) {
         for (index, _) in self.blocks.iter().enumerate().filter(|(_, tap)| **tap == block) {
             backend.gather((0..rows).map(|row| (input, row)), index * self.width, &mut self.rows);
         }

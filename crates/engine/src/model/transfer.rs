@@ -1,60 +1,63 @@
-//! Taking a sequence apart to be saved, and putting one together from what was saved.
+//! Access to a sequence's pages and state, for saving them to disk and restoring them.
 
 use std::sync::Arc;
 
 use shohin_backend::PAGE_TOKENS;
 
-use super::held::Held;
-use super::sequence::Carry;
+use super::sequence::MtpCarry;
+use super::shared_kv::SharedKv;
 use super::{Model, ModelInfo, Sequence};
 use crate::Result;
 
 impl Sequence {
-    pub(crate) fn page(&self, index: usize) -> &Held {
+    pub(crate) fn page(&self, index: usize) -> &SharedKv {
         self.pages.get(index)
     }
 
     /// A hybrid's state, and the hidden state that an MTP head needs with it, if there is one.
-    pub(crate) fn snapshot(&self) -> Option<(&Held, &[f32])> {
-        let hidden = if let Carry::Hidden(hidden) = &self.carry { &hidden[..] } else { &[] };
+    pub(crate) fn snapshot(&self) -> Option<(&SharedKv, &[f32])> {
+        let hidden = if let MtpCarry::Hidden(hidden) = &self.carry { &hidden[..] } else { &[] };
         self.state.as_ref().map(|state| (state, hidden))
     }
 
-    /// Its full pages and nothing else, to build on.
-    pub(crate) fn foundation(&self) -> Self {
+    /// A sequence of only its full pages, with no recurrent state.
+    pub(crate) fn full_pages(&self) -> Self {
         let accepted = self.accepted / PAGE_TOKENS * PAGE_TOKENS;
         Self { pages: self.pages.share(accepted), accepted, ..Self::default() }
     }
 
-    /// Adds a page of `count` tokens, which must have been reserved, for the caller to fill.
-    pub(crate) fn add_page(&mut self, count: usize) -> &mut Held {
-        self.advance(count);
-        self.pages.last_mut()
+    /// A page to restore into. The sequence must have been [advanced](Self::advance) over it.
+    pub(crate) fn page_mut(&mut self, index: usize) -> &mut SharedKv {
+        self.pages.get_mut(index)
     }
 
-    /// Its state, which must have been reserved, for the caller to fill.
-    pub(crate) fn set_snapshot(&mut self, hidden: Arc<[f32]>) -> &mut Held {
-        self.carry = if hidden.is_empty() { Carry::Nothing } else { Carry::Hidden(hidden) };
+    /// Sets the MTP head's hidden state, and returns the recurrent state to restore into. That must have been reserved.
+    pub(crate) fn set_snapshot(&mut self, hidden: Arc<[f32]>) -> &mut SharedKv {
+        self.carry = if hidden.is_empty() { MtpCarry::Nothing } else { MtpCarry::Hidden(hidden) };
         self.state.as_mut().expect("it was reserved")
     }
 
-    /// Makes a sequence that has been built of pages alone fit to go on.
-    pub(crate) fn finish_building(&mut self, info: &ModelInfo) {
+    /// Completes a restore that had no snapshot. An MTP head then lacks its hidden state, so the last token must run
+    /// again.
+    pub(crate) fn finish_restore(&mut self, info: &ModelInfo) {
         if info.has_mtp_head() {
-            self.carry = Carry::NextRow;
+            self.carry = MtpCarry::NextRow;
             self.truncate(self.accepted);
         }
     }
 
-    /// Grows it by copies of its last page, which must be full and not its first. The result means nothing, but
-    /// takes as long to attend to as any other, and is made far sooner: it is for benchmarks.
+    /// For benchmarks: appends copies of the last page, which must be full and not the first. The result is
+    /// meaningless, but costs as much to attend to as real KV, and is far quicker to make.
     pub fn repeat_last_page(&mut self, model: &mut dyn Model, times: usize) -> Result<()> {
         assert!(self.accepted > PAGE_TOKENS && self.accepted.is_multiple_of(PAGE_TOKENS));
         let mut bytes = Vec::new();
         self.page(self.accepted / PAGE_TOKENS - 1).write_to(&mut bytes).expect("a vector takes any bytes");
         for _ in 0..times {
             model.reserve(self, PAGE_TOKENS)?;
-            self.add_page(PAGE_TOKENS).read_from(&mut &bytes[..]).expect("the pages are of one size");
+            self.advance(PAGE_TOKENS);
+            self.page_mut(self.accepted / PAGE_TOKENS - 1)
+                .read_from(&mut &bytes[..])
+                .expect("the pages are of one size");
         }
         Ok(())
     }

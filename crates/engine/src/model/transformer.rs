@@ -1,25 +1,26 @@
 //! The forward pass. Prefill, decoding and verification are all this one, with more or fewer rows.
 
-use shohin_backend::{Backend, Candidate, Limits, Run, Sight};
+use shohin_backend::{AttentionMask, Backend, Candidate, Limits, RecurrentSegment};
 
-use super::attached::{Attached, Trunk};
-use super::layers::{Attender, Expander, Recurrer, project_head};
+use super::attached::{Attached, Target};
+use super::batch::Batch;
+use super::layers::{AttentionLayer, DeltaNetLayer, FeedForwardLayer, project_head};
 use super::rope::Angles;
 use super::sequence::Pending;
 use super::taps::Taps;
 use super::weights::{Mixer, Weights};
-use super::{Ask, Model, ModelInfo, Scores, Sequence, Span, has_overflowed};
-use crate::{Error, Result, Token};
+use super::{DraftQuery, DraftScores, Model, ModelInfo, Sequence, Span, has_overflowed};
+use crate::{Error, Result};
 
-/// As a tap: what the output head multiplies.
+/// The tap index that stands for the input of the output head.
 const FINAL_STATE: usize = usize::MAX;
 
-/// How much of a block's work something will read.
+/// How much of a block's output is used. The last block can skip the rest.
 #[derive(Clone, Copy, PartialEq)]
 enum Needed {
     /// Only its keys and values, or its recurrent state.
-    Memory,
-    /// Its feed-forward can wait until those rows are picked out.
+    KvOnly,
+    /// Only the rows that need logits, so the feed-forward waits until those are gathered.
     SomeRows,
     AllRows,
 }
@@ -30,9 +31,9 @@ pub struct Transformer<B: Backend> {
     weights: Weights<B::Matrix, B::Buffer>,
     drafter: Option<Attached<B>>,
     recorded: Option<Taps<B>>,
-    attender: Attender<B>,
-    recurrer: Option<Recurrer<B>>,
-    expander: Expander<B>,
+    attention_layer: AttentionLayer<B>,
+    delta_net_layer: Option<DeltaNetLayer<B>>,
+    ffn_layer: FeedForwardLayer<B>,
     residual: B::Buffer,
     selected: B::Buffer,
     logits: B::Buffer,
@@ -47,15 +48,19 @@ impl<B: Backend> Transformer<B> {
         drafter: Option<Attached<B>>,
         recorded: Option<Vec<usize>>,
     ) -> Result<Self> {
-        let (config, rows) = (&info.config, info.step_rows);
+        let config = &info.config;
+        let rows = info.step_rows;
         let taps = |blocks: Vec<usize>| {
             Taps::new(&mut backend, [blocks, vec![FINAL_STATE]].concat(), config.width, rows)
         };
         let transformer = Self {
             recorded: recorded.map(taps).transpose()?,
-            attender: Attender::new(&mut backend, config, config.attention, angles, rows)?,
-            recurrer: config.recurrence.map(|shape| Recurrer::new(&mut backend, shape, rows)).transpose()?,
-            expander: Expander::new(&mut backend, config, rows)?,
+            attention_layer: AttentionLayer::new(&mut backend, config, config.attention, angles, rows)?,
+            delta_net_layer: config
+                .recurrence
+                .map(|shape| DeltaNetLayer::new(&mut backend, shape, rows))
+                .transpose()?,
+            ffn_layer: FeedForwardLayer::new(&mut backend, config, rows)?,
             residual: backend.new_buffer(rows, config.width)?,
             selected: backend.new_buffer(rows, config.width)?,
             logits: backend.new_buffer(rows, config.vocabulary)?,
@@ -64,12 +69,12 @@ impl<B: Backend> Transformer<B> {
             weights,
             drafter,
         };
-        transformer.backend.finish()?;
+        transformer.backend.synchronize()?;
         Ok(transformer)
     }
 
-    /// Gives each span its rows, and returns all their tokens. If this fails, no sequence has changed.
-    fn lay_out(&mut self, spans: &mut [Span<'_>]) -> Result<Vec<Token>> {
+    /// Reserves KV for the spans and joins them into one batch. If this fails, no sequence has changed.
+    fn build_batch(&mut self, spans: &mut [Span<'_>]) -> Result<Batch> {
         for Span { sequence, tokens, logits, .. } in &mut *spans {
             assert!(*logits <= tokens.len());
             assert!(
@@ -79,52 +84,79 @@ impl<B: Backend> Transformer<B> {
             self.info.check_tokens(tokens, sequence.accepted + tokens.len())?;
             self.reserve(sequence, tokens.len())?;
         }
-        let mut all = Vec::new();
+        let mut batch = Batch::default();
         for Span { sequence, tokens, tentative, .. } in spans {
-            sequence.pending =
-                Some(Pending { rows: all.len()..all.len() + tokens.len(), tentative: *tentative });
-            sequence.sketch.clear();
-            all.extend_from_slice(tokens);
+            sequence.pending = Some(Pending { rows: batch.push(sequence, 0, tokens), tentative: *tentative });
+            sequence.draft_positions.clear();
         }
-        assert!(all.len() <= self.info.step_rows);
-        Ok(all)
+        assert!(batch.tokens.len() <= self.info.step_rows);
+        Ok(batch)
     }
 
     /// Leaves the last block's output in `residual`, or stops short where no more of it is `needed`.
-    fn run_blocks(&mut self, spans: &mut [Span<'_>], tokens: &[Token], needed: Needed) {
-        let Self { backend, weights, drafter, recorded, attender, recurrer, expander, residual, .. } = self;
+    fn run_blocks(&mut self, spans: &mut [Span<'_>], batch: &Batch, needed: Needed) {
+        let Batch { tokens, positions } = batch;
+        let Self {
+            info,
+            backend,
+            weights,
+            drafter,
+            recorded,
+            attention_layer,
+            delta_net_layer,
+            ffn_layer,
+            residual,
+            ..
+        } = self;
         let mut tap = |backend: &mut B, block: usize, input: &B::Buffer| {
-            drafter.iter_mut().for_each(|drafter| drafter.tap(backend, block, input, tokens.len()));
-            recorded.iter_mut().for_each(|taps| taps.offer(backend, block, input, tokens.len()));
+            if let Some(drafter) = drafter {
+                drafter.tap(backend, block, input, tokens.len());
+            }
+            if let Some(taps) = recorded {
+                taps.capture(backend, block, input, tokens.len());
+            }
         };
-        let (mut segments, runs): (Vec<_>, Vec<_>) =
-            spans.iter_mut().map(|span| span.sequence.lend()).unzip();
-        let mut runs: Vec<_> = runs.into_iter().flatten().collect();
-        attender.place(backend, &segments);
+        let (mut segments, recurrent_segments): (Vec<_>, Vec<_>) =
+            spans.iter_mut().map(|span| span.sequence.segment()).unzip();
+        let mut recurrent_segments: Vec<_> = recurrent_segments.into_iter().flatten().collect();
+        attention_layer.set_positions(backend, positions);
         backend.embed(&weights.embedding, tokens, residual);
 
-        let mut attention_layers = 0;
+        let mut attention_index = 0;
         for (index, block) in weights.blocks.iter().enumerate() {
+            info.heartbeat.beat();
             tap(backend, index, residual);
             let needed = if index + 1 == weights.blocks.len() { needed } else { Needed::AllRows };
             let (mixed, output) = match &block.mixer {
-                Mixer::Attention(weights) if needed == Needed::Memory => {
+                Mixer::Attention(weights) if needed == Needed::KvOnly => {
                     let input = weights.norm.of(residual);
-                    return attender.remember(backend, attention_layers, weights, input, &mut segments);
+                    return attention_layer.store_kv(backend, attention_index, weights, input, &mut segments);
                 }
                 Mixer::Attention(weights) => {
-                    let layer = (attention_layers, Sight::default());
-                    attention_layers += 1;
+                    let layer = (attention_index, AttentionMask::default());
+                    attention_index += 1;
                     (
-                        attender.attend(backend, layer, weights, weights.norm.of(residual), &mut segments),
+                        attention_layer.forward(
+                            backend,
+                            layer,
+                            weights,
+                            weights.norm.of(residual),
+                            &mut segments,
+                        ),
                         &weights.output,
                     )
                 }
                 Mixer::DeltaNet(weights) => {
-                    let (recurrer, layer) =
-                        (recurrer.as_mut().expect("it is a hybrid"), index - attention_layers);
+                    let delta_net_layer = delta_net_layer.as_mut().expect("it is a hybrid");
+                    let layer = index - attention_index;
                     (
-                        recurrer.recur(backend, layer, weights, weights.norm.of(residual), &mut runs),
+                        delta_net_layer.forward(
+                            backend,
+                            layer,
+                            weights,
+                            weights.norm.of(residual),
+                            &mut recurrent_segments,
+                        ),
                         &weights.output,
                     )
                 }
@@ -133,7 +165,7 @@ impl<B: Backend> Transformer<B> {
             if needed != Needed::AllRows {
                 return;
             }
-            expander.add_to(backend, &block.feed_forward, residual);
+            ffn_layer.add_to(backend, &block.feed_forward, residual);
         }
         tap(backend, weights.blocks.len(), residual);
     }
@@ -145,37 +177,38 @@ impl<B: Backend> Model for Transformer<B> {
     }
 
     fn run_pruned(&mut self, spans: &mut [Span<'_>], groups: Option<&[usize]>) -> Result<()> {
-        let tokens = self.lay_out(spans)?;
-        let (mut logit_rows, mut end) = (Vec::new(), 0);
+        let batch = self.build_batch(spans)?;
+        let mut logit_rows = Vec::new();
+        let mut end = 0;
         for span in &*spans {
             end += span.tokens.len();
             logit_rows.extend(end - span.logits..end);
         }
         let needed = match logit_rows.len() {
-            rows if rows == tokens.len() || self.drafter.is_some() || self.recorded.is_some() => {
+            rows if rows == batch.tokens.len() || self.drafter.is_some() || self.recorded.is_some() => {
                 Needed::AllRows
             }
-            0 => Needed::Memory,
+            0 => Needed::KvOnly,
             _ => Needed::SomeRows,
         };
-        self.run_blocks(spans, &tokens, needed);
+        self.run_blocks(spans, &batch, needed);
 
-        let Self { backend, weights, drafter, recorded, expander, residual, selected, logits, .. } = self;
+        let Self { backend, weights, drafter, recorded, ffn_layer, residual, selected, logits, .. } = self;
         if let Some(taps) = recorded {
             backend.normalize(residual, &weights.output_norm, selected);
-            taps.offer(backend, FINAL_STATE, selected, tokens.len());
-            backend.will_read(&mut taps.rows);
+            taps.capture(backend, FINAL_STATE, selected, batch.tokens.len());
+            backend.request_read(&mut taps.rows);
         }
         backend.gather(logit_rows.into_iter().map(|row| (&*residual, row)), 0, selected);
         if let (Needed::SomeRows, Some(last)) = (needed, weights.blocks.last()) {
-            expander.add_to(backend, &last.feed_forward, selected);
+            ffn_layer.add_to(backend, &last.feed_forward, selected);
         }
         project_head(backend, weights.output_norm.of(selected), weights.head(), groups, logits);
-        backend.rank(logits);
+        backend.select_top_logits(logits);
         if let Some(drafter) = drafter {
-            drafter.record(Trunk { backend, weights }, residual, spans, &tokens);
+            drafter.record(Target { backend, weights }, residual, spans, &batch);
         }
-        Ok(backend.finish()?)
+        Ok(backend.synchronize()?)
     }
 
     fn reserve(&mut self, sequence: &mut Sequence, count: usize) -> Result<()> {
@@ -191,7 +224,7 @@ impl<B: Backend> Model for Transformer<B> {
 
     fn best_logits(&self, row: usize) -> Option<&[Candidate]> {
         self.backend
-            .best(&self.logits, row)
+            .top_logits(&self.logits, row)
             .filter(|best| best.iter().all(|candidate| candidate.logit.is_finite()))
     }
 
@@ -219,25 +252,36 @@ impl<B: Backend> Model for Transformer<B> {
         if let Some(drafter) = &self.drafter {
             drafter.accept(&self.backend, sequence, rows.end - 1);
         }
-        if tentative && let Some((recurrer, state)) = self.recurrer.as_ref().zip(sequence.state_mut::<B>()) {
-            recurrer.replay(
+        if tentative
+            && let Some((delta_net_layer, state)) =
+                self.delta_net_layer.as_ref().zip(sequence.state_mut::<B>())
+        {
+            delta_net_layer.replay(
                 &mut self.backend,
                 self.weights.delta_nets(),
-                Run { rows, state, tentative: false },
+                RecurrentSegment { rows, state, tentative: false },
             );
         }
     }
 
-    fn draft(&mut self, asks: &mut [Ask<'_>], groups: Option<&[usize]>) -> Result<Vec<Option<Scores>>> {
+    fn draft(
+        &mut self,
+        queries: &mut [DraftQuery<'_>],
+        groups: Option<&[usize]>,
+    ) -> Result<Vec<Option<DraftScores>>> {
         let Some((drafter, info)) = self.drafter.as_mut().zip(self.info.drafter.as_ref()) else {
-            return Ok(asks.iter().map(|_| None).collect());
+            return Ok(queries.iter().map(|_| None).collect());
         };
-        for ask in &mut *asks {
-            self.info.check_tokens(ask.tokens, 0)?;
-            ask.sequence.reserve(&mut self.backend, &self.info, info.reach(ask.tokens.len(), ask.width))?;
+        for query in &mut *queries {
+            self.info.check_tokens(query.tokens, 0)?;
+            query.sequence.reserve(
+                &mut self.backend,
+                &self.info,
+                info.kv_rows(query.tokens.len(), query.width),
+            )?;
         }
         let answers =
-            drafter.draft(Trunk { backend: &mut self.backend, weights: &self.weights }, asks, groups);
+            drafter.draft(Target { backend: &mut self.backend, weights: &self.weights }, queries, groups);
         self.health().map(|()| answers)
     }
 

@@ -1,9 +1,9 @@
-//! The tensors of a model: their names, their shapes and their places. `M` is a matrix and `V` a buffer.
+//! The names and shapes of a model's tensors. `M` is a matrix and `V` a buffer.
 
 use shohin_backend::{Norm, RecurrenceShape, RecurrenceWeights};
 
 use super::Config;
-use super::reader::{Reader, Store};
+use super::reader::{TensorReader, TensorSink};
 use super::rope::Angles;
 use crate::Result;
 
@@ -37,7 +37,7 @@ pub struct SelfAttention<M, V> {
 
 pub struct DeltaNet<M, V> {
     pub norm: Norm<V>,
-    pub mix: M,
+    pub qkv: M,
     pub gate: M,
     pub alpha: M,
     pub beta: M,
@@ -57,13 +57,13 @@ pub struct FeedForward<M, V> {
 impl<M, V> Weights<M, V> {
     pub fn take(
         config: &Config,
-        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+        reader: &mut TensorReader<'_, impl TensorSink<Matrix = M, Buffer = V>>,
     ) -> Result<Self> {
         let Config { width, vocabulary, .. } = *config;
         let embedding = reader.matrix("token_embd.weight", width, vocabulary)?;
         let mut blocks = Vec::new();
         for block in 0..config.blocks {
-            let mixer = match config.recurrence.filter(|_| !config.attends(block)) {
+            let mixer = match config.recurrence.filter(|_| !config.is_attention(block)) {
                 Some(shape) => Mixer::DeltaNet(DeltaNet::take(config, shape, block, reader)?),
                 None => Mixer::Attention(SelfAttention::take(config, block, reader)?),
             };
@@ -91,8 +91,8 @@ impl<M, V> Weights<M, V> {
                 Mixer::Attention(SelfAttention { query, gate, key, value, output, .. }) => {
                     matrices.extend([query].into_iter().chain(gate).chain([key, value, output]));
                 }
-                Mixer::DeltaNet(DeltaNet { mix, gate, alpha, beta, output, .. }) => {
-                    matrices.extend([mix, gate, alpha, beta, output])
+                Mixer::DeltaNet(DeltaNet { qkv, gate, alpha, beta, output, .. }) => {
+                    matrices.extend([qkv, gate, alpha, beta, output])
                 }
             }
             matrices.extend([gate, up, down]);
@@ -101,7 +101,7 @@ impl<M, V> Weights<M, V> {
         matrices
     }
 
-    /// In the order of their layers in a state.
+    /// The DeltaNet layers, in the order that a recurrent state has them.
     pub fn delta_nets(&self) -> impl Iterator<Item = &DeltaNet<M, V>> {
         self.blocks.iter().filter_map(|block| match &block.mixer {
             Mixer::DeltaNet(weights) => Some(weights),
@@ -110,7 +110,7 @@ impl<M, V> Weights<M, V> {
     }
 }
 
-pub fn take_angles(config: &Config, reader: &mut Reader<'_, impl Store>) -> Result<Angles> {
+pub fn take_angles(config: &Config, reader: &mut TensorReader<'_, impl TensorSink>) -> Result<Angles> {
     const DIVISORS: &str = "rope_freqs.weight";
     let tensor =
         reader.has(DIVISORS).then(|| reader.claim(DIVISORS, &[config.rope.dimensions / 2])).transpose()?;
@@ -125,9 +125,10 @@ impl<M, V> SelfAttention<M, V> {
     pub fn take(
         config: &Config,
         block: usize,
-        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+        reader: &mut TensorReader<'_, impl TensorSink<Matrix = M, Buffer = V>>,
     ) -> Result<Self> {
-        let (Config { width, attention, norms_heads, .. }, name) = (config, |part| in_block(block, part));
+        let Config { width, attention, norms_heads, .. } = config;
+        let name = |part| in_block(block, part);
         let size = attention.head_size;
         let [query_width, kv_width] = [attention.heads, attention.kv_heads].map(|heads| heads * size);
         let norm = reader.norm(&name("attn_norm"), *width)?;
@@ -159,10 +160,13 @@ impl<M, V> DeltaNet<M, V> {
         config: &Config,
         shape: RecurrenceShape,
         block: usize,
-        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+        reader: &mut TensorReader<'_, impl TensorSink<Matrix = M, Buffer = V>>,
     ) -> Result<Self> {
-        let (width, name) = (config.width, |part| in_block(block, part));
-        let (channels, heads, taps) = (shape.channels(), shape.value_heads, shape.taps);
+        let width = config.width;
+        let name = |part| in_block(block, part);
+        let channels = shape.channels();
+        let heads = shape.value_heads;
+        let taps = shape.taps;
         let norm = reader.norm(&name("attn_norm"), width)?;
         // Some converters stack each pair as one matrix.
         let mut pair = |stacked, [first, second]: [_; 2], [split, more]: [usize; 2]| -> Result<_> {
@@ -179,7 +183,7 @@ impl<M, V> DeltaNet<M, V> {
                 reader.load(&both.pick_rows(split..rows, rows))?,
             ))
         };
-        let (mix, gate) = pair("attn_qkv_gate", ["attn_qkv", "attn_gate"], [channels, shape.value_width()])?;
+        let (qkv, gate) = pair("attn_qkv_gate", ["attn_qkv", "attn_gate"], [channels, shape.value_width()])?;
         let (beta, alpha) = pair("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"], [heads, heads])?;
 
         let by_channel = reader.claim(&name("ssm_conv1d"), &[taps, channels])?;
@@ -195,7 +199,7 @@ impl<M, V> DeltaNet<M, V> {
         };
         Ok(Self {
             norm,
-            mix,
+            qkv,
             gate,
             alpha,
             beta,
@@ -211,9 +215,10 @@ impl<M, V> FeedForward<M, V> {
     pub fn take(
         config: &Config,
         block: usize,
-        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+        reader: &mut TensorReader<'_, impl TensorSink<Matrix = M, Buffer = V>>,
     ) -> Result<Self> {
-        let (Config { width, ffn_width, .. }, name) = (config, |part| in_block(block, part));
+        let Config { width, ffn_width, .. } = config;
+        let name = |part| in_block(block, part);
         Ok(Self {
             norm: reader.norm(&name(config.ffn_norm), *width)?,
             gate: reader.matrix(&name("ffn_gate"), *width, *ffn_width)?,

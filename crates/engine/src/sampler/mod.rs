@@ -3,26 +3,35 @@
 //! The choice is a pure function of the settings, the seed, the logits and the tokens so far. There
 //! is no random stream to keep in step, so it does not matter how or how often a position is reached.
 
+mod cuts;
+mod dry;
+mod kind;
 mod noise;
 mod overrides;
+mod params;
+mod plan;
 mod ranking;
-mod settings;
 
 use std::collections::BTreeMap;
 
 use shohin_backend::Candidate;
 use shohin_text::Allowed;
 
+use self::dry::Breakers;
+pub use self::kind::SamplerKind;
 use self::noise::Noise;
 pub use self::overrides::Overrides;
+pub use self::params::Sampling;
+use self::plan::{Penalty, Plan, Step};
 pub(crate) use self::ranking::best;
 pub use self::ranking::{LogProbabilities, log_sum_exp};
-pub use self::settings::Sampling;
-use crate::Token;
+use crate::{Token, Vocabulary};
 
 /// Chooses tokens for one request.
 pub struct Sampler {
     settings: Sampling,
+    plan: Plan,
+    breakers: Option<Breakers>,
     seed: u64,
     choice: usize,
     adjusted: Vec<f32>,
@@ -33,13 +42,22 @@ impl Sampler {
     pub fn new(settings: Sampling) -> Self {
         Self {
             seed: settings.seed.unwrap_or_else(noise::fresh_seed),
+            plan: Plan::new(&settings),
             settings,
+            breakers: None,
             choice: 0,
             adjusted: Vec::new(),
         }
     }
 
-    /// For another of several answers under one seed.
+    /// Lets DRY read the text of tokens. Without that, it sees no sequence breakers.
+    pub fn with_vocabulary(self, vocabulary: &Vocabulary) -> Self {
+        let tokenizer = vocabulary.tokenizer().ok().filter(|_| self.settings.dry_multiplier > 0.0);
+        let texts = &self.settings.dry_sequence_breakers;
+        Self { breakers: tokenizer.map(|tokenizer| Breakers::new(texts, tokenizer.clone())), ..self }
+    }
+
+    /// Makes it sample choice number `choice` of several under one seed.
     pub fn for_choice(self, choice: usize) -> Self {
         Self { choice, ..self }
     }
@@ -49,19 +67,19 @@ impl Sampler {
         self.seed
     }
 
-    /// The token to follow `history`, which includes the prompt. The steps are in llama.cpp's order:
-    /// bias, penalties, top-k, top-p, min-p, and only then the temperature.
+    /// The token to follow `history`, which includes the prompt. The bias comes first, then
+    /// [the samplers](Sampling::samplers), then the draw.
     pub fn sample(&mut self, logits: &[f32], history: &[Token]) -> Token {
         self.sample_among(logits, history, None)
     }
 
     /// As [`sample`](Self::sample), from the `allowed` tokens alone.
     pub fn sample_among(&mut self, logits: &[f32], history: &[Token], allowed: Option<&Allowed>) -> Token {
-        let count = self.top_k();
+        let top_k = self.plan.top_k;
         let masked = allowed.map(|allowed| {
             let mut masked = self.adjust(logits, history).to_vec();
             allowed.apply(&mut masked);
-            // A grammar goes before a bias that bans all it allows.
+            // If the bias bans every token that the grammar allows, the grammar wins.
             if masked.iter().all(|&logit| logit == f32::NEG_INFINITY) {
                 masked.copy_from_slice(logits);
                 allowed.apply(&mut masked);
@@ -69,93 +87,132 @@ impl Sampler {
             masked
         });
         let logits = masked.as_deref().unwrap_or_else(|| self.adjust(logits, history));
-        let candidates = if count == 0 { Candidate::all(logits).collect() } else { best(logits, count) };
-        self.draw(candidates, history.len()).token
+        let candidates = top_k.map_or_else(|| Candidate::all(logits).collect(), |count| best(logits, count));
+        self.choose(candidates, history)
     }
 
-    /// What [`sample`](Self::sample) would choose, if the `best` of the logits are enough to tell. They are in order, and all
-    /// the others are lower.
+    /// What [`sample`](Self::sample) would choose, if the top logits are enough to tell. `best` must be sorted, best
+    /// first.
     pub fn sample_from_best(&self, best: &[Candidate], history: &[Token]) -> Option<Token> {
         let Sampling { repeat_penalty, presence_penalty, frequency_penalty, ref logit_bias, .. } =
             self.settings;
-        let only_lowers = repeat_penalty >= 1.0
-            && presence_penalty.min(frequency_penalty) >= 0.0
+        let top_k = self.plan.top_k?;
+        // Each candidate is looked for among the biases, so with many the whole row is quicker.
+        const MAX_BIASES: usize = 1024;
+        if logit_bias.len() > MAX_BIASES {
+            return None;
+        }
+        // A logit that is not among the best must not be able to rise. DRY only ever lowers one.
+        let recent_only_lowers = repeat_penalty >= 1.0 && presence_penalty.min(frequency_penalty) >= 0.0;
+        let only_lowers = (recent_only_lowers || !self.plan.penalties.contains(&Penalty::Recent))
             && logit_bias.iter().all(|&(_, bias)| bias <= 0.0);
-        let (counts, mut candidates) = (self.recent_counts(history), best.to_vec());
+        if !only_lowers {
+            return None;
+        }
+        let mut candidates = best.to_vec();
         for candidate in &mut candidates {
             let biases = logit_bias.iter().filter(|&&(token, _)| token == candidate.token);
-            let biased = biases.fold(candidate.logit, |logit, (_, bias)| logit + bias);
-            let logit =
-                counts.get(&candidate.token).map_or(biased, |&count| penalise(&self.settings, biased, count));
-            *candidate = Candidate::new(candidate.token, logit);
+            *candidate = Candidate::new(
+                candidate.token,
+                biases.fold(candidate.logit, |logit, (_, bias)| logit + bias),
+            );
+        }
+        for &penalty in &self.plan.penalties {
+            self.penalise_candidates(penalty, &mut candidates, history);
         }
         candidates.sort_unstable();
-        let is_enough =
-            only_lowers && candidates.get(self.top_k().checked_sub(1)?)?.logit >= best.last()?.logit;
-        candidates.truncate(self.top_k());
-        is_enough.then(|| self.draw(candidates, history.len()).token)
+        let is_enough = candidates.get(top_k - 1)? <= best.last()?;
+        candidates.truncate(top_k);
+        is_enough.then(|| self.choose(candidates, history))
     }
 
-    /// 0 for all.
-    fn top_k(&self) -> usize {
-        if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k }
-    }
-
-    /// What [`sample`](Self::sample) will choose, going by a drafter's logits under the same settings and
-    /// the same noise, and how far that token leads its closest rivals, as a probability. At temperature 0
-    /// this is what llama.cpp compares with its p-min.
+    /// Predicts what [`sample`](Self::sample) will choose, from a drafter's logits with the same settings and noise.
+    /// Also returns that token's probability among its closest rivals, which at temperature 0 is what llama.cpp
+    /// compares with its p-min.
     pub(crate) fn predict(&mut self, logits: &[f32], history: &[Token]) -> (Token, f64) {
         const RIVALS: usize = 10;
         /// A draw from further down is not going to be predicted anyway.
-        const MOST_CANDIDATES: usize = 64;
-        let count = match self.top_k() {
-            count @ 1..MOST_CANDIDATES => count,
-            _ => MOST_CANDIDATES,
+        const MAX_CANDIDATES: usize = 64;
+        let count = self.plan.top_k.map_or(MAX_CANDIDATES, |count| count.min(MAX_CANDIDATES));
+        // The deviation of the best few logits says nothing about that of the row.
+        let needs_row = self.plan.top_k.is_none() && self.plan.steps.first() == Some(&Step::TopNSigma);
+        let logits = self.adjust(logits, history);
+        let ranked = best(logits, count.max(RIVALS));
+        let candidates = if needs_row {
+            Candidate::all(logits).collect()
+        } else {
+            ranked.iter().copied().take(count).collect()
         };
-        let ranked = best(self.adjust(logits, history), count.max(RIVALS));
-        let winner = self.draw(ranked.iter().copied().take(count).collect(), history.len());
+        let token = self.choose(candidates, history);
+        let Some(&winner) = ranked.iter().find(|candidate| candidate.token == token) else {
+            return (token, 0.0);
+        };
         let score = |candidate| self.score(candidate, history.len());
         let rivals = ranked.iter().filter(|&&rival| rival != winner).take(RIVALS - 1);
         let odds_against: f64 = rivals.map(|&rival| libm::exp(score(rival) - score(winner))).sum();
-        (winner.token, if odds_against.is_nan() { 0.0 } else { 1.0 / (1.0 + odds_against) })
+        (token, if odds_against.is_nan() { 0.0 } else { 1.0 / (1.0 + odds_against) })
     }
 
-    /// The highest score among those that survive the cuts is an exact draw from their softmax.
-    fn draw(&self, mut candidates: Vec<Candidate>, position: usize) -> Candidate {
-        cut(&mut candidates, self.settings.top_p, self.settings.min_p);
-        let mut winner: Option<(f64, Candidate)> = None;
-        for candidate in candidates {
-            let noise = self.noise(candidate, position);
-            if winner.is_some_and(|(top, _)| self.noisy(candidate, noise.ceiling()) < top) {
-                continue;
-            }
-            let score = self.noisy(candidate, noise.gumbel());
-            if winner.is_none_or(|(top, rival)| {
-                score.total_cmp(&top).then(rival.token.cmp(&candidate.token)).is_gt()
-            }) {
-                winner = Some((score, candidate));
+    /// Runs the plan's steps on the candidates that its top-k left, and draws one.
+    fn choose(&self, mut candidates: Vec<Candidate>, history: &[Token]) -> Token {
+        /// Dividing by less could overflow, and would choose no differently.
+        const MIN_TEMPERATURE: f32 = 1e-6;
+        let Sampling { top_n_sigma, typical_p, xtc_probability, xtc_threshold, min_keep, .. } = self.settings;
+        for &step in &self.plan.steps {
+            match step {
+                Step::Penalty(penalty) => self.penalise_candidates(penalty, &mut candidates, history),
+                Step::TopNSigma => cuts::top_n_sigma(&mut candidates, top_n_sigma),
+                Step::TopK(count) => cuts::top_k(&mut candidates, count),
+                Step::Typical => cuts::typical(&mut candidates, typical_p, min_keep),
+                Step::TopPMinP { top_p, min_p } => cuts::top_p_min_p(&mut candidates, top_p, min_p, min_keep),
+                Step::Xtc => {
+                    if Noise::coin(self.seed, self.choice, history.len()).uniform() < xtc_probability.into() {
+                        cuts::exclude_top_choices(&mut candidates, xtc_threshold, min_keep);
+                    }
+                }
+                Step::Temperature => {
+                    cuts::drop_banned(&mut candidates);
+                    let temperature = self.plan.temperature.max(MIN_TEMPERATURE);
+                    for candidate in &mut candidates {
+                        *candidate = Candidate::new(candidate.token, candidate.logit / temperature);
+                    }
+                }
             }
         }
-        winner.expect("the best candidate survives every cut").1
+        self.draw(candidates, history.len())
     }
 
+    /// Gumbel-max sampling: the highest noisy score among the candidates is an exact draw from their softmax.
+    fn draw(&self, candidates: Vec<Candidate>, position: usize) -> Token {
+        let scale = self.plan.noise_scale;
+        let mut winner: Option<(f64, Token)> = None;
+        for candidate in candidates {
+            let noise = self.noise(candidate, position);
+            if winner.is_some_and(|(top, _)| noisy(candidate, scale, noise.upper_bound()) < top) {
+                continue;
+            }
+            let score = noisy(candidate, scale, noise.gumbel());
+            if winner
+                .is_none_or(|(top, rival)| score.total_cmp(&top).then(rival.cmp(&candidate.token)).is_gt())
+            {
+                winner = Some((score, candidate.token));
+            }
+        }
+        winner.expect("every cut leaves a candidate").1
+    }
+
+    /// The noisy score of a candidate whose logit has not been divided by the temperature.
     fn score(&self, candidate: Candidate, position: usize) -> f64 {
-        self.noisy(candidate, self.noise(candidate, position).gumbel())
+        noisy(candidate, self.plan.temperature, self.noise(candidate, position).gumbel())
     }
 
     fn noise(&self, candidate: Candidate, position: usize) -> Noise {
         Noise::new(self.seed, self.choice, position, candidate.token)
     }
 
-    /// The logit, plus noise in proportion to the temperature.
-    fn noisy(&self, candidate: Candidate, noise: f64) -> f64 {
-        f64::from(candidate.logit) + f64::from(self.settings.temperature) * noise
-    }
-
-    /// Applies the bias and the penalties. A drafter may have no logit for the last few tokens.
+    /// Applies the bias and the plan's first penalties. A drafter may have no logit for the last few tokens.
     fn adjust<'a>(&'a mut self, logits: &'a [f32], history: &[Token]) -> &'a [f32] {
-        let counts = self.recent_counts(history);
-        if counts.is_empty() && self.settings.logit_bias.is_empty() {
+        if self.plan.penalties.is_empty() && self.settings.logit_bias.is_empty() {
             return logits;
         }
         logits.clone_into(&mut self.adjusted);
@@ -164,59 +221,51 @@ impl Sampler {
                 *logit += bias;
             }
         }
-        for (token, count) in counts {
-            if let Some(logit) = self.adjusted.get_mut(token as usize) {
-                *logit = penalise(&self.settings, *logit, count);
+        for &penalty in &self.plan.penalties {
+            for (token, amount) in self.amounts(penalty, history) {
+                if let Some(logit) = self.adjusted.get_mut(token as usize) {
+                    *logit = penalise(&self.settings, penalty, *logit, amount);
+                }
             }
         }
         &self.adjusted
     }
 
-    /// How often each token that is to be penalised has occurred.
-    fn recent_counts(&self, history: &[Token]) -> BTreeMap<Token, f32> {
-        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, penalty_window, .. } =
-            self.settings;
-        let penalises = (repeat_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0);
+    fn penalise_candidates(&self, penalty: Penalty, candidates: &mut [Candidate], history: &[Token]) {
+        let amounts = self.amounts(penalty, history);
+        for candidate in candidates {
+            if let Some(&amount) = amounts.get(&candidate.token) {
+                *candidate = Candidate::new(
+                    candidate.token,
+                    penalise(&self.settings, penalty, candidate.logit, amount),
+                );
+            }
+        }
+    }
+
+    /// The tokens that `penalty` applies to, each with its count of recent uses or with what DRY subtracts.
+    fn amounts(&self, penalty: Penalty, history: &[Token]) -> BTreeMap<Token, f32> {
+        if penalty == Penalty::Dry {
+            return dry::penalties(&self.settings, self.breakers.as_ref(), history);
+        }
         let mut counts = BTreeMap::new();
-        for &token in history.iter().rev().take(if penalises { penalty_window } else { 0 }) {
+        for &token in history.iter().rev().take(self.settings.penalty_window) {
             *counts.entry(token).or_insert(0.0) += 1.0;
         }
         counts
     }
 }
 
-fn penalise(settings: &Sampling, logit: f32, count: f32) -> f32 {
-    let scaled = if logit > 0.0 { logit / settings.repeat_penalty } else { logit * settings.repeat_penalty };
-    scaled - (count * settings.frequency_penalty + settings.presence_penalty)
+fn noisy(candidate: Candidate, scale: f32, noise: f64) -> f64 {
+    f64::from(candidate.logit) + f64::from(scale) * noise
 }
 
-/// Top-p and min-p. Each keeps some number of the best candidates, so min-p can go first and spare
-/// the sort, as long as top-p still measures against the mass of them all.
-fn cut(candidates: &mut Vec<Candidate>, top_p: f32, min_p: f32) {
-    const FIRST_SORTED: usize = 256;
-    let Some(&top) = candidates.iter().min() else { return };
-    let weight = |candidate: &Candidate| f64::from(libm::expf(candidate.logit - top.logit));
-    let wanted_mass = (top_p < 1.0).then(|| f64::from(top_p) * candidates.iter().map(weight).sum::<f64>());
-
-    let floor = top.logit + libm::logf(min_p);
-    candidates.retain(|candidate| candidate.logit >= floor || candidate.token == top.token);
-    let Some(wanted_mass) = wanted_mass else { return };
-    // The mass is most often in the first few, so they are sorted in runs of growing length.
-    let (mut sorted, mut mass) = (0, 0.0);
-    while sorted < candidates.len() {
-        let rest = &mut candidates[sorted..];
-        let len = rest.len().min(FIRST_SORTED + 8 * sorted);
-        rest.select_nth_unstable(len - 1);
-        rest[..len].sort_unstable();
-        let last = rest[..len].iter().position(|candidate| {
-            mass += weight(candidate);
-            mass >= wanted_mass
-        });
-        if let Some(last) = last {
-            return candidates.truncate(sorted + last + 1);
-        }
-        sorted += len;
+fn penalise(settings: &Sampling, penalty: Penalty, logit: f32, amount: f32) -> f32 {
+    if penalty == Penalty::Dry {
+        return logit - amount;
     }
+    let scaled = if logit > 0.0 { logit / settings.repeat_penalty } else { logit * settings.repeat_penalty };
+    scaled - (amount * settings.frequency_penalty + settings.presence_penalty)
 }
 
 #[cfg(test)]
@@ -226,16 +275,17 @@ mod tests {
     use super::*;
 
     /// Sorts every candidate, and scores every one that is left.
-    fn plain_sample(sampler: &Sampler, logits: &[f32], position: usize) -> Token {
-        let (Sampling { top_k, top_p, min_p, .. }, mut left) =
-            (&sampler.settings, Vec::from_iter(Candidate::all(logits)));
+    fn reference_sample(sampler: &Sampler, logits: &[f32], position: usize) -> Token {
+        let Sampling { top_k, top_p, min_p, .. } = &sampler.settings;
+        let mut left = Vec::from_iter(Candidate::all(logits));
         if *top_k > 0 {
             left.sort();
             left.truncate(*top_k);
         }
         let top = left.iter().min().unwrap().logit;
         let weight = |candidate: &Candidate| f64::from(libm::expf(candidate.logit - top));
-        let (wanted, mut mass) = (f64::from(*top_p) * left.iter().map(weight).sum::<f64>(), 0.0);
+        let wanted = f64::from(*top_p) * left.iter().map(weight).sum::<f64>();
+        let mut mass = 0.0;
         left.sort();
         left.retain(|candidate| {
             let is_needed = *top_p == 1.0 || mass < wanted;
@@ -247,8 +297,9 @@ mod tests {
     }
 
     #[test]
-    fn the_short_cuts_change_no_draw() {
-        let (mut random, history) = (Random::new(1), [0; 300]);
+    fn sampler_matches_the_full_sort_reference() {
+        let mut random = Random::new(1);
+        let history = [0; 300];
         for position in 0..history.len() {
             let settings = Sampling {
                 temperature: random.between(0.1, 3.0),
@@ -266,7 +317,7 @@ mod tests {
             let mut sampler = Sampler::new(settings);
             assert_eq!(
                 sampler.sample(&logits, &history[..position]),
-                plain_sample(&sampler, &logits, position)
+                reference_sample(&sampler, &logits, position)
             );
         }
     }

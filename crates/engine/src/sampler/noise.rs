@@ -1,4 +1,4 @@
-//! Randomness as a function.
+//! Sampling noise as a hash, with no random state.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -18,15 +18,24 @@ impl Noise {
         )
     }
 
-    /// As a standard Gumbel variable.
-    pub fn gumbel(self) -> f64 {
-        // The middles of 2^52 equal steps, so never 0 or 1.
-        let uniform = ((self.0 >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
-        -libm::log(-libm::log(uniform))
+    /// The randomness for a decision that is about no one token. It uses an id that no vocabulary reaches.
+    pub fn coin(seed: u64, choice: usize, position: usize) -> Self {
+        Self::new(seed, choice, position, Token::MAX)
     }
 
-    /// More than that, for no logarithm: `-ln(u)` is at least `1 - u`, which each leading one halves, and 0.7 is over `ln 2`.
-    pub fn ceiling(self) -> f64 {
+    /// The middle of one of 2^52 equal steps from 0 to 1, so never 0 or 1.
+    pub fn uniform(self) -> f64 {
+        ((self.0 >> 12) as f64 + 0.5) / (1u64 << 52) as f64
+    }
+
+    /// The noise as a standard Gumbel variable.
+    pub fn gumbel(self) -> f64 {
+        -libm::log(-libm::log(self.uniform()))
+    }
+
+    /// An upper bound on [`gumbel`](Self::gumbel) that needs no logarithm: `-ln(u)` is at least `1 - u`, which each
+    /// leading one halves, and 0.7 is over `ln 2`.
+    pub fn upper_bound(self) -> f64 {
         0.7 * f64::from(self.0.leading_ones() + 1)
     }
 }

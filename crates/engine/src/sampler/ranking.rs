@@ -9,13 +9,13 @@ use crate::Token;
 
 /// The `count` best candidates, best first.
 pub fn best(logits: &[f32], count: usize) -> Vec<Candidate> {
-    /// Most runs of so many logits have none above the worst that is kept, which vector instructions see at once.
+    /// Most chunks of this size have no logit above the worst one kept, which a vectorised comparison finds quickly.
     const RUN: usize = 32;
     let (first, rest) = logits.split_at(count.min(logits.len()));
     let mut kept: BinaryHeap<_> = Candidate::all(first).collect();
     for (run, start) in rest.chunks(RUN).zip((first.len() as Token..).step_by(RUN)) {
-        let Some(&Candidate { logit: bar, .. }) = kept.peek() else { break };
-        if run.iter().fold(false, |found, &logit| found | (logit > bar)) {
+        let Some(&Candidate { logit: threshold, .. }) = kept.peek() else { break };
+        if run.iter().fold(false, |found, &logit| found | (logit > threshold)) {
             for (&logit, token) in run.iter().zip(start..) {
                 if let Some(mut worst) = kept.peek_mut().filter(|worst| logit > worst.logit) {
                     *worst = Candidate::new(token, logit);
@@ -29,7 +29,7 @@ pub fn best(logits: &[f32], count: usize) -> Vec<Candidate> {
 /// What to subtract from a logit to make it a log-probability. The sum has one order, whatever a compiler makes of the lanes.
 pub fn log_sum_exp(logits: &[f32]) -> f64 {
     const LANES: usize = 16;
-    /// So many terms are added as f32.
+    /// The number of terms summed in f32 before widening to f64.
     const RUN: usize = 16;
     let (whole, rest) = logits.as_chunks::<LANES>();
     let larger = |top: f32, logit: f32| if logit > top { logit } else { top };
@@ -37,18 +37,20 @@ pub fn log_sum_exp(logits: &[f32]) -> f64 {
         .iter()
         .fold([f32::NEG_INFINITY; LANES], |tops, lanes| from_fn(|lane| larger(tops[lane], lanes[lane])));
     let top = tops.iter().chain(rest).copied().fold(f32::NEG_INFINITY, larger);
-    let add =
-        |sums: [f32; LANES], lanes: &[f32; LANES]| from_fn(|lane| sums[lane] + decay(lanes[lane] - top));
+    let add = |sums: [f32; LANES], lanes: &[f32; LANES]| {
+        from_fn(|lane| sums[lane] + exp_nonpositive(lanes[lane] - top))
+    };
     let sums = whole.chunks(RUN).flat_map(|run| run.iter().fold([0.0; LANES], add));
-    f64::from(top) + libm::log(sums.chain(rest.iter().map(|logit| decay(logit - top))).map(f64::from).sum())
+    f64::from(top)
+        + libm::log(sums.chain(rest.iter().map(|logit| exp_nonpositive(logit - top))).map(f64::from).sum())
 }
 
 /// `exp` of a number that is at most 0, with no branch, so that it is vectorised. It bottoms out near 1e-35.
 #[inline(always)]
-fn decay(exponent: f32) -> f32 {
+fn exp_nonpositive(exponent: f32) -> f32 {
     /// Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
-    /// The first has few enough digits to be multiplied exactly.
+    /// `ln 2` in two parts. The first has few enough digits to be multiplied exactly.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let exponent = if exponent < -80.0 { -80.0 } else { exponent };
     let shifted = exponent * std::f32::consts::LOG2_E + ROUNDER;
@@ -62,7 +64,7 @@ fn decay(exponent: f32) -> f32 {
 /// The model's own log-probabilities at one position, before any sampling setting.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LogProbabilities {
-    /// That of the token which was chosen.
+    /// The log-probability of the chosen token.
     pub chosen: f32,
     /// The likeliest tokens, best first.
     pub top: Vec<(Token, f32)>,

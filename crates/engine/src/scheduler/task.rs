@@ -1,95 +1,160 @@
-//! One request on its way through the steps.
+//! The scheduler's state for one request.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use shohin_text::Guide;
+use super::generator::{Generator, TokenLimit};
+use super::handle::Submission;
+use super::reporter::Reporter;
+use crate::cache_key::CacheKey;
+use crate::guide_runner::GuideRunner;
+use crate::kv::Kv;
+use crate::memory::{Prefix, RestoreJob, SnapshotReason};
+use crate::speculation::{Draft, DraftState};
+use crate::{
+    Clock, Event, ExtraKey, Finish, LogProbabilities, Model, Output, Result, Scope, Span, Token, Vocabulary,
+};
 
-use super::answer::{Answer, Circumstances, Window};
-use super::intake::Job;
-use crate::memory::{Kv, Prefix, Reason, common_len};
-use crate::speculation::{Draft, Drafting};
-use crate::{Clock, Finish, Language, Model, Result, Sampler, Span, Token};
+/// The progress of a request's lookup in the disk cache.
+pub enum Restore {
+    /// Not started yet.
+    Due,
+    InProgress(Box<RestoreJob>),
+    Done,
+}
 
 pub struct Task {
     /// The prompt and the answer so far, and during a step the draft.
     pub tokens: Vec<Token>,
-    /// Of some first `tokens`, and between steps never of the last: running that gives the next.
+    /// KV for a prefix of `tokens`. Between steps, the last token is still to run.
     pub kv: Kv,
-    pub answer: Answer,
-    pub drafting: Drafting,
+    pub reporter: Reporter,
+    pub draft_state: DraftState,
+    pub scope: Scope,
+    /// The scope's salt and the input's extra keys, sorted by index.
+    extra_keys: Vec<ExtraKey>,
     pub may_reuse: bool,
-    /// The tokens to run in the step under way.
+    pub restore: Restore,
+    /// Whether it skips the current step, to wait for its guide, the disk or memory.
+    pub is_blocked: bool,
+    /// The number of its tokens in the current step.
     pub rows: usize,
-    /// Set if a snapshot is to be taken after them.
-    pub mark: Option<Reason>,
+    /// Set if a snapshot is to be taken after the current step.
+    pub snapshot_due: Option<SnapshotReason>,
     /// The length of the last snapshot that it took, or started from.
     pub last_snapshot: usize,
-    /// Set when it is over.
+    /// The most tokens that had KV when it was preempted.
+    pub kv_len_before_preemption: usize,
+    /// Set when the request has finished or failed.
     pub outcome: Option<Result<Finish>>,
     prompt_len: usize,
     /// If the prompt is being scored, the next of its tokens to report.
     next_scored: Option<usize>,
-    /// Likewise, if its states are reported.
+    /// How many of the likeliest tokens to report with each of the prompt's.
+    top_prompt_tokens: usize,
+    /// If hidden states are reported, the next token to report them for.
     next_recorded: Option<usize>,
-    guide: Option<Guide>,
-    sampler: Sampler,
+    /// `None` if no tokens are wanted.
+    generator: Option<Generator>,
     cancelled: Arc<AtomicBool>,
 }
 
 impl Task {
-    pub fn new(job: Job, language: &Language, window: Window, clock: Clock) -> Self {
-        let Job { request, cancelled, listener, place } = job;
-        let mut sampling = request.sampling.clone();
-        if request.ignore_end {
-            sampling.logit_bias.extend(language.end_tokens().iter().map(|&end| (end, f32::NEG_INFINITY)));
-        }
-        let sampler = Sampler::new(sampling).for_choice(request.choice);
+    /// No other task has the same `number`.
+    pub fn new(
+        submission: Submission,
+        number: u64,
+        vocabulary: &Vocabulary,
+        limit: TokenLimit,
+        clock: Clock,
+    ) -> Self {
+        let Submission { request, cancelled, listener, slot } = submission;
+        let Output { generation, prompt_scores, states } = request.output;
+        let drafts = generation.as_ref().map(|generation| generation.drafts).unwrap_or_default();
+        let generator = generation.map(|generation| Generator::new(generation, limit, vocabulary, &clock));
+        let seed = generator.as_ref().map_or(0, |generator| generator.sampler.seed());
+        let salt = request.scope.salt_hash().map(|hash| ExtraKey { index: 0, hash });
+        let mut extra_keys: Vec<_> = salt.into_iter().chain(request.input.extra_keys).collect();
+        extra_keys.sort_by_key(|extra| extra.index);
         Self {
-            answer: Answer::new(&request, sampler.seed(), window, listener, place, clock),
+            reporter: Reporter::new(seed, listener, slot, clock),
             kv: Kv::default(),
-            drafting: Drafting::new(request.drafts),
-            may_reuse: request.reuse_prefix && !request.scores_prompt && !request.reports_states,
+            draft_state: DraftState::new(drafts),
+            // A request that opts out of the cache gets a private scope, which keeps its KV while it is preempted.
+            scope: if request.uses_cache { request.scope } else { request.scope.private(number) },
+            extra_keys,
+            restore: Restore::Done,
+            is_blocked: false,
+            may_reuse: prompt_scores.is_none() && !states,
             rows: 0,
-            mark: None,
+            snapshot_due: None,
             last_snapshot: 0,
+            kv_len_before_preemption: 0,
             outcome: None,
-            prompt_len: request.prompt.len(),
-            next_scored: request.scores_prompt.then_some(1),
-            next_recorded: request.reports_states.then_some(0),
-            guide: request.guide,
-            tokens: request.prompt,
-            sampler,
+            prompt_len: request.input.tokens.len(),
+            next_scored: prompt_scores.map(|_| 1),
+            top_prompt_tokens: prompt_scores.unwrap_or(0),
+            next_recorded: states.then_some(0),
+            tokens: request.input.tokens,
+            generator,
             cancelled,
         }
     }
 
-    pub fn notice_cancellation(&mut self) {
-        if self.cancelled.load(Ordering::Relaxed) {
-            self.outcome.get_or_insert(Ok(Finish::Cancelled));
+    /// See [`GuideRunner::start`].
+    pub fn start_guide(&mut self, timeout: Option<Duration>) {
+        if let Some(Err(error)) = self.generator.as_mut().map(|generator| generator.start_guide(timeout)) {
+            self.outcome = Some(Err(error));
         }
     }
 
-    /// The tokens that have not been run.
-    pub fn unread(&self) -> usize {
+    /// Whether it can be scheduled in the current step.
+    pub fn is_ready(&self) -> bool {
+        !self.is_blocked && self.outcome.is_none()
+    }
+
+    pub fn is_guide_ready(&mut self) -> bool {
+        self.guide_runner().is_none_or(GuideRunner::is_ready)
+    }
+
+    pub fn guide_runner(&mut self) -> Option<&mut GuideRunner> {
+        self.generator.as_mut()?.guide_runner.as_mut()
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Ordering::Relaxed)
+    }
+
+    /// The number of tokens that have no KV yet.
+    pub fn unprocessed(&self) -> usize {
         self.tokens.len() - self.kv.target.len()
     }
 
-    /// Whether it has begun its answer, and is not reading it again after being set aside.
+    /// Whether it is generating. A preempted request is not, until it has recomputed its KV.
     pub fn is_decoding(&self) -> bool {
-        self.unread() == 1 && self.answer.summary.generated_tokens > 0
+        self.unprocessed() == 1 && self.reporter.summary.generated_tokens > 0
+    }
+
+    pub fn key(&self) -> CacheKey<'_> {
+        CacheKey { scope: self.scope, tokens: &self.tokens, extra_keys: &self.extra_keys }
+    }
+
+    /// The part of the key that a cache can supply. The last token must run, to give logits.
+    pub fn reusable_key(&self) -> CacheKey<'_> {
+        self.key().prefix(self.tokens.len() - 1)
     }
 
     pub fn prefix(&self) -> Prefix<'_> {
-        Prefix { tokens: &self.tokens, kv: &self.kv }
+        Prefix { key: self.key(), kv: &self.kv }
     }
 
-    /// The longest KV that any of `sources` has of these tokens, for each model.
-    pub fn best_start<'a>(&self, sources: impl Iterator<Item = Prefix<'a>>) -> Kv {
+    /// The longest reusable KV among `sources`, chosen separately for the target and the draft model.
+    pub fn longest_reusable_kv<'a>(&self, sources: impl Iterator<Item = Prefix<'a>>) -> Kv {
         let mut best = Kv::default();
-        for Prefix { tokens, kv } in sources {
-            let common = common_len(tokens, &self.tokens[..self.tokens.len() - 1]);
+        for Prefix { key, kv } in sources {
+            let common = key.common_len(self.reusable_key());
             for (best, found) in [(&mut best.target, &kv.target), (&mut best.drafter, &kv.drafter)] {
                 if found.len_of_fork(common) > best.len() {
                     *best = found.fork(common);
@@ -99,33 +164,43 @@ impl Task {
         best
     }
 
-    /// Takes `kv`, which has at least what this has, in place of its own.
+    /// Replaces its KV with `kv`, which must be at least as long.
     pub fn skip_to(&mut self, kv: Kv) {
         let before = std::mem::replace(&mut self.kv, kv).target.len();
         if self.kv.target.len() != before {
             self.last_snapshot = self.kv.target.len();
         }
-        self.answer.summary.reused_tokens += self.newly_covered(before);
+        self.reporter.summary.reused_tokens += self.newly_covered(before);
     }
 
-    /// The prompt's tokens past `before` that have KV for the first time. A request that was set aside
-    /// goes over some twice, and they count once.
+    /// The prompt tokens past `before` that have KV for the first time. A preempted request recomputes some, which must
+    /// not count twice.
     fn newly_covered(&self, before: usize) -> usize {
-        let counted = self.answer.summary.prompt_tokens().max(before);
+        let counted = self.reporter.summary.prompt_tokens().max(before);
         self.kv.target.len().min(self.prompt_len).saturating_sub(counted)
     }
 
+    /// What the speculator needs to add a draft. The task must be [decoding](Self::is_decoding).
     pub fn as_draft(&mut self) -> Draft<'_> {
-        let Self { tokens, kv, answer, drafting, sampler, guide, .. } = self;
-        Draft { tokens, kv, sampler, scout: guide.clone(), state: drafting, remaining: answer.remaining() }
+        let Self { tokens, kv, draft_state, generator, scope, .. } = self;
+        let Generator { sampler, guide_runner, remaining, .. } = generator.as_mut().expect("it is decoding");
+        Draft {
+            tokens,
+            kv,
+            sampler,
+            guide_runner: guide_runner.as_mut(),
+            scope: scope.shared(),
+            state: draft_state,
+            remaining: *remaining,
+        }
     }
 
-    /// The rows of the step under way that are sampled: those of the last token and of the draft.
+    /// The rows of the current step to sample from: the last token's and the draft's.
     fn sampled_rows(&self) -> usize {
-        if self.rows == self.unread() { 1 + self.drafting.len() } else { 0 }
+        if self.rows == self.unprocessed() { 1 + self.draft_state.len() } else { 0 }
     }
 
-    /// Those that get logits.
+    /// The rows of the current step that need logits.
     pub fn logit_rows(&self) -> usize {
         if self.next_scored.is_some_and(|next| next < self.prompt_len) {
             self.rows
@@ -135,47 +210,60 @@ impl Task {
     }
 
     pub fn span(&mut self) -> Span<'_> {
-        let (logits, tokens) = (self.logit_rows(), &self.tokens[self.kv.target.len()..][..self.rows]);
-        Span { sequence: &mut self.kv.target, tokens, logits, tentative: self.drafting.len() > 0 }
+        let logits = self.logit_rows();
+        let tokens = &self.tokens[self.kv.target.len()..][..self.rows];
+        Span { sequence: &mut self.kv.target, tokens, logits, tentative: self.draft_state.len() > 0 }
     }
 
-    /// Takes its part of the step that has run, whose logits start at `first_row`. Tokens are sampled as
-    /// if there were no draft; the draft only decides how many rows of logits are the true ones.
-    pub fn take_step(&mut self, model: &mut dyn Model, first_row: usize, language: &Language) {
-        let (before, sampled_rows) = (self.kv.target.len(), self.sampled_rows());
+    /// Samples from the step that has just run, whose logits for this task start at `first_row`, and accepts the
+    /// verified tokens. Sampling ignores the draft, which only decides how many rows of logits are valid.
+    pub fn process_step(&mut self, model: &mut dyn Model, first_row: usize, vocabulary: &Vocabulary) {
+        let before = self.kv.target.len();
+        let sampled_rows = self.sampled_rows();
         let scored_rows = self.logit_rows() - sampled_rows;
         self.outcome = self.score_prompt(model, first_row..first_row + scored_rows).err().map(Err);
-        let draft = self.tokens.split_off(self.tokens.len() - self.drafting.len());
-        let mut right = 0;
-        while right < sampled_rows && self.outcome.is_none() {
-            let guess = draft.get(right).copied();
-            self.outcome = self.emit(model, first_row + scored_rows + right, guess, language).transpose();
-            if self.outcome.is_some() || guess != self.tokens.last().copied() {
+        let summary = &mut self.reporter.summary;
+        // Report the end of the prompt before the first token, or a progress bar would stop a chunk short.
+        if sampled_rows > 0 && summary.generated_tokens == 0 && self.outcome.is_none() {
+            summary.read_tokens = self.prompt_len - summary.reused_tokens;
+            self.reporter.report_progress();
+        }
+        let draft = self.tokens.split_off(self.tokens.len() - self.draft_state.len());
+        let mut accepted = 0;
+        while accepted < sampled_rows && self.outcome.is_none() {
+            let draft_token = draft.get(accepted).copied();
+            self.outcome =
+                self.emit(model, first_row + scored_rows + accepted, draft_token, vocabulary).transpose();
+            if self.outcome.is_some() || draft_token != self.tokens.last().copied() || !self.is_guide_ready()
+            {
                 break;
             }
-            right += 1;
+            accepted += 1;
         }
-        let kept = self.rows - draft.len() + right;
+        let kept = self.rows - draft.len() + accepted;
         while let Some(next) = self.next_recorded.as_mut().filter(|next| **next < before + kept) {
-            self.answer.report_states(model.states(&self.kv.target, *next - before));
+            self.reporter.report(Event::States(model.states(&self.kv.target, *next - before).to_vec()));
             *next += 1;
         }
         model.accept(&mut self.kv.target, kept);
         self.kv.drafter.truncate(before + kept);
 
-        self.answer.summary.read_tokens += self.newly_covered(before);
-        self.answer.summary.drafted_tokens += draft.len();
-        self.answer.summary.accepted_tokens += right;
+        self.reporter.summary.read_tokens += self.newly_covered(before);
+        self.reporter.recomputed_tokens += self.kv_len_before_preemption.saturating_sub(before).min(kept);
+        self.reporter.summary.drafted_tokens += draft.len();
+        self.reporter.summary.accepted_tokens += accepted;
         if self.outcome.is_none() {
-            self.answer.report_progress();
+            self.reporter.report_progress();
         }
     }
 
-    /// A request that was set aside goes over some tokens twice, and reports them once.
+    /// Reports each prompt token's score once, even if a preemption makes the request compute it twice.
     fn score_prompt(&mut self, model: &dyn Model, rows: Range<usize>) -> Result<()> {
         for (row, position) in rows.zip(self.kv.target.len() + 1..self.prompt_len) {
             if self.next_scored == Some(position) {
-                self.answer.report_scores(self.tokens[position], model.logits(row)?);
+                let scores =
+                    LogProbabilities::new(model.logits(row)?, self.tokens[position], self.top_prompt_tokens);
+                self.reporter.report(Event::PromptScores(scores));
                 self.next_scored = Some(position + 1);
             }
         }
@@ -184,37 +272,24 @@ impl Task {
 
     /// Tells the listener how it ended.
     pub fn close(self) {
-        self.answer.close(self.outcome.unwrap_or(Ok(Finish::Cancelled)));
+        self.reporter.close(self.outcome.unwrap_or(Ok(Finish::Cancelled)));
     }
 
     fn emit(
         &mut self,
         model: &dyn Model,
         row: usize,
-        guess: Option<Token>,
-        language: &Language,
+        draft_token: Option<Token>,
+        vocabulary: &Vocabulary,
     ) -> Result<Option<Finish>> {
-        // A request may be for no tokens at all, only to fill the cache.
-        if let Some(finish) = self.answer.limit_reached() {
-            return Ok(Some(finish));
+        let Some(generator) = &mut self.generator else { return Ok(Some(Finish::Length)) };
+        // The prompt alone may have filled the context.
+        if generator.remaining == 0 {
+            return Ok(Some(generator.at_limit.clone()));
         }
-        let allowed = self.guide.as_mut().map(Guide::allowed).transpose()?.flatten();
-        let best =
-            model.best_logits(row).filter(|_| allowed.is_none() && !self.answer.wants_log_probabilities());
-        let (token, logits) = match best.and_then(|best| self.sampler.sample_from_best(best, &self.tokens)) {
-            Some(token) => (token, &[][..]),
-            None => model
-                .logits(row)
-                .map(|logits| (self.sampler.sample_among(logits, &self.tokens, allowed.as_ref()), logits))?,
-        };
-        let may_stop = self.guide.as_ref().is_none_or(Guide::admits_stops);
-        self.guide.iter_mut().try_for_each(|guide| guide.advance(token))?;
-        self.tokens.push(token);
-        Ok(self.answer.push(
-            token,
-            Circumstances { drafted: guess == Some(token), may_stop },
-            logits,
-            language,
-        ))
+        let (token, finish) = generator.next_token(model, row, &self.tokens, draft_token, vocabulary)?;
+        self.tokens.push(token.id);
+        self.reporter.report_token(token);
+        Ok(finish)
     }
 }

@@ -1,36 +1,38 @@
-//! `draft-mtp` and `draft-dflash`: a drafter that is part of the target, and is always caught up.
+//! `draft-mtp` and `draft-dflash`: drafters that are attached to the target, and so never have to catch up with it.
 
 use super::draft::Draft;
-use super::guesser::{Guesser, Means, Outcome, Profile, Work};
-use crate::{Ask, AttachedInfo, ModelInfo, Result};
+use super::proposer::{Proposer, ProposerProfile, StepContext, StepOutput, Work};
+use crate::{AttachedInfo, DraftQuery, ModelInfo, Result};
 
-pub struct AttachedGuesser(AttachedInfo);
+pub struct AttachedProposer(AttachedInfo);
 
-impl AttachedGuesser {
-    pub fn new(own: &AttachedInfo, target: &ModelInfo) -> (Self, Profile) {
+impl AttachedProposer {
+    pub fn new(own: &AttachedInfo, target: &ModelInfo) -> (Self, ProposerProfile) {
         let size = own.streamed_bytes as f64 / target.streamed_bytes as f64;
         let head = (own.head_rows, own.head_bytes as f64 / own.streamed_bytes as f64);
-        let profile = Profile {
-            // Its weights are most often of 8 bits where the target's are of 2.
+        let profile = ProposerProfile {
+            // A drafter's weights usually have 8 bits where the target's have 2, so it has a quarter as many for its
+            // size.
             size: [size, size / 4.0],
             prunable_head: (own.head_rows == target.config.vocabulary).then_some(head),
             page_bytes: 0,
             state_bytes: 0,
-            foresight: own.block.unwrap_or(1),
+            max_lookahead: own.block.unwrap_or(1),
         };
         (Self(own.clone()), profile)
     }
 
-    /// The guesses of a block, counted from the draft's start.
+    /// How many tokens a block drafter should prepare, counted from the start of the draft.
     fn width(&self, draft: &Draft<'_>, ahead: usize) -> usize {
-        let wanted = (draft.state.len() + ahead).max(draft.fewest_tokens()).min(draft.most_tokens());
+        let wanted = (draft.state.len() + ahead).max(draft.min_tokens()).min(draft.max_tokens());
         wanted.min(self.0.block.unwrap_or(1))
     }
 }
 
-impl Guesser for AttachedGuesser {
+impl Proposer for AttachedProposer {
     fn work(&self, draft: &Draft<'_>, ahead: usize) -> Option<Work> {
-        let (sequence, tokens) = (&draft.kv.target, draft.state.len() + 1);
+        let sequence = &draft.kv.target;
+        let tokens = draft.state.len() + 1;
         let work = || Work { rows: self.0.rows(sequence, tokens, self.width(draft, ahead)), backlog: 0 };
         self.0.can_answer(sequence, tokens).then(work)
     }
@@ -40,21 +42,25 @@ impl Guesser for AttachedGuesser {
         drafts: &mut [&mut Draft<'_>],
         ahead: usize,
         groups: Option<&[usize]>,
-        means: &mut Means<'_>,
-    ) -> Result<Outcome> {
-        let share = means.target.info().step_rows / drafts.len();
-        let (mut outcome, mut asks, mut asked) = (Outcome::default(), Vec::new(), Vec::new());
+        context: &mut StepContext<'_>,
+    ) -> Result<StepOutput> {
+        let share = context.target.info().step_rows / drafts.len();
+        let mut outcome = StepOutput::default();
+        let mut queries = Vec::new();
+        let mut indices = Vec::new();
         for (index, draft) in drafts.iter_mut().enumerate() {
             let width = self.width(draft, ahead).min(share - 1);
-            let (tokens, sequence) = (&draft.tokens[draft.kv.target.len()..], &mut draft.kv.target);
-            if means.memory.reserve(means.target, sequence, self.0.reach(tokens.len(), width)).is_ok() {
+            let tokens = &draft.tokens[draft.kv.target.len()..];
+            let sequence = &mut draft.kv.target;
+            if context.memory.reserve(context.target, sequence, self.0.kv_rows(tokens.len(), width)).is_ok() {
                 outcome.rows += self.0.rows(sequence, tokens.len(), width);
-                asks.push(Ask { sequence, tokens, width });
-                asked.push(index);
+                queries.push(DraftQuery { sequence, tokens, width });
+                indices.push(index);
             }
         }
-        for (scores, index) in means.target.draft(&mut asks, groups)?.into_iter().zip(asked) {
-            let (Some(scores), draft) = (scores, &mut drafts[index]) else { continue };
+        for (scores, index) in context.target.draft(&mut queries, groups)?.into_iter().zip(indices) {
+            let Some(scores) = scores else { continue };
+            let draft = &mut drafts[index];
             let (token, lead) = draft.sampler.predict(&scores.logits, draft.tokens);
             outcome.predictions.push((index, token, scores.confidence.map_or(lead, f64::from)));
         }

@@ -1,14 +1,14 @@
-//! One request's guesses.
+//! One request's draft.
 
-use shohin_text::Guide;
+use super::acceptance::Proposal;
+use super::cost_model::Throughput;
+use crate::guide_runner::GuideRunner;
+use crate::kv::Kv;
+use crate::{Error, Result, Sampler, Scope, Token};
 
-use super::odds::Guess;
-use super::prices::Pace;
-use crate::memory::Kv;
-use crate::{Error, Result, Sampler, Token};
-
-/// The worth of a guess that the limits demand. It outweighs any price, and still leaves sums to compare.
-pub const DEMANDED: f64 = 1e6;
+/// The value of a draft token that `min_tokens` requires. It outweighs any cost, and is finite so that sums still
+/// compare.
+pub const REQUIRED_VALUE: f64 = 1e6;
 
 /// Bounds on a request's drafts. Within them, the length is chosen afresh for each step.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,9 +16,9 @@ pub const DEMANDED: f64 = 1e6;
 pub struct DraftLimits {
     /// The most tokens in a draft; 0 turns speculation off.
     pub max_tokens: usize,
-    /// The fewest. They are drafted whether or not they pay, and dropped if there are not that many.
+    /// The fewest tokens in a draft. They are drafted even at a loss, and a shorter draft is dropped.
     pub min_tokens: usize,
-    /// A draft ends before a token that its drafter is less sure of.
+    /// A draft ends before a token whose confidence is below this.
     pub min_confidence: f32,
 }
 
@@ -39,32 +39,32 @@ impl DraftLimits {
     }
 }
 
-/// What the drafters made of one position.
+/// The proposals for one position of a draft.
 pub struct Position {
-    pub looked_up: Option<Guess>,
-    pub modelled: Option<Guess>,
-    /// The likelier guess, unless neither was sure enough.
+    pub from_lookup: Option<Proposal>,
+    pub from_model: Option<Proposal>,
+    /// The likelier proposal, unless neither was confident enough.
     pub token: Option<Token>,
     /// The chance that this token and all before it are right.
-    reach: f64,
+    prefix_probability: f64,
 }
 
-/// A request's part in speculation, from round to round.
-pub struct Drafting {
+/// A request's speculation state, kept from step to step.
+pub struct DraftState {
     limits: DraftLimits,
     positions: Vec<Position>,
-    /// How many of them get a row.
+    /// How many of `positions` get a row in the step.
     len: usize,
-    pub(super) pace: Pace,
+    pub(super) throughput: Throughput,
 }
 
-impl Drafting {
+impl DraftState {
     pub fn new(mut limits: DraftLimits) -> Self {
         limits.min_tokens = limits.min_tokens.min(limits.max_tokens);
-        Self { limits, positions: Vec::new(), len: 0, pace: Pace::default() }
+        Self { limits, positions: Vec::new(), len: 0, throughput: Throughput::default() }
     }
 
-    /// The drafted tokens in the step under way.
+    /// The number of draft tokens in the current step.
     pub fn len(&self) -> usize {
         self.len
     }
@@ -75,38 +75,40 @@ impl Drafting {
     }
 }
 
-/// A request, lent out to be extended.
+/// The parts of a request that the speculator borrows to extend it.
 pub struct Draft<'a> {
-    /// Drafted tokens go on the end of these.
+    /// The request's tokens. Draft tokens are appended.
     pub tokens: &'a mut Vec<Token>,
-    /// Of some first `tokens`.
+    /// KV for a prefix of `tokens`.
     pub kv: &'a mut Kv,
     pub sampler: &'a mut Sampler,
-    /// A copy of the request's guide, which goes along with the draft.
-    pub scout: Option<Guide>,
-    pub state: &'a mut Drafting,
+    /// The grammar, which supplies forced tokens and rejects proposals.
+    pub guide_runner: Option<&'a mut GuideRunner>,
+    /// The lookup may use the history of this scope.
+    pub scope: Scope,
+    pub state: &'a mut DraftState,
     /// The most tokens that the answer may still have.
     pub remaining: usize,
 }
 
 impl Draft<'_> {
-    /// A step gives one token more than it accepts.
-    pub(super) fn most_tokens(&self) -> usize {
+    /// The longest useful draft. A step generates one more token than it accepts from the draft.
+    pub(super) fn max_tokens(&self) -> usize {
         self.state.limits.max_tokens.min(self.remaining.saturating_sub(1))
     }
 
-    pub(super) fn fewest_tokens(&self) -> usize {
+    pub(super) fn min_tokens(&self) -> usize {
         self.state.limits.min_tokens
     }
 
-    /// Whether it could come to anything, with so many rows to count on.
+    /// Whether its limits allow any draft that fits in `rows`.
     pub(super) fn can_begin(&self, rows: usize) -> bool {
-        self.most_tokens() > 0 && self.state.limits.min_tokens <= self.most_tokens().min(rows)
+        self.max_tokens() > 0 && self.state.limits.min_tokens <= self.max_tokens().min(rows)
     }
 
     /// The chance that all its tokens are right.
-    pub(super) fn reach(&self) -> f64 {
-        self.state.positions.last().map_or(1.0, |last| last.reach)
+    pub(super) fn prefix_probability(&self) -> f64 {
+        self.state.positions.last().map_or(1.0, |last| last.prefix_probability)
     }
 
     /// Whether it would be dropped if it stopped here.
@@ -114,47 +116,54 @@ impl Draft<'_> {
         self.state.len < self.state.limits.min_tokens
     }
 
-    pub(super) fn is_worth_deepening(&self, row_price: f64) -> bool {
+    pub(super) fn is_worth_extending(&self, row_cost: f64) -> bool {
         let is_unbroken = self.state.len == self.state.positions.len();
         is_unbroken
-            && self.state.len < self.most_tokens()
-            && (self.reach() > row_price || self.is_too_short())
+            && self.state.len < self.max_tokens()
+            && (self.prefix_probability() > row_cost || self.is_too_short())
     }
 
     /// The next token, if its guide leaves no choice.
-    pub(super) fn forced(&mut self) -> Option<Token> {
-        self.scout.as_mut()?.forced()
+    pub(super) fn forced(&self) -> Option<Token> {
+        self.guide_runner.as_ref()?.forced()
     }
 
-    /// Extends it by a `forced` token, or else by the likelier of two guesses that its guide allows.
+    /// Appends a `forced` token, or else the likelier proposal if the guide allows it.
     pub(super) fn push(
         &mut self,
         forced: Option<Token>,
-        looked_up: Option<Guess>,
-        modelled: Option<Guess>,
+        from_lookup: Option<Proposal>,
+        from_model: Option<Proposal>,
         end_tokens: &[Token],
     ) {
-        let sure_enough = |guess: &Guess| guess.confidence >= self.state.limits.min_confidence.into();
-        let guesses = looked_up
+        let sure_enough =
+            |proposal: &Proposal| proposal.confidence >= self.state.limits.min_confidence.into();
+        let proposals = from_lookup
             .into_iter()
-            .chain(modelled)
+            .chain(from_model)
             .filter(sure_enough)
-            .map(|guess| (guess.token, guess.chance));
-        let best = forced.map(|token| (token, 1.0)).or(guesses.max_by(|a, b| a.1.total_cmp(&b.1)));
-        let best =
-            best.filter(|&(token, _)| self.scout.as_mut().is_none_or(|scout| scout.advance(token).is_ok()));
-        let (token, reach) = (best.map(|best| best.0), self.reach() * best.map_or(0.0, |best| best.1));
-        self.state.positions.push(Position { looked_up, modelled, token, reach });
+            .map(|proposal| (proposal.token, proposal.probability));
+        let best = forced.map(|token| (token, 1.0)).or(proposals.max_by(|a, b| a.1.total_cmp(&b.1)));
+        let best = best.filter(|&(token, _)| {
+            self.guide_runner.as_mut().is_none_or(|guide_runner| guide_runner.advance_draft(token))
+        });
+        let token = best.map(|best| best.0);
+        let prefix_probability = self.prefix_probability() * best.map_or(0.0, |best| best.1);
+        self.state.positions.push(Position { from_lookup, from_model, token, prefix_probability });
         // Nothing follows an end token, so it needs no row.
         let token = token.filter(|token| !end_tokens.contains(token));
         self.state.len += usize::from(token.is_some());
         self.tokens.extend(token);
     }
 
-    /// The tokens that each row is expected to add, in falling order.
+    /// The expected number of tokens that each draft row adds, in falling order.
     pub(super) fn row_values(&self) -> impl Iterator<Item = f64> {
         let rows = self.state.positions[..self.state.len].iter().enumerate();
-        rows.map(|(index, row)| if index < self.state.limits.min_tokens { DEMANDED } else { row.reach })
+        rows.map(
+            |(index, row)| {
+                if index < self.state.limits.min_tokens { REQUIRED_VALUE } else { row.prefix_probability }
+            },
+        )
     }
 
     /// Keeps at most `len` drafted tokens.

@@ -14,9 +14,9 @@ const FREQUENT_SHARE: f64 = 1.0 / 3.0;
 pub struct Shortlist {
     groups: usize,
     frequent_groups: usize,
-    /// Of the drafter's weights.
+    /// The output head's share of the drafter's weights.
     head_share: f64,
-    /// Of recent tokens.
+    /// The share of recent tokens that were not on the shortlist.
     missed_share: f64,
 }
 
@@ -31,11 +31,11 @@ impl Shortlist {
         }
     }
 
-    /// The groups for these contexts, if leaving out the others pays. A whole step costs `step_price`.
+    /// The groups of token ids to compute for these contexts, or `None` for all. A whole step costs `step_cost` tokens.
     pub fn groups<'a>(
         &self,
         contexts: impl Iterator<Item = &'a [Token]>,
-        step_price: f64,
+        step_cost: f64,
     ) -> Option<Vec<usize>> {
         let mut wanted = vec![false; self.groups];
         wanted[..self.frequent_groups].fill(true);
@@ -45,8 +45,8 @@ impl Shortlist {
             }
         }
         let groups: Vec<_> = (0..self.groups).filter(|&group| wanted[group]).collect();
-        let saving = step_price * self.head_share * (1.0 - groups.len() as f64 / self.groups as f64);
-        // A miss costs about a token: it may have been guessed wrong anyway, but it also ends the draft.
+        let saving = step_cost * self.head_share * (1.0 - groups.len() as f64 / self.groups as f64);
+        // A miss costs about a token: the proposal may have been wrong anyway, but a miss also ends the draft.
         (saving > self.missed_share).then_some(groups)
     }
 
@@ -66,7 +66,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_has_the_frequent_tokens_and_the_context_until_it_misses_too_often() {
+    fn shortlist_has_frequent_and_context_tokens_until_it_misses_too_often() {
         let mut shortlist = Shortlist { groups: 8, frequent_groups: 2, head_share: 0.25, missed_share: 0.0 };
         let groups = |shortlist: &Shortlist| shortlist.groups([&[3, 100, 9999][..], &[64]].into_iter(), 0.2);
         (0..50).for_each(|_| shortlist.learn(&[100], 101));

@@ -5,7 +5,7 @@
 use std::sync::LazyLock;
 
 use shohin_cpu::{Cpu, Isa};
-use shohin_engine::{Blueprint, Model, Result};
+use shohin_engine::{Model, ModelLoader, Result};
 use shohin_gpu::{Adapter, Api, Gpu};
 
 static ADAPTER: LazyLock<Option<Adapter>> = LazyLock::new(|| {
@@ -23,7 +23,8 @@ pub fn is_gpu() -> bool {
     ADAPTER.is_some()
 }
 
-/// A GPU in software is too slow for all the cases of a long test. With `SHOHIN_TEST_BRIEF` it takes one in so many.
+/// A software GPU is too slow for every case of a long test. With `SHOHIN_TEST_BRIEF`, only one case in `when_brief`
+/// runs.
 pub fn stride(when_brief: usize) -> usize {
     if std::env::var_os("SHOHIN_TEST_BRIEF").is_some() { when_brief } else { 1 }
 }
@@ -36,7 +37,7 @@ pub fn open_gpu() -> Gpu {
 
 /// `isa` and `threads` are for the CPU.
 pub fn load(
-    blueprint: Blueprint<'_>,
+    loader: ModelLoader<'_>,
     isa: Option<Isa>,
     threads: usize,
     context: usize,
@@ -45,7 +46,7 @@ pub fn load(
     // It is never dropped, since a driver may need thread-local values of its own for that.
     thread_local!(static GPU: &'static Gpu = Box::leak(Box::new(open_gpu())));
     match is_gpu() {
-        true => blueprint.load(GPU.with(|gpu| gpu.sibling()), context, step_rows),
-        false => blueprint.load(Cpu::new(isa, threads)?, context, step_rows),
+        true => loader.load(GPU.with(|gpu| gpu.sibling()), context, step_rows),
+        false => loader.load(Cpu::new(isa, threads)?, context, step_rows),
     }
 }

@@ -2,7 +2,7 @@ pub mod device;
 
 use shohin_backend::{Backend, KvTypes};
 use shohin_cpu::Isa;
-use shohin_engine::{Blueprint, Model, Sequence, Span, Token};
+use shohin_engine::{Model, ModelLoader, Sequence, Span, Token};
 use shohin_formats::ModelFile;
 use shohin_testkit::TinyModel;
 
@@ -12,19 +12,19 @@ pub fn load(file: &ModelFile, isa: Option<Isa>, threads: usize) -> Box<dyn Model
 }
 
 pub fn load_with(file: &ModelFile, types: KvTypes, isa: Option<Isa>, threads: usize) -> Box<dyn Model> {
-    device::load(blueprint(file, types), isa, threads, 2 * TinyModel::CONTEXT, TinyModel::CONTEXT).unwrap()
+    device::load(loader(file, types), isa, threads, 2 * TinyModel::CONTEXT, TinyModel::CONTEXT).unwrap()
 }
 
-/// Whatever the device of the tests is.
+/// Loads onto `backend`, whatever `SHOHIN_TEST_DEVICE` says.
 #[allow(dead_code, reason = "not every test program uses it")]
 pub fn load_on(backend: impl Backend, file: &ModelFile, types: KvTypes) -> Box<dyn Model> {
-    blueprint(file, types).load(backend, 2 * TinyModel::CONTEXT, TinyModel::CONTEXT).unwrap()
+    loader(file, types).load(backend, 2 * TinyModel::CONTEXT, TinyModel::CONTEXT).unwrap()
 }
 
-fn blueprint(file: &ModelFile, types: KvTypes) -> Blueprint<'_> {
-    let mut blueprint = Blueprint::new(file).unwrap();
-    blueprint.set_kv_types(types).unwrap();
-    blueprint
+fn loader(file: &ModelFile, types: KvTypes) -> ModelLoader<'_> {
+    let mut loader = ModelLoader::new(file).unwrap();
+    loader.set_kv_types(types).unwrap();
+    loader
 }
 
 /// Every token's logits, from a cold run of one token at a time.
@@ -33,13 +33,14 @@ pub fn logits_one_by_one(model: &mut dyn Model, tokens: &[Token]) -> Vec<Vec<f32
     logits_in_steps(model, tokens, std::iter::repeat(1))
 }
 
-/// The same, in steps of these lengths.
+/// Every token's logits, from a cold run in steps of these lengths.
 pub fn logits_in_steps(
     model: &mut dyn Model,
     mut tokens: &[Token],
     mut lengths: impl Iterator<Item = usize>,
 ) -> Vec<Vec<f32>> {
-    let (mut sequence, mut logits) = (Sequence::default(), Vec::new());
+    let mut sequence = Sequence::default();
+    let mut logits = Vec::new();
     while !tokens.is_empty() {
         let rows = lengths.next().unwrap().min(tokens.len());
         let step = tokens.split_off(..rows).unwrap();

@@ -1,34 +1,36 @@
 //! What the attached drafters predict. A wrong convention would only lower their acceptance, so equal
 //! output shows nothing here, and their own logits are checked.
 
-use shohin_engine::{Ask, Blueprint, Model, Scores, Sequence, Span, Token};
+use shohin_engine::{DraftQuery, DraftScores, Model, ModelLoader, Sequence, Span, Token};
 use shohin_formats::Value;
 use shohin_testkit::{Family, GgufFile, Random, TinyModel, bits};
 
 use crate::common::device;
 use crate::models::small;
-use crate::plain::{Plain, gap};
-use crate::plain_drafters::{self, Answer, Question};
+use crate::reference::{Reference, max_error};
+use crate::reference_drafters::{self, Answer, Question};
 
 const VOCABULARY: usize = TinyModel::VOCABULARY;
 
 /// With no `drafter`, the model's own MTP block is attached.
 fn load(model: &GgufFile, drafter: Option<&GgufFile>) -> Box<dyn Model> {
-    let (model, drafter) = (model.open().unwrap(), drafter.map(|file| file.open().unwrap()));
-    let mut blueprint = Blueprint::new(&model).unwrap();
+    let model = model.open().unwrap();
+    let drafter = drafter.map(|file| file.open().unwrap());
+    let mut loader = ModelLoader::new(&model).unwrap();
     match &drafter {
-        Some(drafter) => _ = blueprint.attach(drafter).unwrap(),
-        None => assert!(blueprint.attach_own_head().unwrap()),
+        Some(drafter) => _ = loader.attach(drafter).unwrap(),
+        None => assert!(loader.attach_embedded_mtp().unwrap()),
     }
-    device::load(blueprint, None, 2, 512, 50).unwrap()
+    device::load(loader, None, 2, 512, 50).unwrap()
 }
 
-/// Two sequences side by side, one from the start and one over the edge of a page. Each round guesses some
+/// Two sequences side by side, one from the start and one over the edge of a page. Each round drafts some
 /// right tokens and then wrong ones, not all of which the drafter is asked about, and accepts the right.
 fn check_rounds(tiny: &TinyModel, mut model: Box<dyn Model>, expected: impl Fn(&Question<'_>) -> Answer) {
-    let (plain, mut random) = (Plain::new(tiny, &tiny.gguf().open().unwrap()), Random::new(3));
+    let reference = Reference::new(tiny, &tiny.gguf().open().unwrap());
+    let mut random = Random::new(3);
     let texts = [40, 150].map(|len| random.tokens(len, VOCABULARY));
-    let streams = texts.each_ref().map(|text| plain.streams(text));
+    let streams = texts.each_ref().map(|text| reference.streams(text));
     let mut sequences = [Sequence::default(), Sequence::default()];
     model.extend(&mut sequences[0], &texts[0][..1]).unwrap();
     model.extend(&mut sequences[1], &texts[1][..122]).unwrap();
@@ -39,16 +41,17 @@ fn check_rounds(tiny: &TinyModel, mut model: Box<dyn Model>, expected: impl Fn(&
                 .concat()
         });
         for count in (1..=width).filter(|&count| (width, count) != (4, 2)) {
-            let mut asks: Vec<_> = sequences
+            let mut queries: Vec<_> = sequences
                 .iter_mut()
                 .zip(&drafts)
-                .map(|(sequence, draft)| Ask { sequence, tokens: &draft[..count], width })
+                .map(|(sequence, draft)| DraftQuery { sequence, tokens: &draft[..count], width })
                 .collect();
-            for (i, scores) in model.draft(&mut asks, None).unwrap().into_iter().enumerate() {
-                let (len, Scores { logits, confidence }) = (sequences[i].len(), scores.unwrap());
+            for (i, scores) in model.draft(&mut queries, None).unwrap().into_iter().enumerate() {
+                let len = sequences[i].len();
+                let DraftScores { logits, confidence } = scores.unwrap();
                 let streams = streams[i].iter().map(|stream| &stream[..len]).collect();
                 let mut answer = expected(&Question {
-                    model: &plain,
+                    model: &reference,
                     streams,
                     text: &texts[i][..len],
                     tokens: &drafts[i][..count],
@@ -59,7 +62,8 @@ fn check_rounds(tiny: &TinyModel, mut model: Box<dyn Model>, expected: impl Fn(&
                 if device::is_gpu() {
                     drop_the_worst(&mut answer.0, &logits);
                 }
-                let gaps = [gap(&logits, &answer.0), gap(confidence.as_slice(), answer.1.as_slice())];
+                let gaps =
+                    [max_error(&logits, &answer.0), max_error(confidence.as_slice(), answer.1.as_slice())];
                 assert!(
                     gaps[0] < 0.02 && gaps[1] < 0.005,
                     "{}: {gaps:?} after {len} tokens and {count} more",
@@ -96,11 +100,12 @@ fn targets() -> [TinyModel; 3] {
 }
 
 #[test]
-fn mtp_follows_its_formulas_in_the_file_and_beside_it() {
+fn embedded_and_separate_mtp_match_the_reference() {
     for tiny in targets() {
-        let (file, own) = (tiny.gguf(), Plain::new(&tiny, &tiny.gguf().open().unwrap()));
+        let file = tiny.gguf();
+        let own = Reference::new(&tiny, &tiny.gguf().open().unwrap());
         for drafter in [None, Some(&tiny.mtp_block()), Some(&file)] {
-            check_rounds(&tiny, load(&file, drafter), |question| plain_drafters::mtp(&own, question));
+            check_rounds(&tiny, load(&file, drafter), |question| reference_drafters::mtp(&own, question));
         }
     }
 }
@@ -108,13 +113,13 @@ fn mtp_follows_its_formulas_in_the_file_and_beside_it() {
 #[test]
 fn the_dflash_family_follows_its_formulas_in_every_schema() {
     for (tiny, family) in targets().iter().flat_map(|tiny| Family::ALL.map(|family| (tiny, family))) {
-        let own = Plain::new(&tiny.dflash_shape(), &tiny.dflash(family).open().unwrap());
+        let own = Reference::new(&tiny.dflash_shape(), &tiny.dflash(family).open().unwrap());
         for drafter in [tiny.dflash(family)]
             .into_iter()
             .chain((family != Family::Dflash2).then(|| tiny.old_dflash(family)))
         {
             check_rounds(tiny, load(&tiny.gguf(), Some(&drafter)), |question| {
-                plain_drafters::dflash(&own, family, question)
+                reference_drafters::dflash(&own, family, question)
             });
         }
     }
@@ -125,7 +130,7 @@ fn first_guess(model: &mut dyn Model, sequence: &mut Sequence, text: &[Token]) -
     model.extend(sequence, unread).unwrap();
     bits(
         &model
-            .draft(&mut [Ask { sequence, tokens: &[7], width: 3 }], None)
+            .draft(&mut [DraftQuery { sequence, tokens: &[7], width: 3 }], None)
             .unwrap()
             .remove(0)
             .unwrap()
@@ -134,13 +139,16 @@ fn first_guess(model: &mut dyn Model, sequence: &mut Sequence, text: &[Token]) -
 }
 
 #[test]
-fn a_sequence_that_was_cut_drafts_as_a_cold_one_does() {
-    let (tiny, text) = (&targets()[1], Random::new(4).tokens(260, VOCABULARY));
+fn truncated_sequence_drafts_like_a_fresh_one() {
+    let tiny = &targets()[1];
+    let text = Random::new(4).tokens(260, VOCABULARY);
     for (drafter, lost) in [(None, 1), (Some(&tiny.dflash(Family::Dflash)), 0)] {
-        let (model, mut whole) = (&mut *load(&tiny.gguf(), drafter), Sequence::default());
+        let model = &mut *load(&tiny.gguf(), drafter);
+        let mut whole = Sequence::default();
         model.extend(&mut whole, &text).unwrap();
         for len in [1, 2, 17, 127, 128, 129, 259] {
-            let (mut fork, other) = (whole.fork(len), [&text[..len], &[1, 2]].concat());
+            let mut fork = whole.fork(len);
+            let other = [&text[..len], &[1, 2]].concat();
             assert_eq!(fork.len(), len - lost);
             assert!(
                 first_guess(model, &mut fork, &other) == first_guess(model, &mut Sequence::default(), &other),
@@ -151,7 +159,7 @@ fn a_sequence_that_was_cut_drafts_as_a_cold_one_does() {
 }
 
 #[test]
-fn a_pruned_head_gives_the_whole_one_s_logits_however_its_map_is_written() {
+fn pruned_head_matches_the_full_head_for_every_token_map_encoding() {
     let tiny = TinyModel { mtp: true, rotation: Some(64), ..TinyModel::narrow().hybrid() };
     let guess = |drafter: &GgufFile| {
         first_guess(&mut *load(&tiny.gguf(), Some(drafter)), &mut Sequence::default(), &[3, 4, 5])
@@ -178,8 +186,8 @@ fn a_pruned_head_gives_the_whole_one_s_logits_however_its_map_is_written() {
         file.metadata.insert("prism.hadamard.weight_names", vec![name]);
         file
     };
-    let (shuffled, sorted) =
-        (Vec::from_iter((0..70).map(|row| row * 50 % 267)), Vec::from_iter((0..70).map(|row| 3 * row + 1)));
+    let shuffled = Vec::from_iter((0..70).map(|row| row * 50 % 267));
+    let sorted = Vec::from_iter((0..70).map(|row| 3 * row + 1));
     let by_row = |change: fn(i64, i64) -> i64| {
         Vec::from_iter(shuffled.iter().zip(0..).map(|(&id, row)| change(id.into(), row)))
     };
@@ -192,7 +200,8 @@ fn a_pruned_head_gives_the_whole_one_s_logits_however_its_map_is_written() {
         (&shuffled, (0..VOCABULARY).map(|id| row_of(&shuffled, id)).collect()),
         (&sorted, (0..VOCABULARY).map(|id| (row_of(&sorted, id) >= 0).into()).collect()),
     ];
-    let (whole, head) = (guess(&tiny.mtp_block()), "blk.2.nextn.shared_head_head.weight");
+    let whole = guess(&tiny.mtp_block());
+    let head = "blk.2.nextn.shared_head_head.weight";
     // With a row that is not the model's, matching rows cannot stand in for reading the map.
     let spoilt = |tokens: &[Token]| pruned(tiny.mtp_block(), head, &[&tokens[..69], &tokens[..1]].concat());
     let expected = |tokens: &[Token]| {

@@ -1,8 +1,8 @@
-//! Models and drafters against their plain twins: the formulas in f64, with no cache, pages or lanes.
+//! Compares models and drafters with reference implementations: the formulas in f64, with no cache, pages or SIMD.
 
 #[path = "../common/mod.rs"]
 mod common;
 mod drafters;
 mod models;
-mod plain;
-mod plain_drafters;
+mod reference;
+mod reference_drafters;

@@ -4,18 +4,19 @@ use shohin_formats::BlockType::{F32, Q2_0};
 use shohin_testkit::{GgufFile, Random, TinyModel, bits};
 
 use crate::common::{load, logits_one_by_one};
-use crate::plain::{Plain, gap};
+use crate::reference::{Reference, max_error};
 
 pub fn small() -> TinyModel {
     TinyModel { width: 64, ffn_width: 96, head_size: 32, recurrence: [2, 6, 16], ..TinyModel::new(F32) }
 }
 
 /// The largest gap between the engine's logits and the formulas', over three KV pages.
-fn worst_gap(tiny: &TinyModel) -> f64 {
-    let (file, tokens) = (tiny.gguf().open().unwrap(), Random::new(1).tokens(260, TinyModel::VOCABULARY));
-    let plain = Plain::new(tiny, &file);
-    let expected = plain.logits(&plain.norm("output_norm", &plain.streams(&tokens)[tiny.layers]));
-    gap(&logits_one_by_one(&mut *load(&file, None, 2), &tokens).concat(), &expected.concat())
+fn logit_error(tiny: &TinyModel) -> f64 {
+    let file = tiny.gguf().open().unwrap();
+    let tokens = Random::new(1).tokens(260, TinyModel::VOCABULARY);
+    let reference = Reference::new(tiny, &file);
+    let expected = reference.logits(&reference.norm("output_norm", &reference.streams(&tokens)[tiny.layers]));
+    max_error(&logits_one_by_one(&mut *load(&file, None, 2), &tokens).concat(), &expected.concat())
 }
 
 #[test]
@@ -29,15 +30,15 @@ fn float_models_differ_from_the_formulas_by_the_rounding_of_the_kv_cache() {
         TinyModel { rotation: Some(16), tied_head: false, ..small().hybrid() },
     ];
     for (index, tiny) in models.iter().enumerate() {
-        let gap = worst_gap(tiny);
-        assert!(gap < 0.02, "model {index}: {gap}");
+        let error = logit_error(tiny);
+        assert!(error < 0.02, "model {index}: {error}");
     }
 }
 
 #[test]
 fn a_ternary_model_differs_by_the_rounding_of_its_activations() {
-    let gap = worst_gap(&TinyModel::new(Q2_0));
-    assert!(gap < 0.3, "{gap}");
+    let error = logit_error(&TinyModel::new(Q2_0));
+    assert!(error < 0.3, "{error}");
 }
 
 #[test]
@@ -54,7 +55,8 @@ fn stacked_matrices_and_a_list_of_recurrent_blocks_mean_the_same() {
         let lower = file.tensor(&second).clone();
         file.tensors.retain(|tensor| tensor.name != second);
         let upper = file.tensor(&first);
-        (upper.name, upper.dims[1]) = (both, upper.dims[1] + lower.dims[1]);
+        upper.name = both;
+        upper.dims[1] += lower.dims[1];
         upper.data.extend(lower.data);
     }
     file.metadata.insert("qwen35.full_attention_interval", 4);

@@ -30,8 +30,8 @@ fn distance_from_cpu(tiny: &TinyModel, types: KvTypes, count: usize) -> f32 {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_self_check_gives_up_nothing() {
-    let (gpu, report) = Report::make(|| Ok(open_gpu())).unwrap();
+fn self_check_keeps_every_fast_path() {
+    let (gpu, report) = Report::make(|| Ok(open_gpu()), Cpu::reference().unwrap()).unwrap();
     assert_eq!(gpu.paths(), open_gpu().paths(), "{report:#?}");
 }
 
@@ -51,7 +51,7 @@ fn logits_are_close_for_every_type_of_weights() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn and_for_every_type_of_kv_in_a_rotated_hybrid() {
+fn logits_are_close_for_every_kv_type_in_a_rotated_hybrid() {
     let tiny = TinyModel { types: vec![F32], rotation: Some(64), ..TinyModel::narrow().hybrid() };
     for (kind, ..) in KV_TYPES {
         let distance = distance_from_cpu(&tiny, KvTypes::both(kind), 450);
@@ -68,9 +68,10 @@ fn matrices_that_are_split_to_fit_give_the_same_bits() {
     let run = |most_bytes| {
         let gpu = open_gpu();
         gpu.limit_buffers(most_bytes);
-        let model = shohin_engine::Blueprint::new(&file).unwrap().load(gpu.sibling(), 128, 64).unwrap();
+        let model = shohin_engine::ModelLoader::new(&file).unwrap().load(gpu.sibling(), 128, 64).unwrap();
         (bits(&logits(model, 76)), gpu.traffic().launches)
     };
-    let (whole, split) = (run(usize::MAX), run(2 << 20));
+    let whole = run(usize::MAX);
+    let split = run(2 << 20);
     assert!(whole.0 == split.0 && split.1 > whole.1);
 }

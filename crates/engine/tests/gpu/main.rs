@@ -1,9 +1,8 @@
-//! What is asked of a GPU alone. `docs/gpu.md` says how to run these, and the other tests, on one.
+//! Tests that apply only to a GPU. `docs/gpu.md` says how to run these, and the other tests, on one.
 
 mod closeness;
 #[path = "../common/mod.rs"]
 mod common;
 mod emulated;
 mod emulator;
-mod loss;
 mod traffic;

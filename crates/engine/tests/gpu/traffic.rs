@@ -9,7 +9,9 @@ use crate::common::device::open_gpu;
 use crate::common::load_on;
 
 fn during(gpu: &Gpu, work: impl FnOnce()) -> Traffic {
-    let (before, (), after) = (gpu.traffic(), work(), gpu.traffic());
+    let before = gpu.traffic();
+    work();
+    let after = gpu.traffic();
     Traffic {
         submissions: after.submissions - before.submissions,
         launches: after.launches - before.launches,
@@ -37,7 +39,8 @@ fn a_step_is_one_small_upload_and_one_submission_and_brings_back_only_candidates
     for (tiny, rows) in
         [(dense.clone(), 1), (dense.clone(), 4), (dense.clone().hybrid(), 1), (dense.hybrid(), 4)]
     {
-        let (gpu, mut sequence) = (open_gpu(), Sequence::default());
+        let gpu = open_gpu();
+        let mut sequence = Sequence::default();
         let model = &mut *load_on(gpu.sibling(), &tiny.gguf().open().unwrap(), KvTypes::default());
         (0..4).for_each(|_| step(model, &mut sequence, rows));
         for _ in 0..8 {
@@ -59,8 +62,9 @@ fn a_step_is_one_small_upload_and_one_submission_and_brings_back_only_candidates
 
 #[test]
 #[ignore = "needs a GPU"]
-fn weights_go_up_once_and_packed() {
-    let (gpu, tiny) = (open_gpu(), TinyModel { width: 1024, ffn_width: 2048, ..TinyModel::narrow() });
+fn weights_are_uploaded_once_and_packed() {
+    let gpu = open_gpu();
+    let tiny = TinyModel { width: 1024, ffn_width: 2048, ..TinyModel::narrow() };
     let file = tiny.gguf();
     let in_file: usize = file.tensors.iter().map(|tensor| tensor.data.len()).sum();
     let traffic = during(&gpu, || drop(load_on(gpu.sibling(), &file.open().unwrap(), KvTypes::default())));

@@ -1,14 +1,16 @@
-//! The cache on disk. Each rig is a process: it starts with nothing in memory, and has saved all once it is dropped.
+//! The disk cache. Each harness stands for a process: it starts with nothing in memory, and has saved everything once
+//! dropped.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use sha2::{Digest, Sha256};
 use shohin_backend::{KvType, KvTypes};
-use shohin_engine::{CacheFolder, Request, Token};
+use shohin_engine::{CacheFolder, ExtraKey, Request, Scope, Token};
 use shohin_testkit::{Family, TinyModel};
 
-use crate::rig::{Drafter, Rig, Setup, request, roofline, text};
+use crate::harness::{Drafter, Harness, Setup, generation, request, roofline, text};
 
 fn on(folder: &Path, tiny: TinyModel, kind: KvType) -> Setup {
     Setup {
@@ -25,7 +27,7 @@ fn dense(folder: &Path) -> Setup {
 
 /// The tokens reused, and the answer with its logits.
 fn answer(setup: Setup, request: Request) -> (usize, Vec<(Token, Vec<u32>)>) {
-    let reply = Rig::new(setup).run(request);
+    let reply = Harness::new(setup).run(request);
     (reply.summary().reused_tokens, std::mem::take(&mut reply.output.lock().unwrap().tokens))
 }
 
@@ -39,8 +41,9 @@ fn files(folder: &Path) -> BTreeMap<String, Vec<u8>> {
 }
 
 #[test]
-fn a_prompt_comes_back_as_far_as_it_would_from_memory() {
-    let (prompt, narrow) = (text(0, 420), TinyModel::narrow());
+fn disk_restores_as_much_of_a_prompt_as_memory_would() {
+    let prompt = text(0, 420);
+    let narrow = TinyModel::narrow();
     let branch = [&prompt[..300], &[256]].concat();
     for (tiny, kind, expected) in [
         (narrow.clone(), KvType::F16, [419, 300]),
@@ -56,9 +59,9 @@ fn a_prompt_comes_back_as_far_as_it_would_from_memory() {
     }
 }
 
-/// Wrong KV in a drafter would only lower its acceptance, so its guesses are compared too.
+/// Wrong KV in a drafter would only lower its acceptance, so its logits are compared too.
 #[test]
-fn every_kind_of_drafter_comes_back_and_guesses_as_it_did() {
+fn restored_drafters_give_the_same_logits() {
     for tiny in [TinyModel::narrow(), TinyModel::narrow().hybrid()] {
         let mtp = TinyModel { mtp: true, ..tiny.clone() }.mtp_block();
         for (file, is_attached) in [(tiny.gguf(), false), (mtp, true), (tiny.dflash(Family::Dflash2), true)] {
@@ -66,17 +69,21 @@ fn every_kind_of_drafter_comes_back_and_guesses_as_it_did() {
             let run = || {
                 let drafter = Some(Drafter { file: file.clone(), cost: roofline(0.01, 8), size: 0.01 });
                 let (attached, drafter) = if is_attached { (drafter, None) } else { (None, drafter) };
-                let mut rig =
-                    Rig::new(Setup { attached, drafter, ..on(folder.path(), tiny.clone(), KvType::Kvarn4) });
+                let mut harness = Harness::new(Setup {
+                    attached,
+                    drafter,
+                    ..on(folder.path(), tiny.clone(), KvType::Kvarn4)
+                });
                 let mut request = request(&text(0, 300), 40);
-                (request.drafts.min_tokens, request.drafts.max_tokens) = (2, 2);
-                let summary = rig.run(request).summary();
-                let [rows, drafter_rows] = rig.take_steps().map(|steps| steps.iter().sum::<usize>());
+                generation(&mut request).drafts.min_tokens = 2;
+                generation(&mut request).drafts.max_tokens = 2;
+                let summary = harness.run(request).summary();
+                let [rows, drafter_rows] = harness.take_steps().map(|steps| steps.iter().sum::<usize>());
                 (
                     summary.reused_tokens,
                     rows,
                     drafter_rows,
-                    std::mem::take(&mut rig.record.lock().unwrap().guesses),
+                    std::mem::take(&mut harness.record.lock().unwrap().guesses),
                 )
             };
             let [cold, warm] = [run(), run()];
@@ -89,8 +96,9 @@ fn every_kind_of_drafter_comes_back_and_guesses_as_it_did() {
 }
 
 #[test]
-fn another_model_or_type_misses_and_takes_nothing_away() {
-    let (folder, prompt) = (tempfile::tempdir().unwrap(), text(0, 200));
+fn another_model_or_kv_type_misses_and_removes_no_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let prompt = text(0, 200);
     reused(dense(folder.path()), &prompt);
     assert_eq!(
         reused(on(folder.path(), TinyModel { seed: 1, ..TinyModel::narrow() }, KvType::F16), &prompt),
@@ -101,7 +109,7 @@ fn another_model_or_type_misses_and_takes_nothing_away() {
 }
 
 #[test]
-fn any_damage_to_any_file_is_a_miss_and_is_then_mended() {
+fn damaged_file_is_a_miss_and_is_rewritten() {
     type Damage = fn(&mut Vec<u8>, &[u8]);
     let damages: [Damage; 8] = [
         |bytes, _| bytes.clear(),
@@ -114,14 +122,11 @@ fn any_damage_to_any_file_is_a_miss_and_is_then_mended() {
         |bytes, other| *bytes = other.to_vec(),
     ];
     for tiny in [TinyModel::narrow(), TinyModel::narrow().hybrid()] {
-        let (folder, ask) = (tempfile::tempdir().unwrap(), request(&text(0, 300), 0));
-        let run = |tokens| {
-            answer(
-                on(folder.path(), tiny.clone(), KvType::Kvarn4),
-                Request { max_tokens: Some(tokens), ..ask.clone() },
-            )
-        };
-        let (cold, sound) = (run(1).1, files(folder.path()));
+        let folder = tempfile::tempdir().unwrap();
+        let run =
+            |tokens| answer(on(folder.path(), tiny.clone(), KvType::Kvarn4), request(&text(0, 300), tokens));
+        let cold = run(1).1;
+        let sound = files(folder.path());
         let mut misses = 0;
         for ((name, bytes), other) in sound.iter().zip(sound.values().cycle().skip(1)) {
             for damage in damages {
@@ -144,7 +149,7 @@ fn any_damage_to_any_file_is_a_miss_and_is_then_mended() {
 #[test]
 fn the_limit_holds_and_the_ends_of_the_oldest_prompts_go_first() {
     let folder = tempfile::tempdir().unwrap();
-    let page = Rig::new(Setup::default()).page_bytes as u64 + 1000;
+    let page = Harness::new(Setup::default()).page_bytes as u64 + 1000;
     let limited =
         |pages: u64| Setup { disk: Some((folder.path().to_owned(), pages * page)), ..Setup::default() };
     let prompts = [0, 1, 2].map(|seed| [vec![seed as Token], text(seed, 383)].concat());
@@ -159,8 +164,9 @@ fn the_limit_holds_and_the_ends_of_the_oldest_prompts_go_first() {
 }
 
 #[test]
-fn damage_to_many_files_is_mended_at_once_and_an_earlier_snapshot_is_fallen_back_on() {
-    let (folder, prompt) = (tempfile::tempdir().unwrap(), text(0, 1400));
+fn damaged_run_of_files_falls_back_to_an_earlier_snapshot_and_is_rewritten() {
+    let folder = tempfile::tempdir().unwrap();
+    let prompt = text(0, 1400);
     let hit = || reused(on(folder.path(), TinyModel::narrow().hybrid(), KvType::F16), &prompt);
     hit();
     for (name, mut bytes) in files(folder.path())
@@ -174,33 +180,66 @@ fn damage_to_many_files_is_mended_at_once_and_an_earlier_snapshot_is_fallen_back
 }
 
 #[test]
-fn neither_short_requests_nor_hits_in_memory_cost_a_long_prompt_its_place() {
-    let (folder, shared) = (tempfile::tempdir().unwrap(), text(0, 400));
+fn prefix_hit_in_memory_is_not_evicted_from_disk_by_short_requests() {
+    let folder = tempfile::tempdir().unwrap();
+    let shared = text(0, 400);
     let setup = || Setup {
         disk: Some((folder.path().to_owned(), 2 << 20)),
         ..on(folder.path(), TinyModel::narrow().hybrid(), KvType::F16)
     };
     let chat = |seed| [&shared[..], &[256], &text(seed, 200)].concat();
-    let mut rig = Rig::new(setup());
-    (1..30).for_each(|seed| _ = rig.run(request(&chat(seed), 1)));
-    (1..60).for_each(|seed| _ = rig.run(request(&text(seed, 3), 1)));
-    drop(rig);
+    let mut harness = Harness::new(setup());
+    (1..30).for_each(|seed| _ = harness.run(request(&chat(seed), 1)));
+    (1..60).for_each(|seed| _ = harness.run(request(&text(seed, 3), 1)));
+    drop(harness);
     assert!(reused(setup(), &chat(99)) >= 400);
 }
 
 #[test]
-fn a_request_that_never_ends_has_still_left_its_prompt() {
+fn unfinished_request_has_its_prompt_saved() {
     let folder = tempfile::tempdir().unwrap();
-    let mut rig = Rig::new(dense(folder.path()));
-    let _running = rig.submit(request(&text(0, 300), 1000)).unwrap();
-    (0..5).for_each(|_| _ = rig.scheduler.step());
-    drop(rig);
+    let mut harness = Harness::new(dense(folder.path()));
+    let running = harness.submit(request(&text(0, 300), 1000)).unwrap();
+    while running.tokens().len() < 4 {
+        harness.scheduler.step();
+    }
+    drop(harness);
     assert_eq!(reused(dense(folder.path()), &text(0, 300)), 256);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn restore_reads_in_the_background_and_does_not_block_decoding() {
+    let bytes_read = || {
+        let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
+        counts.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let prompt = text(0, 1300);
+    reused(dense(folder.path()), &prompt);
+    let mut harness = Harness::new(dense(folder.path()));
+    let stream = harness.submit(request(&[256], 2000)).unwrap();
+    while stream.tokens().is_empty() {
+        harness.scheduler.step();
+    }
+    let before = bytes_read();
+    let twins = [(); 2].map(|()| harness.submit(request(&prompt, 1)).unwrap());
+    while !twins.iter().all(crate::harness::Reply::is_over) {
+        let tokens = stream.tokens().len();
+        harness.scheduler.step();
+        assert!(stream.is_over() || stream.tokens().len() == tokens + 1);
+    }
+    assert_eq!(twins.map(|twin| twin.summary().reused_tokens), [1299; 2]);
+    assert!(bytes_read() - before < harness.page_bytes);
+    // The two shared the prompt's ten full pages.
+    let stream_pages = stream.tokens().len() / 128 + 1;
+    assert!(harness.record.lock().unwrap().peak_kv_bytes <= (13 + stream_pages) * harness.page_bytes);
 }
 
 #[test]
 fn a_growing_chat_leaves_one_file_for_each_page() {
-    let (folder, chat) = (tempfile::tempdir().unwrap(), text(0, 300));
+    let folder = tempfile::tempdir().unwrap();
+    let chat = text(0, 300);
     assert_eq!(
         [40, 90, 200, 300, 150].map(|len| reused(dense(folder.path()), &chat[..len])),
         [0, 40, 90, 200, 149]
@@ -209,25 +248,30 @@ fn a_growing_chat_leaves_one_file_for_each_page() {
 }
 
 #[test]
-fn what_memory_has_had_to_drop_comes_back_within_its_budget() {
+fn evicted_prefix_is_restored_within_the_budget() {
     let folder = tempfile::tempdir().unwrap();
-    let mut rig = Rig::new(Setup { pages: 3, ..dense(folder.path()) });
+    let mut harness = Harness::new(Setup { pages: 3, ..dense(folder.path()) });
     let prompts = [0, 1, 0, 1].map(|seed| [vec![seed as Token], text(seed, 379)].concat());
-    assert_eq!(prompts.map(|prompt| rig.run(request(&prompt, 2)).summary().reused_tokens), [0, 0, 379, 379]);
-    assert!(rig.record.lock().unwrap().peak_kv_bytes <= rig.kv_limit);
+    assert_eq!(
+        prompts.map(|prompt| harness.run(request(&prompt, 2)).summary().reused_tokens),
+        [0, 0, 379, 379]
+    );
+    assert!(harness.record.lock().unwrap().peak_kv_bytes <= harness.kv_limit);
 }
 
 #[test]
-fn rejected_drafts_leave_the_very_bytes_of_a_plain_run() {
+fn rejected_drafts_do_not_change_the_saved_files() {
     let [plain, drafted] = [0, 5].map(|depth| {
-        let (folder, file) =
-            (tempfile::tempdir().unwrap(), TinyModel { seed: 9, ..TinyModel::narrow() }.gguf());
+        let folder = tempfile::tempdir().unwrap();
+        let file = TinyModel { seed: 9, ..TinyModel::narrow() }.gguf();
         let drafter = Some(Drafter { file, cost: roofline(0.01, 8), size: 0.01 }).filter(|_| depth > 0);
         let mut request = request(&text(0, 120), 265);
-        (request.drafts.min_tokens, request.drafts.max_tokens) = (depth, depth);
-        let summary = Rig::new(Setup { drafter, ..on(folder.path(), TinyModel::narrow(), KvType::Kvarn4) })
-            .run(request)
-            .summary();
+        generation(&mut request).drafts.min_tokens = depth;
+        generation(&mut request).drafts.max_tokens = depth;
+        let summary =
+            Harness::new(Setup { drafter, ..on(folder.path(), TinyModel::narrow(), KvType::Kvarn4) })
+                .run(request)
+                .summary();
         assert!(summary.drafted_tokens - summary.accepted_tokens >= 200 * depth);
         files(folder.path())
     });
@@ -236,7 +280,7 @@ fn rejected_drafts_leave_the_very_bytes_of_a_plain_run() {
 
 /// Users keep these files. If this hash changes, those that they have must still be read.
 #[test]
-fn the_cpu_s_files_are_those_of_format_1() {
+fn cpu_pinned_cache_files_match_format_1() {
     let folder = tempfile::tempdir().unwrap();
     for (tiny, kind) in [
         (TinyModel::narrow(), KvType::F16),
@@ -253,4 +297,48 @@ fn the_cpu_s_files_are_those_of_format_1() {
         (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
     });
     assert_eq!(hash, 0xc9b0_9d84_add7_d056, "{hash:#x}");
+}
+
+#[test]
+fn salted_file_names_are_those_of_format_1() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut harness = Harness::new(dense(folder.path()));
+    let info = harness.handle.info().clone();
+    harness.run(Request { scope: Scope::new(0, Some("key"), Some("salt")), ..request(&text(0, 10), 1) });
+    drop(harness);
+
+    let hash = |bytes: &[u8]| u128::from_le_bytes(Sha256::digest(bytes).as_chunks().0[0]);
+    let salt = hash(&[&Sha256::digest("key")[..], &Sha256::digest("salt")[..]].concat());
+    let model = TinyModel::narrow().gguf().open().unwrap().fingerprint().unwrap();
+    let root =
+        format!("1\n{}\n{model:032x}\n{}\n\n{salt:032x}", info.arithmetic, info.config.attention.types);
+    let names: Vec<_> = files(folder.path()).into_keys().collect();
+    let expected = format!("0-{:032x}-", hash(root.as_bytes()));
+    assert!(names.len() == 1 && names[0].starts_with(&expected), "{names:?}");
+}
+
+#[test]
+fn extra_key_limits_reuse_to_the_tokens_before_it() {
+    let with = |extra_keys: &[(usize, u128)]| {
+        let mut request = request(&text(0, 300), 1);
+        request.input.extra_keys = extra_keys.iter().map(|&(index, hash)| ExtraKey { index, hash }).collect();
+        request
+    };
+    // The disk resumes at the start of the page that has the differing key.
+    for (extra_keys, in_memory, on_disk) in [
+        (&[(200, 1)][..], 299, 299),
+        (&[(200, 2)], 200, 128),
+        (&[(190, 1)], 190, 128),
+        (&[], 200, 128),
+        (&[(280, 3), (200, 1)], 280, 256),
+        (&[(0, 3), (200, 1)], 0, 0),
+    ] {
+        let mut harness = Harness::new(Setup::default());
+        harness.run(with(&[(200, 1)]));
+        assert_eq!(harness.run(with(extra_keys)).summary().reused_tokens, in_memory, "{extra_keys:?}");
+
+        let folder = tempfile::tempdir().unwrap();
+        answer(dense(folder.path()), with(&[(200, 1)]));
+        assert_eq!(answer(dense(folder.path()), with(extra_keys)).0, on_disk, "{extra_keys:?}");
+    }
 }

@@ -1,4 +1,4 @@
-//! llama.cpp's general-purpose blocks, met in drafters and embeddings.
+//! Decoders for llama.cpp's general-purpose block types, which drafters and embeddings use.
 
 use super::{Unpacked, f16_at};
 
@@ -50,17 +50,19 @@ pub fn q6_k(block: &[u8], out: &mut Unpacked) {
     }
 }
 
-/// All the low nibbles, then all the high ones.
+/// Appends the low nibbles of all the bytes and then the high nibbles, each minus `zero`.
 fn nibbles(bytes: &[u8], zero: i8, codes: &mut Vec<i8>) {
     for shift in [0, 4] {
         codes.extend(bytes.iter().map(|byte| (byte >> shift & 15) as i8 - zero));
     }
 }
 
-/// Eight 6-bit scales and minimums in 12 bytes. The last four keep their top bits in the first four's
-/// spare ones.
+/// Unpacks eight 6-bit scales and eight 6-bit minimums from 12 bytes. The top two bits of the last four of each are
+/// stored in the spare bits of the first four.
 fn k_scales(block: &[u8], out: &mut Unpacked) {
-    let (scale, minimum, packed) = (f16_at(block, 0), f16_at(block, 2), &block[4..16]);
+    let scale = f16_at(block, 0);
+    let minimum = f16_at(block, 2);
+    let packed = &block[4..16];
     for span in 0..8 {
         let (scale_factor, minimum_factor) = if span < 4 {
             (packed[span] & 63, packed[span + 4] & 63)

@@ -1,10 +1,12 @@
-//! The binary and ternary blocks. Stored codes are one above the weight: 0 is -1, and 3 is +2.
+//! Decoders for the binary and ternary block types. A stored ternary code is the weight plus one: 0 is -1, and 3 is
+//! +2.
 
 use super::{Unpacked, f16_at};
 
-/// The eight weights of each byte.
+/// The eight binary weights that each byte value encodes.
 static SIGNS: [[i8; 8]; 256] = {
-    let (mut table, mut bit) = ([[-1; 8]; 256], 0);
+    let mut table = [[-1; 8]; 256];
+    let mut bit = 0;
     while bit < 8 * 256 {
         table[bit / 8][bit % 8] += 2 * ((bit / 8) >> (bit % 8) & 1) as i8;
         bit += 1;
@@ -17,7 +19,7 @@ pub fn q1_0(block: &[u8], out: &mut Unpacked) {
     by_table(&block[2..], &SIGNS, &mut out.codes);
 }
 
-/// Either group size: the block's length tells.
+/// Decodes a block of either 64 or 128 weights; the length of `block` says which.
 pub fn q2_0(block: &[u8], out: &mut Unpacked) {
     out.scales.push(f16_at(block, 0));
     by_table(&block[2..], &const { by_byte([-1, 0, 1, 2]) }, &mut out.codes);
@@ -45,9 +47,10 @@ pub fn tq1_0(block: &[u8], out: &mut Unpacked) {
     base3::<32, 16, 4>(block, out);
 }
 
-/// The four weights of each byte, given those of the four codes.
+/// A table of the four weights that each byte value encodes, given the weight of each 2-bit code.
 const fn by_byte(weights: [i8; 4]) -> [[i8; 4]; 256] {
-    let (mut table, mut byte) = ([[0; 4]; 256], 0);
+    let mut table = [[0; 4]; 256];
+    let mut byte = 0;
     while byte < 256 {
         table[byte] = [weights[byte & 3], weights[byte >> 2 & 3], weights[byte >> 4 & 3], weights[byte >> 6]];
         byte += 1;
@@ -61,7 +64,8 @@ fn by_table<const N: usize>(bytes: &[u8], weights: &[[i8; N]; 256], codes: &mut 
     }
 }
 
-/// Three runs of bytes, the last with four digits a byte and the others with five, then the scale.
+/// Decodes a block of three runs of `A`, `B` and `C` bytes, followed by the scale. The first two runs have five
+/// base-3 digits in a byte, and the last has four.
 fn base3<const A: usize, const B: usize, const C: usize>(block: &[u8], out: &mut Unpacked) {
     trits::<A, 5>(block, &mut out.codes);
     trits::<B, 5>(&block[A..], &mut out.codes);
@@ -69,10 +73,12 @@ fn base3<const A: usize, const B: usize, const C: usize>(block: &[u8], out: &mut
     out.scales.push(f16_at(block, A + B + C));
 }
 
-/// A byte is a base-3 fraction of 256. The run's first digits come first, then its second digits.
+/// Decodes one run. Each byte is a base-3 fraction scaled by 256. The weights are the first digits of all the bytes,
+/// then their second digits, and so on.
 #[inline(always)]
 fn trits<const BYTES: usize, const DIGITS: usize>(bytes: &[u8], codes: &mut Vec<i8>) {
-    let (mut rest, mut digits) = (bytes.as_chunks::<BYTES>().0[0], [[0; BYTES]; DIGITS]);
+    let mut rest = bytes.as_chunks::<BYTES>().0[0];
+    let mut digits = [[0; BYTES]; DIGITS];
     for digits in &mut digits {
         for (digit, fraction) in digits.iter_mut().zip(&mut rest) {
             *digit = i8::from(*fraction > 170) - i8::from(*fraction < 86);

@@ -61,7 +61,7 @@ pub struct Unpacked {
 }
 
 impl BlockType {
-    /// Every type. Of those that share id 42, llama.cpp's comes first.
+    /// Every type. Among the types that share id 42, llama.cpp's comes first.
     pub const ALL: [Self; 17] = [
         Self::Q1_0,
         Self::Q2_0,
@@ -119,7 +119,7 @@ impl BlockType {
         self.geometry().2
     }
 
-    /// The run of weights that share one scale.
+    /// The number of consecutive weights that share one scale.
     pub const fn scale_span(self) -> usize {
         self.geometry().3
     }

@@ -1,4 +1,4 @@
-//! Rounding values to a type. These give llama.cpp's bytes.
+//! Quantisation of floats. The output is byte for byte what llama.cpp writes.
 
 use half::{bf16, f16};
 
@@ -40,7 +40,7 @@ impl BlockType {
 }
 
 fn q8_0(values: &[f32], block: &mut [u8]) {
-    let inverse = write_scale(extreme(values).abs() / 127.0, block);
+    let inverse = write_scale(largest_signed(values).abs() / 127.0, block);
     for (code, value) in block[2..].iter_mut().zip(values) {
         // Rounds halves away from zero. `f32::round` would be a library call on baseline x86-64.
         let scaled = value * inverse;
@@ -49,7 +49,7 @@ fn q8_0(values: &[f32], block: &mut [u8]) {
 }
 
 fn q4_0(values: &[f32], block: &mut [u8]) {
-    let inverse = write_scale(extreme(values) / -8.0, block);
+    let inverse = write_scale(largest_signed(values) / -8.0, block);
     write_nibbles(values, |value| value * inverse + 8.5, &mut block[2..]);
 }
 
@@ -68,14 +68,14 @@ fn write_nibbles(values: &[f32], scale: impl Fn(f32) -> f32, bytes: &mut [u8]) {
     }
 }
 
-/// The first value of the largest magnitude; NaN if there is one, so that the scale shows it.
-fn extreme(values: &[f32]) -> f32 {
+/// The first value with the largest magnitude. A NaN wins, so that it shows up in the scale.
+fn largest_signed(values: &[f32]) -> f32 {
     values
         .iter()
         .fold(0.0, |best: f32, &value| if value.abs() > best.abs() || value.is_nan() { value } else { best })
 }
 
-/// Returns the factor that turns values into codes.
+/// Stores `scale` at the start of the block, and returns its inverse, which turns values into codes.
 fn write_scale(scale: f32, block: &mut [u8]) -> f32 {
     block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
     if scale == 0.0 { 0.0 } else { 1.0 / scale }

@@ -1,13 +1,14 @@
-//! Binary and ternary weights on their way from one packing to another.
+//! A common form of binary and ternary weights, through which one packing is converted to another.
 
 use half::f16;
 
 use super::{BlockType, Unpacked};
 
-/// The shortest run that any low-bit type gives a scale.
+/// The fewest weights that share a scale in any low-bit type.
 const SPAN: usize = 64;
 
-/// Equal weights make equal `Trits`, however they were stored: where all of a span is zero, so are its codes and scale.
+/// Low-bit weights in canonical form, so that equal weights compare equal however they were stored. A span whose
+/// weights are all zero has zero codes and a zero scale.
 #[derive(PartialEq)]
 pub struct Trits {
     codes: Vec<i8>,
@@ -19,18 +20,20 @@ impl Trits {
     pub fn of_blocks(block_type: BlockType, bytes: &[u8]) -> Self {
         let mut unpacked = Unpacked::default();
         block_type.unpack(bytes, &mut unpacked);
-        let (Unpacked { codes, scales, .. }, shift) = (unpacked, (block_type.scale_span() / SPAN).ilog2());
+        let Unpacked { codes, scales, .. } = unpacked;
+        let shift = (block_type.scale_span() / SPAN).ilog2();
         let mut trits =
             Self { scales: (0..codes.len() / SPAN).map(|span| scales[span >> shift]).collect(), codes };
         for (codes, scale) in trits.codes.as_chunks_mut::<SPAN>().0.iter_mut().zip(&mut trits.scales) {
             if *scale == 0.0 || codes.iter().fold(0, |any, code| any | code) == 0 {
-                (*codes, *scale) = ([0; SPAN], 0.0);
+                *codes = [0; SPAN];
+                *scale = 0.0;
             }
         }
         trits
     }
 
-    /// `None` unless in each span every value is zero or of one magnitude.
+    /// Converts floats without loss. `None` unless the non-zero values of each span all have the same magnitude.
     pub fn of_values(values: &[f32]) -> Option<Self> {
         let scales: Vec<_> = values.chunks(SPAN).map(largest).collect();
         let is_exact = |(values, &scale): (&[f32], &f32)| {
@@ -40,7 +43,7 @@ impl Trits {
         values.chunks(SPAN).zip(&scales).all(is_exact).then_some(Self { codes, scales })
     }
 
-    /// Any values, rounded as llama.cpp rounds them to that type.
+    /// Rounds any floats to `block_type`, as llama.cpp does.
     pub fn nearest(values: &[f32], block_type: BlockType) -> Self {
         let mut trits = Self { codes: Vec::with_capacity(values.len()), scales: Vec::new() };
         for block in values.chunks(block_type.block_weights()) {
@@ -69,19 +72,19 @@ impl Trits {
         self.scales.iter().all(|scale| scale.is_finite())
     }
 
-    /// Packs them, and says whether decoding that gives them back.
+    /// Packs the weights, and returns whether that was lossless.
     pub fn pack_exactly(&self, block_type: BlockType, out: &mut [u8]) -> bool {
         self.pack(block_type, out);
         Self::of_blocks(block_type, out) == *self
     }
 
-    /// What does not fit the type is lost.
+    /// Packs the weights. Any that `block_type` cannot represent are changed.
     pub fn pack(&self, block_type: BlockType, out: &mut [u8]) {
         let spans = block_type.block_weights() / SPAN;
         let blocks =
             self.codes.chunks(block_type.block_weights()).zip(out.chunks_exact_mut(block_type.block_bytes()));
         for (index, (codes, block)) in blocks.enumerate() {
-            // A span of zeros takes the scale of the other in its 128, as in the published files.
+            // An all-zero span takes the scale of the other span in its group of 128, as in the published files.
             let own =
                 [index * spans, (index * spans) ^ 1].into_iter().filter_map(|span| self.scales.get(span));
             let scale = f16::from_f32(own.copied().find(|&scale| scale != 0.0).unwrap_or(0.0)).to_le_bytes();
@@ -105,7 +108,7 @@ impl Trits {
     }
 }
 
-/// Finite magnitudes are in the order of their bits, which can be compared many at a time.
+/// The largest magnitude. Finite magnitudes sort as their bits do, and comparing integers vectorises.
 fn largest(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
 }
@@ -120,7 +123,7 @@ fn signs(codes: &[i8], bytes: &mut [u8]) {
 
 fn neighbouring_pairs(codes: &[i8], bytes: &mut [u8]) {
     for (bytes, codes) in bytes.as_chunks_mut::<2>().0.iter_mut().zip(codes.as_chunks::<8>().0) {
-        // Adds one to each byte's lowest two bits, and then gathers those of each four.
+        // Adds one to the low two bits of each byte, then packs four such pairs into each output byte.
         let eight = (u64::from_le_bytes(codes.map(i8::cast_unsigned)) & 0x0303_0303_0303_0303)
             + 0x0101_0101_0101_0101;
         let pairs = eight & 0x0303_0303_0303_0303;
@@ -130,7 +133,7 @@ fn neighbouring_pairs(codes: &[i8], bytes: &mut [u8]) {
     }
 }
 
-/// The first `N` codes are the bytes' first digits, and so on.
+/// Packs codes as base-3 digits: the first `N` codes become the first digits of the `N` bytes, and so on.
 #[inline(always)]
 fn base3<const N: usize>(codes: &[i8], bytes: &mut [u8]) {
     let mut numbers = [0u16; N];

@@ -1,18 +1,15 @@
-//! `config.json` as GGUF keys.
+//! Translates `config.json` into GGUF keys.
 
 use std::path::Path;
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
 
 use super::dflash;
-use super::hybrid::Hybrid;
+use super::hybrid::HybridConfig;
+use super::keys::{Keys, parse, parse_key, unsupported};
 use crate::folder::require_json;
-use crate::{Error, Metadata, Result, Value};
-
-/// Keys without their architecture's prefix. Those with no value are left out.
-pub type Keys = Vec<(&'static str, Option<Value>)>;
+use crate::{Error, Metadata, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Architecture {
@@ -24,17 +21,17 @@ pub enum Architecture {
 
 pub struct Config {
     pub architecture: Architecture,
-    /// If it says.
+    /// Whether the output head is tied to the embedding, if the file says.
     pub is_tied: Option<bool>,
     pub vocabulary: Option<usize>,
-    pub hybrid: Option<Hybrid>,
-    /// All of it, with the text model's settings at the top.
+    pub hybrid: Option<HybridConfig>,
+    /// The whole file, with the text model's settings moved to the top level.
     pub json: Json,
-    shape: Shape,
+    common: CommonConfig,
 }
 
 #[derive(Deserialize)]
-struct Shape {
+struct CommonConfig {
     hidden_size: usize,
     intermediate_size: usize,
     num_hidden_layers: usize,
@@ -48,7 +45,7 @@ struct Shape {
     rope_theta: Option<f64>,
     partial_rotary_factor: Option<f64>,
     rope_scaling: Option<Rope>,
-    /// Where transformers 5 keeps the three above.
+    /// Where transformers 5 keeps `rope_theta`, `partial_rotary_factor` and `rope_scaling`.
     rope_parameters: Option<Rope>,
 }
 
@@ -65,20 +62,12 @@ struct Rope {
     others: Map<String, Json>,
 }
 
-pub fn parse<T: DeserializeOwned>(json: &Json) -> Result<T> {
-    T::deserialize(json).map_err(|error| Error::Malformed(format!("config.json: {error}")))
-}
-
-pub fn unsupported(setting: &str) -> Error {
-    Error::Unsupported(format!("config.json sets {setting}, which is not supported; use a model without it"))
-}
-
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
         let mut fields: Map<String, Json> = require_json(folder, "config.json")?;
         for nested in ["text_config", "transformer_layer_config"] {
             let inner = fields.get(nested).and_then(Json::as_object).cloned().unwrap_or_default();
-            // Whether the head is tied is the whole model's to say.
+            // The outer `tie_word_embeddings` overrides the nested one.
             let outer_tie =
                 fields.get("tie_word_embeddings").cloned().map(|tie| ("tie_word_embeddings".to_owned(), tie));
             fields.extend(inner.into_iter().chain(outer_tie));
@@ -98,40 +87,41 @@ impl Config {
         };
         Ok(Self {
             architecture,
-            is_tied: parse(&json["tie_word_embeddings"])?,
-            vocabulary: parse(&json["vocab_size"])?,
-            hybrid: (architecture == Architecture::Qwen35).then(|| Hybrid::read(&json)).transpose()?,
-            shape: parse(&json)?,
+            is_tied: parse_key("tie_word_embeddings", &json["tie_word_embeddings"])?,
+            vocabulary: parse_key("vocab_size", &json["vocab_size"])?,
+            hybrid: (architecture == Architecture::Qwen35).then(|| HybridConfig::read(&json)).transpose()?,
+            common: parse(&json)?,
             json,
         })
     }
 
-    /// Without any MTP block.
+    /// The number of blocks, not counting an MTP block.
     pub fn blocks(&self) -> usize {
-        self.shape.num_hidden_layers
+        self.common.num_hidden_layers
     }
 
     pub fn head_size(&self) -> usize {
-        self.shape.head_dim.unwrap_or(self.shape.hidden_size / self.shape.num_attention_heads.max(1))
+        self.common.head_dim.unwrap_or(self.common.hidden_size / self.common.num_attention_heads.max(1))
     }
 
     pub fn metadata(&self, has_mtp_block: bool) -> Result<Metadata> {
-        let (shape, mut metadata) = (&self.shape, Metadata::default());
-        if let Some(activation) = shape.hidden_act.as_ref().filter(|&activation| activation != "silu") {
+        let common = &self.common;
+        let mut metadata = Metadata::default();
+        if let Some(activation) = common.hidden_act.as_ref().filter(|&activation| activation != "silu") {
             return Err(unsupported(&format!("the activation {activation:?}")));
         }
         let mut keys: Keys = vec![
             ("block_count", Some(self.blocks().saturating_add(has_mtp_block.into()).into())),
             ("nextn_predict_layers", has_mtp_block.then(|| 1.into())),
-            ("context_length", Some(shape.max_position_embeddings.into())),
-            ("embedding_length", Some(shape.hidden_size.into())),
-            ("feed_forward_length", Some(shape.intermediate_size.into())),
+            ("context_length", Some(common.max_position_embeddings.into())),
+            ("embedding_length", Some(common.hidden_size.into())),
+            ("feed_forward_length", Some(common.intermediate_size.into())),
             ("vocab_size", self.vocabulary.map(Into::into)),
-            ("attention.head_count", Some(shape.num_attention_heads.into())),
-            ("attention.head_count_kv", shape.num_key_value_heads.map(Into::into)),
+            ("attention.head_count", Some(common.num_attention_heads.into())),
+            ("attention.head_count_kv", common.num_key_value_heads.map(Into::into)),
             ("attention.key_length", Some(self.head_size().into())),
             ("attention.value_length", Some(self.head_size().into())),
-            ("attention.layer_norm_rms_epsilon", Some(shape.rms_norm_eps.into())),
+            ("attention.layer_norm_rms_epsilon", Some(common.rms_norm_eps.into())),
         ];
         keys.extend(self.rope_keys()?);
         let name = match self.architecture {
@@ -143,9 +133,9 @@ impl Config {
         match &self.hybrid {
             Some(hybrid) => keys.extend(hybrid.keys(self.blocks(), has_mtp_block)?),
             None if self.architecture == Architecture::Dflash => {
-                keys.extend(dflash::keys(self, &mut metadata)?)
+                keys.extend(dflash::keys(&self.json, self.blocks(), &mut metadata)?)
             }
-            None if shape.use_sliding_window == Some(true) => return Err(unsupported("a sliding window")),
+            None if common.use_sliding_window == Some(true) => return Err(unsupported("a sliding window")),
             None => {}
         }
         metadata.insert("general.architecture", name);
@@ -156,8 +146,10 @@ impl Config {
     }
 
     fn rope_keys(&self) -> Result<Keys> {
-        let (shape, plain, is_hybrid) = (&self.shape, Rope::default(), self.hybrid.is_some());
-        let rope = shape.rope_scaling.as_ref().or(shape.rope_parameters.as_ref()).unwrap_or(&plain);
+        let common = &self.common;
+        let plain = Rope::default();
+        let is_hybrid = self.hybrid.is_some();
+        let rope = common.rope_scaling.as_ref().or(common.rope_parameters.as_ref()).unwrap_or(&plain);
         let scaling = rope.rope_type.as_deref().or(rope.r#type.as_deref()).filter(|&kind| kind != "default");
         if let Some(kind) = scaling.filter(|kind| !["linear", "yarn"].contains(kind)) {
             return Err(unsupported(&format!("the rope type {kind:?}")));
@@ -165,32 +157,31 @@ impl Config {
         if let Some(kind) = scaling.filter(|_| rope.factor.is_none()) {
             return Err(Error::Malformed(format!("config.json has the rope type {kind:?} and no factor")));
         }
-        let changes_nothing = |key: &str, value: &Json| match key {
+        let is_neutral = |key: &str, value: &Json| match key {
             "beta_fast" => value.as_f64() == Some(32.0),
             "beta_slow" => value.as_f64() == Some(1.0),
-            // Text has one position in all the sections.
+            // Text tokens have the same position in all M-RoPE sections, so their order does not matter.
             "mrope_interleaved" => true,
             _ => value.is_null(),
         };
-        if let Some((key, _)) = rope.others.iter().find(|(key, value)| !changes_nothing(key, value)) {
+        if let Some((key, _)) = rope.others.iter().find(|(key, value)| !is_neutral(key, value)) {
             return Err(unsupported(&format!("the rope parameter {key:?}")));
         }
-        let share = rope.partial_rotary_factor.or(shape.partial_rotary_factor).unwrap_or(if is_hybrid {
-            0.25
-        } else {
-            1.0
-        });
-        if share != 1.0 && self.architecture == Architecture::Llama {
+        let rotary_fraction = rope
+            .partial_rotary_factor
+            .or(common.partial_rotary_factor)
+            .unwrap_or(if is_hybrid { 0.25 } else { 1.0 });
+        if rotary_fraction != 1.0 && self.architecture == Architecture::Llama {
             return Err(unsupported("a partial_rotary_factor"));
         }
         let mut sections = rope.mrope_section.clone().unwrap_or(vec![11, 11, 10]);
         sections.resize(4, 0);
-        let base = [Some(rope), shape.rope_parameters.as_ref()]
+        let base = [Some(rope), common.rope_parameters.as_ref()]
             .into_iter()
             .find_map(|rope| rope?.rope_theta)
-            .or(shape.rope_theta);
+            .or(common.rope_theta);
         Ok(vec![
-            ("rope.dimension_count", Some(((self.head_size() as f64 * share) as usize).into())),
+            ("rope.dimension_count", Some(((self.head_size() as f64 * rotary_fraction) as usize).into())),
             ("rope.dimension_sections", is_hybrid.then(|| sections.into())),
             ("rope.freq_base", base.map(Into::into)),
             ("rope.scaling.type", Some(scaling.unwrap_or("none").into())),

@@ -1,11 +1,11 @@
-//! The settings of a DFlash, DFlash 2 or DSpark checkpoint. They lie under `dflash_config`, or at the top.
+//! The settings of a DFlash, DFlash 2 or DSpark checkpoint, which are under `dflash_config` or at the top level.
 
 use serde_json::Value as Json;
 
-use super::config::{Config, Keys, parse, unsupported};
+use super::keys::{Keys, parse_key, unsupported};
 use crate::{Error, Metadata, Result};
 
-/// Those that would change the drafts, each with the value at which it does not.
+/// Settings that would change the drafts, each with its neutral value. Any other value is refused.
 const UNIMPLEMENTED: [(&str, f64); 4] = [
     ("output_multiplier", 1.0),
     ("final_logit_softcapping", 0.0),
@@ -18,14 +18,16 @@ pub fn is_drafter(json: &Json) -> bool {
     json["dflash_config"].is_object() || class.contains("DFlash") || class.contains("DSpark")
 }
 
-/// The mask is a key of the tokenizer's, and goes straight into `metadata`.
-pub fn keys(config: &Config, metadata: &mut Metadata) -> Result<Keys> {
-    let json = &config.json;
+/// The GGUF keys of a drafter with `blocks` blocks. The mask token is a tokenizer key, so it goes straight into
+/// `metadata`.
+pub fn keys(json: &Json, blocks: usize, metadata: &mut Metadata) -> Result<Keys> {
     let get =
         |key: &str| json["dflash_config"].get(key).filter(|value| !value.is_null()).unwrap_or(&json[key]);
-    let number = |key: &str| parse::<Option<usize>>(get(key));
+    let number = |key: &str| parse_key::<Option<usize>>(key, get(key));
     let missing = |key: &str| Error::Malformed(format!("config.json has no {key}"));
-    let is_set = |&&(key, neutral): &&(&str, f64)| get(key).as_f64().is_some_and(|value| value != neutral);
+    let is_set = |&&(key, neutral): &&(&str, f64)| {
+        get(key).as_f64().map_or(get(key).is_string(), |value| value != neutral)
+    };
     if let Some((key, _)) = UNIMPLEMENTED.iter().find(is_set) {
         return Err(unsupported(key));
     }
@@ -39,9 +41,11 @@ pub fn keys(config: &Config, metadata: &mut Metadata) -> Result<Keys> {
         number("mask_token_id")?.ok_or_else(|| missing("mask_token_id"))?,
     );
 
-    // GGUF names the blocks whose inputs are read. Only vLLM's speculators format does too.
-    let inputs: Option<Vec<usize>> = parse(get("aux_hidden_state_layer_ids"))?;
-    let outputs: Option<Vec<usize>> = parse(get("target_layer_ids"))?;
+    // GGUF lists the blocks whose inputs are read, as vLLM's speculators format does. Other checkpoints list the
+    // blocks whose outputs are read.
+    let list = |key: &str| parse_key::<Option<Vec<usize>>>(key, get(key));
+    let inputs = list("aux_hidden_state_layer_ids")?;
+    let outputs = list("target_layer_ids")?;
     let is_speculators = inputs.is_some() || !json["transformer_layer_config"].is_null();
     let taps =
         inputs.or(outputs.map(|blocks| blocks.into_iter().map(|block| block.saturating_add(1)).collect()));
@@ -53,7 +57,7 @@ pub fn keys(config: &Config, metadata: &mut Metadata) -> Result<Keys> {
         .filter(|_| all_slide || get("use_sliding_window") == true);
     let kinds = json["layer_types"].as_array().into_iter().flatten();
     let pattern = if all_slide {
-        vec![true; config.blocks().min(1024)]
+        vec![true; blocks.min(1024)]
     } else {
         kinds.map(|kind| kind == "sliding_attention").collect()
     };

@@ -1,18 +1,18 @@
 //! Where a `qwen35` GGUF differs from its checkpoint in more than names.
 //!
-//! transformers keeps together the value heads that share a key head: they are *grouped*. GGUF has the first of each
-//! group, then the second of each, and so on: they are *tiled*.
+//! transformers stores the value heads that share a key head next to each other: they are *grouped*. GGUF stores the
+//! first head of each group, then the second of each, and so on: they are *tiled*.
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::config::{Keys, parse, unsupported};
+use super::keys::{Keys, parse, unsupported};
 use crate::{Error, Result, Tensor};
 
 #[derive(Clone, Deserialize)]
-pub struct Hybrid {
+pub struct HybridConfig {
     #[serde(rename = "linear_num_key_heads")]
     key_heads: u16,
     #[serde(rename = "linear_num_value_heads")]
@@ -22,19 +22,19 @@ pub struct Hybrid {
     #[serde(rename = "linear_value_head_dim")]
     value_size: u16,
     #[serde(rename = "linear_conv_kernel_dim")]
-    taps: usize,
+    conv_kernel: usize,
     layer_types: Option<Vec<String>>,
     full_attention_interval: Option<usize>,
 }
 
 /// Converts the tensors of one checkpoint.
 pub struct Converter<'a> {
-    hybrid: &'a Hybrid,
-    /// Whether the norms hold the factor itself, and not 1 less.
-    norms_are_whole: bool,
+    hybrid: &'a HybridConfig,
+    /// Whether the norm weights are the scale factor itself. transformers stores the factor minus 1.
+    norms_include_one: bool,
 }
 
-impl Hybrid {
+impl HybridConfig {
     pub fn read(json: &Json) -> Result<Self> {
         let hybrid: Self = parse(json)?;
         if json["attn_output_gate"] == false {
@@ -83,7 +83,7 @@ impl Hybrid {
         Ok(vec![
             ("full_attention_interval", Some(interval.into())),
             ("attention.recurrent_layers", listed.map(Into::into)),
-            ("ssm.conv_kernel", Some(self.taps.into())),
+            ("ssm.conv_kernel", Some(self.conv_kernel.into())),
             ("ssm.state_size", number(self.key_size)),
             ("ssm.group_count", number(self.key_heads)),
             ("ssm.time_step_rank", number(self.value_heads)),
@@ -91,15 +91,17 @@ impl Hybrid {
         ])
     }
 
-    /// MLX has added 1 to the norms where it has also moved the convolution's unit axis last.
+    /// A converter for these tensors. MLX packs are recognised by the convolution's axis order, and have had 1 added
+    /// to their norm weights already.
     pub fn converter(&self, tensors: &BTreeMap<String, Tensor>) -> Converter<'_> {
         let is_moved = |(name, tensor): (&String, &Tensor)| {
-            name.ends_with("conv1d.weight") && matches!(tensor.dims[..], [1, taps, _] if taps > 1)
+            name.ends_with("conv1d.weight")
+                && matches!(tensor.dims[..], [1, conv_kernel, _] if conv_kernel > 1)
         };
-        Converter { hybrid: self, norms_are_whole: tensors.iter().any(is_moved) }
+        Converter { hybrid: self, norms_include_one: tensors.iter().any(is_moved) }
     }
 
-    /// The grouped number of each tiled head.
+    /// Maps a value head's index in tiled order to its index in grouped order.
     fn untile(&self) -> impl Fn(usize) -> usize + Send + Sync + use<> {
         let [keys, values] = [self.key_heads, self.value_heads].map(usize::from);
         move |head| head % keys * (values / keys) + head / keys
@@ -107,9 +109,10 @@ impl Hybrid {
 }
 
 impl Converter<'_> {
-    /// `tensor` has its GGUF name. The columns of one that `is_rotated` cannot be moved.
+    /// Converts a tensor that already has its GGUF name. The columns of a rotated tensor cannot be reordered, so they
+    /// stay grouped.
     pub fn convert(&self, tensor: Tensor, is_rotated: bool) -> Result<Tensor> {
-        let Hybrid { key_heads, value_heads, key_size, value_size, .. } = *self.hybrid;
+        let HybridConfig { key_heads, value_heads, key_size, value_size, .. } = *self.hybrid;
         let [key_heads, heads, key_size, size] =
             [key_heads, value_heads, key_size, value_size].map(usize::from);
         let check = |tensor: &Tensor, found: usize, expected: usize| match found == expected {
@@ -120,7 +123,8 @@ impl Converter<'_> {
             ))),
         };
         let tile_rows = |tensor: &Tensor, first: usize, run: usize| {
-            let (untile, rows) = (self.hybrid.untile(), first + heads * run);
+            let untile = self.hybrid.untile();
+            let rows = first + heads * run;
             let source = move |row: usize| {
                 row.checked_sub(first).map_or(row, |row| first + untile(row / run) * run + row % run)
             };
@@ -146,7 +150,7 @@ impl Converter<'_> {
             "ssm_dt" => tile_columns(&tensor, 1),
             "ssm_out" if !is_rotated && self.hybrid.has_groups() => tile_columns(&tensor, size),
             "ssm_norm" => Ok(tensor),
-            _ if name.ends_with("norm.weight") && !self.norms_are_whole => {
+            _ if name.ends_with("norm.weight") && !self.norms_include_one => {
                 Ok(each(&tensor, |weight| weight + 1.0))
             }
             _ => Ok(tensor),
@@ -155,9 +159,12 @@ impl Converter<'_> {
 }
 
 fn without_unit_axis(tensor: &Tensor) -> Tensor {
-    let ([1, taps, channels] | [taps, 1, channels]) = tensor.dims[..] else { return tensor.clone() };
-    let (inner, rows_each) = (tensor.clone(), tensor.rows() / channels);
-    Tensor::new(&tensor.name, vec![taps, channels], tensor.block_type, move |rows, out| {
+    let ([1, conv_kernel, channels] | [conv_kernel, 1, channels]) = tensor.dims[..] else {
+        return tensor.clone();
+    };
+    let inner = tensor.clone();
+    let rows_each = tensor.rows() / channels;
+    Tensor::new(&tensor.name, vec![conv_kernel, channels], tensor.block_type, move |rows, out| {
         inner.bytes_of(rows.start * rows_each..rows.end * rows_each).map(|bytes| out.copy_from_slice(&bytes))
     })
 }

@@ -1,17 +1,20 @@
-//! From safetensors to weights. Most are floats as they stand; MLX's are three tensors each, with
-//! `weight = scale * code + bias`.
+//! Turns safetensors into weights. Most are plain floats. A quantised MLX matrix is three tensors, with `weight =
+//! scale * code + bias`.
 
 use std::collections::BTreeMap;
 
 use half::f16;
+use safetensors::Dtype;
 use serde::Deserialize;
 
-use super::config::{Config, parse};
+use super::config::Config;
+use super::keys::parse_key;
+use super::names;
 use super::rotation::Rotation;
-use super::safetensors::Raw;
-use super::{Weights, names};
+use super::safetensors::RawTensor;
+use super::weights::Weights;
 use crate::region::Region;
-use crate::{BlockType, Error, Integers, Result, Tensor};
+use crate::{BlockType, Error, IntegerTensor, Result, Tensor};
 
 const GROUP: usize = 128;
 
@@ -25,25 +28,26 @@ struct Quantization {
 #[derive(Deserialize)]
 struct Module {
     path: String,
-    /// 0 if it is not rotated.
+    /// The Hadamard block size, or 0 if the module is not rotated.
     block: usize,
 }
 
-pub fn assemble(all: Vec<Raw>, config: &Config) -> Result<Weights> {
+pub fn assemble(all: Vec<RawTensor>, config: &Config) -> Result<Weights> {
     if all.iter().any(|raw| raw.name.contains("visual.") || raw.name.contains("vision_tower.")) {
         log::info!("the vision tower is left out: only text is read");
     }
     let mut raws = BTreeMap::new();
-    for raw in all.into_iter().filter_map(|raw| Some(Raw { name: names::plain(&raw.name)?, ..raw })) {
-        if let Some(twin) = raws.insert(raw.name.clone(), raw) {
-            return Err(Error::Malformed(format!("two tensors are named {}", twin.name)));
+    for raw in all.into_iter().filter_map(|raw| Some(RawTensor { name: names::canonical(&raw.name)?, ..raw }))
+    {
+        if let Some(duplicate) = raws.insert(raw.name.clone(), raw) {
+            return Err(Error::Malformed(format!("two tensors are named {}", duplicate.name)));
         }
     }
     let mut weights = Weights { rotation: take_rotation(&mut raws, config)?, ..Weights::default() };
     weights.integers.extend(raws.remove("model.d2t").map(draft_tokens).transpose()?);
     let packed = raws
         .iter()
-        .filter(|(_, raw)| raw.dtype == "U32")
+        .filter(|(_, raw)| raw.dtype == Dtype::U32)
         .filter_map(|(name, _)| name.strip_suffix(".weight"));
     for module in Vec::from_iter(packed.map(str::to_owned)) {
         let mut take = |part: &str| {
@@ -61,9 +65,9 @@ pub fn assemble(all: Vec<Raw>, config: &Config) -> Result<Weights> {
     Ok(weights)
 }
 
-/// The codes are already those of Q1_0 or PQ2_0, and need only their scales between them.
+/// Presents an MLX matrix as Q1_0 or PQ2_0. The codes are the same, and only the scales need to be interleaved.
 fn unpacked(
-    Raw { name, dims, region, .. }: Raw,
+    RawTensor { name, dims, region, .. }: RawTensor,
     scales: Tensor,
     biases: Tensor,
     config: &Config,
@@ -73,7 +77,7 @@ fn unpacked(
         .find(|json| json.is_object());
     let missing =
         || Error::Malformed(format!("tensor {name} is packed, and config.json has no quantization"));
-    let (kind, bits) = match parse(given.ok_or_else(missing)?)? {
+    let (kind, bits) = match parse_key("quantization", given.ok_or_else(missing)?)? {
         Quantization { bits: 1, group_size: GROUP } => (BlockType::Q1_0, 1),
         Quantization { bits: 2, group_size: GROUP } => (BlockType::PQ2_0, 2),
         Quantization { bits, group_size } => {
@@ -82,7 +86,9 @@ fn unpacked(
             )));
         }
     };
-    let (groups, rows, group_bytes) = (scales.columns(), scales.rows(), GROUP * bits / 8);
+    let groups = scales.columns();
+    let rows = scales.rows();
+    let group_bytes = GROUP * bits / 8;
     if dims != [groups * group_bytes / 4, rows] || biases.dims != scales.dims {
         return Err(Error::Malformed(format!(
             "tensor {name} and its scales do not have the shapes of {bits} bits in groups of {GROUP}"
@@ -108,11 +114,11 @@ fn unpacked(
     }))
 }
 
-fn take_rotation(raws: &mut BTreeMap<String, Raw>, config: &Config) -> Result<Option<Rotation>> {
-    let modules: Option<Vec<Module>> = parse(&config.json["modules"])?;
+fn take_rotation(raws: &mut BTreeMap<String, RawTensor>, config: &Config) -> Result<Option<Rotation>> {
+    let modules: Option<Vec<Module>> = parse_key("modules", &config.json["modules"])?;
     let mut rotation = Rotation::default();
     for Module { path, block } in modules.into_iter().flatten().filter(|module| module.block > 0) {
-        let Some(module) = names::plain(&path) else { continue };
+        let Some(module) = names::canonical(&path) else { continue };
         let signs = raws
             .remove(&format!("{module}.signs"))
             .ok_or_else(|| Error::Malformed(format!("tensor {module}.signs is missing")))?;
@@ -130,18 +136,18 @@ fn take_rotation(raws: &mut BTreeMap<String, Raw>, config: &Config) -> Result<Op
     Ok((rotation.block > 0).then_some(rotation))
 }
 
-/// A pruned drafter's head has how far each row's token is from its number, and GGUF the token.
-fn draft_tokens(Raw { name, dtype, dims, region }: Raw) -> Result<Integers> {
-    let value_bytes = match dtype.as_str() {
-        "I64" => 8,
-        "I32" => 4,
-        _ => return Err(Error::Malformed(format!("tensor {name} has the type {dtype:?}"))),
+/// Converts a pruned drafter's token map. A checkpoint stores each token id minus its row index, and GGUF the id.
+fn draft_tokens(RawTensor { name, dtype, dims, region }: RawTensor) -> Result<IntegerTensor> {
+    let value_bytes = match dtype {
+        Dtype::I64 => 8,
+        Dtype::I32 => 4,
+        _ => return Err(Error::Malformed(format!("tensor {name} has the type {dtype}"))),
     };
-    let offsets = Integers { name: "d2t".to_owned(), dims, value_bytes, region };
+    let offsets = IntegerTensor { name: "d2t".to_owned(), dims, value_bytes, region };
     let tokens = offsets
         .read_values()?
         .into_iter()
         .zip(0..)
         .flat_map(|(offset, row)| offset.wrapping_add(row).to_le_bytes());
-    Ok(Integers { value_bytes: 8, region: Region::Memory(tokens.collect()), ..offsets })
+    Ok(IntegerTensor { value_bytes: 8, region: Region::Memory(tokens.collect()), ..offsets })
 }

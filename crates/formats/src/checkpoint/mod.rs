@@ -1,18 +1,21 @@
 //! Presents a Hugging Face folder as the GGUF file that converting it gives.
 //!
-//! Each container is first read into tensors under transformers' names. All else is common to them.
+//! Safetensors, MLX and ONNX are each read into tensors under transformers' names. The rest of the conversion is
+//! shared.
 
 mod config;
 mod dflash;
 mod hybrid;
+mod keys;
 mod lora;
 mod mlx;
 mod names;
 mod onnx;
 mod rotation;
 mod safetensors;
+mod sampling;
+mod weights;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use self::config::{Architecture, Config};
@@ -20,26 +23,8 @@ pub use self::lora::Adapter;
 use self::names::{EMBEDDING, HEAD};
 pub use self::onnx::ONNX_GRAPHS;
 use self::rotation::Rotation;
-use crate::{Container, Error, Integers, ModelFile, Result, Tensor, folder, tokenizer};
-
-/// What a container holds.
-#[derive(Default)]
-struct Weights {
-    /// By their [plain names](names::plain).
-    tensors: BTreeMap<String, Tensor>,
-    integers: Vec<Integers>,
-    rotation: Option<Rotation>,
-    is_rounded: bool,
-}
-
-impl Weights {
-    fn add(&mut self, tensor: Tensor) -> Result<()> {
-        match self.tensors.insert(tensor.name.clone(), tensor) {
-            Some(twin) => Err(Error::Malformed(format!("two tensors are named {}", twin.name))),
-            None => Ok(()),
-        }
-    }
-}
+use self::weights::Weights;
+use crate::{Container, Error, ModelFile, Result, Tensor, folder};
 
 pub fn open(path: &Path, adapter: Option<&Adapter>) -> Result<ModelFile> {
     let folder = &find_folder(path)?;
@@ -73,26 +58,24 @@ pub fn open(path: &Path, adapter: Option<&Adapter>) -> Result<ModelFile> {
             table.rows()
         )));
     }
-    adapter.map_or(Ok(()), |adapter| adapter.merge_into(&mut weights))?;
+    if let Some(adapter) = adapter {
+        adapter.merge_into(&mut weights)?;
+    }
 
     let mut file = to_gguf(weights, &config)?;
-    tokenizer::describe_sampling(folder, &mut file.metadata)?;
+    sampling::add_keys(folder, &mut file.metadata)?;
     Ok(file)
 }
 
-/// The one with `config.json`. An ONNX graph usually lies a level below it.
+/// The folder that has `config.json`. An ONNX graph is usually one level below it.
 pub fn find_folder(path: &Path) -> Result<PathBuf> {
     let own = if path.is_dir() { path } else { folder::of(path) };
     let above = Some(if own.file_name().is_some() { folder::of(own).to_owned() } else { own.join("..") })
         .filter(|_| onnx::find_graph(path).is_some());
-    [own.to_owned()].into_iter().chain(above).find(|folder| folder.join("config.json").exists()).ok_or_else(
-        || {
-            Error::NotAModel(
-            "the folder has no config.json; name a .gguf file, or a folder with config.json and the weights"
-                .to_owned(),
-        )
-        },
-    )
+    let found = [own.to_owned()].into_iter().chain(above).find(|folder| folder.join("config.json").exists());
+    let fault =
+        "the folder has no config.json; name a .gguf file, or a folder with config.json and the weights";
+    found.ok_or_else(|| Error::NotAModel(fault.to_owned()))
 }
 
 fn to_gguf(
@@ -105,7 +88,7 @@ fn to_gguf(
     let mut list = Vec::new();
     for (name, mut tensor) in tensors {
         // Unknown names are kept, for the model loader to refuse.
-        tensor.name = names::gguf(&name, config).unwrap_or(name.clone());
+        tensor.name = names::to_gguf(&name, config).unwrap_or(name.clone());
         let is_rotated = rotation.as_ref().is_some_and(|rotation| rotation.covers(&name));
         list.push(match &hybrid {
             Some(converter) => converter.convert(tensor, is_rotated)?,
@@ -121,10 +104,11 @@ fn to_gguf(
     ModelFile { is_rounded, ..ModelFile::new(Container::Checkpoint, metadata, list)? }.with_integers(integers)
 }
 
-/// transformers turns the two halves of a head together, and a `llama` GGUF turns neighbours.
+/// Reorders the query and key rows for RoPE. transformers pairs the two halves of a head, and a `llama` GGUF pairs
+/// adjacent rows.
 fn pair_rotary_rows(tensor: Tensor, size: usize) -> Tensor {
-    let turns = tensor.name.ends_with("attn_q.weight") || tensor.name.ends_with("attn_k.weight");
-    if !turns || tensor.dims.len() != 2 || size == 0 {
+    let has_rope = tensor.name.ends_with("attn_q.weight") || tensor.name.ends_with("attn_k.weight");
+    if !has_rope || tensor.dims.len() != 2 || size == 0 {
         return tensor;
     }
     tensor.with_rows(tensor.rows(), move |row| row - row % size + row % size / 2 + row % 2 * (size / 2))

@@ -50,9 +50,9 @@ const IN_MTP_BLOCK: [(&str, &str); 4] = [
     ("mtp.norm", "nextn.shared_head_norm"),
 ];
 
-/// The name that a text-only model would give it. `None` for what GGUF leaves out: a vision tower, or a table that is
-/// worked out when it is needed.
-pub fn plain(name: &str) -> Option<String> {
+/// The name that a text-only transformers model would give the tensor. `None` for tensors that GGUF leaves out: a
+/// vision tower's, and tables that are computed at load time.
+pub fn canonical(name: &str) -> Option<String> {
     let name = name.strip_prefix("language_model.").unwrap_or(name);
     let name = name.strip_prefix("model.").unwrap_or(name);
     let name = name.strip_prefix("language_model.").unwrap_or(name);
@@ -64,8 +64,8 @@ pub fn plain(name: &str) -> Option<String> {
     }
 }
 
-/// From a [`plain`] name.
-pub fn gguf(name: &str, config: &Config) -> Option<String> {
+/// The GGUF name for a [`canonical`] name, if the tensor is a known one.
+pub fn to_gguf(name: &str, config: &Config) -> Option<String> {
     let split =
         [".weight", ".bias"].into_iter().find_map(|suffix| Some((name.strip_suffix(suffix)?, suffix)));
     let (module, suffix) = split.unwrap_or((name, ""));

@@ -15,9 +15,9 @@ const MANIFEST: &str = "hadamard_packing.json";
 #[derive(Default)]
 pub struct Rotation {
     pub block: usize,
-    /// By width; none if every sign is +1.
+    /// The sign vector for each matrix width; empty if every sign is +1.
     pub signs: BTreeMap<usize, Vec<f32>>,
-    /// The [plain names](names::plain) of the rotated tensors.
+    /// The [canonical names](names::canonical) of the rotated tensors.
     pub names: BTreeSet<String>,
 }
 
@@ -28,7 +28,7 @@ struct Manifest {
     transform: Transform,
     #[serde(default)]
     signs: BTreeMap<usize, Vec<f32>>,
-    tensors: Vec<Folded>,
+    tensors: Vec<RotatedTensor>,
 }
 
 #[derive(Deserialize)]
@@ -39,15 +39,15 @@ struct Transform {
 }
 
 #[derive(Deserialize)]
-struct Folded {
+struct RotatedTensor {
     name: String,
     axis: Option<i64>,
     role: Option<String>,
 }
 
 impl Rotation {
-    /// From the manifest beside unpacked weights, if there is one. Misread, it would give nonsense and no error, so
-    /// anything unexpected is refused.
+    /// Reads the manifest beside unpacked weights, if there is one. A misread rotation gives nonsense without any
+    /// error, so anything unexpected is refused.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let Some(Manifest { kind, schema_version, transform, mut signs, tensors }) =
             read_json(folder, MANIFEST)?
@@ -71,9 +71,9 @@ impl Rotation {
             other => return Err(unknown(format!("the sign mode {other:?} with {} widths", signs.len()))),
         }
         let mut names = BTreeSet::new();
-        for Folded { name, axis, role } in tensors {
+        for RotatedTensor { name, axis, role } in tensors {
             let Some(plain) =
-                names::plain(&format!("{}.weight", name.strip_suffix(".weight").unwrap_or(&name)))
+                names::canonical(&format!("{}.weight", name.strip_suffix(".weight").unwrap_or(&name)))
             else {
                 continue;
             };
@@ -92,7 +92,8 @@ impl Rotation {
         self.names.contains(name)
     }
 
-    /// `tensors` have their GGUF names. Loading the result checks the rest.
+    /// Adds the `prism.hadamard` keys to `metadata`. `tensors` have their GGUF names. The loader validates the keys
+    /// further.
     pub fn describe(mut self, tensors: &[Tensor], config: &Config, metadata: &mut Metadata) -> Result<()> {
         if let Some((width, _)) = self
             .signs
@@ -100,7 +101,7 @@ impl Rotation {
             .find(|(width, signs)| signs.len() != **width || signs.iter().any(|sign| sign.abs() != 1.0))
         {
             return Err(Error::Malformed(format!(
-                "the rotation's signs for the width {width} are not so many of +1 and -1"
+                "the rotation's signs for the width {width} are not {width} values of +1 or -1"
             )));
         }
         let has_head = tensors.iter().any(|tensor| tensor.name == "output.weight");
@@ -108,7 +109,7 @@ impl Rotation {
         let is_tied = rotates_embedding && !has_head;
         self.names.retain(|name| name != HEAD || !is_tied);
         let names: Vec<_> =
-            self.names.into_iter().map(|name| names::gguf(&name, config).unwrap_or(name)).collect();
+            self.names.into_iter().map(|name| names::to_gguf(&name, config).unwrap_or(name)).collect();
         let leaves_groups = config.hybrid.as_ref().is_some_and(|hybrid| hybrid.has_groups())
             && names.iter().any(|name| name.contains("ssm_out"));
         let is_explicit = !self.signs.is_empty();

@@ -1,9 +1,14 @@
-//! `.safetensors` files: the length of a JSON header, the header, the data.
+//! `.safetensors` files: the length of a JSON header, the header, then the data.
+//!
+//! The `safetensors` crate parses and validates the header. Its reader needs the whole file in one slice, so the data
+//! is read here, by ranges.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
+use safetensors::Dtype;
+use safetensors::tensor::Metadata as Header;
 use serde::Deserialize;
 
 use crate::Source as _;
@@ -14,39 +19,35 @@ use crate::{BlockType, Error, Result, Tensor, sniff};
 const MAX_HEADER_BYTES: u64 = 1 << 25;
 const INDEX: &str = "model.safetensors.index.json";
 
-/// A tensor of any type, whose bytes are known to be there.
-pub struct Raw {
+/// A tensor of any type, checked to lie inside its file.
+pub struct RawTensor {
     pub name: String,
-    pub dtype: String,
-    /// Fastest first.
+    pub dtype: Dtype,
+    /// The dimensions, innermost first.
     pub dims: Vec<usize>,
     pub region: Region,
 }
 
-#[derive(Deserialize)]
-struct Entry {
-    dtype: String,
-    shape: Vec<usize>,
-    data_offsets: [u64; 2],
-}
-
-impl Raw {
+impl RawTensor {
     pub fn into_floats(self) -> Result<Tensor> {
         let Self { name, dtype, dims, region } = self;
-        match [BlockType::F32, BlockType::F16, BlockType::BF16]
-            .into_iter()
-            .find(|kind| kind.to_string() == dtype)
-        {
-            Some(block_type) => Ok(Tensor::stored(&name, dims, block_type, region)),
-            None => Err(Error::Unsupported(format!(
-                "tensor {name} has the type {dtype:?}; use F32, F16 or BF16 safetensors, or a GGUF file"
-            ))),
-        }
+        let block_type = match dtype {
+            Dtype::F32 => BlockType::F32,
+            Dtype::F16 => BlockType::F16,
+            Dtype::BF16 => BlockType::BF16,
+            _ => {
+                return Err(Error::Unsupported(format!(
+                    "tensor {name} has the type {dtype}; use F32, F16 or BF16 safetensors, or a GGUF file"
+                )));
+            }
+        };
+        Ok(Tensor::stored(&name, dims, block_type, region))
     }
 }
 
-/// The one file, which is `named` unless that is the folder; or, if that is absent or a shard, all that the index lists.
-pub fn read_folder(folder: &Path, named: &Path) -> Result<Vec<Raw>> {
+/// Reads a checkpoint's tensors. `named` is the folder or one weights file. The shard index is used if that file is
+/// one of its shards or does not exist.
+pub fn read_folder(folder: &Path, named: &Path) -> Result<Vec<RawTensor>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
@@ -68,12 +69,11 @@ pub fn read_folder(folder: &Path, named: &Path) -> Result<Vec<Raw>> {
     Ok(shards.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
-/// The file's tensors under their own names, as stored.
-pub fn read(path: &Path) -> Result<Vec<Raw>> {
+/// Reads one file's header, and returns its tensors under their stored names.
+pub fn read(path: &Path) -> Result<Vec<RawTensor>> {
     let sniff::Opened { file, length, start } = sniff::open(path)?;
     let shard = path.file_name().unwrap_or_default().display();
     let cut = |needed: u64| Error::Truncated(format!("{shard} has {length} bytes and needs {needed}"));
-    let malformed = |error| Error::Malformed(format!("the header of {shard} is unreadable ({error})"));
 
     let header_bytes = u64::from_le_bytes(*start.first_chunk().ok_or_else(|| cut(8))?);
     if header_bytes > MAX_HEADER_BYTES {
@@ -85,42 +85,29 @@ pub fn read(path: &Path) -> Result<Vec<Raw>> {
     }
     let mut header = vec![0; header_bytes as usize];
     file.read_at(8, &mut header).map_err(|error| Error::Io(shard.to_string(), error))?;
-    let mut entries: BTreeMap<String, serde_json::Value> =
-        serde_json::from_slice(&header).map_err(malformed)?;
-    entries.remove("__metadata__");
+    let header: Header = serde_json::from_slice(&header).map_err(|error| {
+        // The cause may quote a name from the file.
+        let cause = error.to_string().replace(char::is_control, " ");
+        Error::Malformed(format!("the header of {shard} is unreadable ({cause})"))
+    })?;
+    let end = data_start.saturating_add(header.data_len() as u64);
+    if end > length {
+        return Err(cut(end));
+    }
 
     let file = Arc::new(file);
     let mut tensors = Vec::new();
-    for (name, entry) in entries {
+    for (name, info) in BTreeMap::from_iter(header.tensors()) {
         let name = name.escape_debug().to_string();
-        let entry = Entry::deserialize(entry).map_err(malformed)?;
-        entry.check(&name)?;
-        let [offset, end] = entry.data_offsets.map(|offset| data_start.saturating_add(offset));
-        if end > length {
-            return Err(cut(end));
+        if info.shape.is_empty() || info.shape.contains(&0) {
+            return Err(Error::Malformed(format!("tensor {name} has the empty shape {:?}", info.shape)));
         }
-        let (dims, region) = (entry.shape.into_iter().rev().collect(), Region::File(file.clone(), offset));
-        tensors.push(Raw { name, dtype: entry.dtype, dims, region });
+        tensors.push(RawTensor {
+            name,
+            dtype: info.dtype,
+            dims: info.shape.iter().rev().copied().collect(),
+            region: Region::File(file.clone(), data_start + info.data_offsets.0 as u64),
+        });
     }
     Ok(tensors)
-}
-
-impl Entry {
-    /// Holds the shape against the room that the tensor takes.
-    fn check(&self, name: &str) -> Result<()> {
-        // A type's name has its bits, as in F16 and F8_E4M3.
-        let bits = self
-            .dtype
-            .split(|char: char| !char.is_ascii_digit())
-            .find_map(|digits| digits.parse::<u64>().ok());
-        let bytes = self.shape.iter().fold(bits.unwrap_or(8) / 8, |n, &dim| n.saturating_mul(dim as u64));
-        let [begin, end] = self.data_offsets;
-        if self.shape.is_empty() || bytes == 0 || end.checked_sub(begin) != Some(bytes) {
-            return Err(Error::Malformed(format!(
-                "tensor {name} does not have the size of its shape {:?}",
-                self.shape
-            )));
-        }
-        Ok(())
-    }
 }

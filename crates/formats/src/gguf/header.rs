@@ -21,27 +21,55 @@ pub const INTEGER_IDS: Range<u32> = 24..28;
 
 pub struct Header {
     pub metadata: Metadata,
-    /// In the order of their offsets.
+    /// Sorted by offset.
     pub entries: Vec<Entry>,
     pub alignment: u64,
     pub data_start: u64,
 }
 
-/// A line of the tensor table.
+/// An entry of the tensor table.
 pub struct Entry {
     pub name: String,
     pub dims: Vec<usize>,
-    pub declared: Contents,
+    pub declared: ElementType,
     /// Counted from the start of the data.
     pub offset: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Contents {
-    /// In the table, `Q2_0` stands for any of the meanings of id 42.
+pub enum ElementType {
+    /// Weights. In [`Entry::declared`], `Q2_0` stands for any of the meanings of id 42.
     Blocks(BlockType),
-    /// Of so many bytes each.
+    /// Integers, with the number of bytes in each.
     Integers(usize),
+}
+
+impl Entry {
+    /// What the tensor holds, given what id 42 means in this file.
+    pub fn contents(&self, type42: BlockType) -> ElementType {
+        if self.is_type42() { ElementType::Blocks(type42) } else { self.declared }
+    }
+
+    pub fn is_type42(&self) -> bool {
+        self.declared == ElementType::Blocks(BlockType::Q2_0)
+    }
+
+    pub fn bytes(&self, type42: BlockType) -> Result<u64> {
+        let values: u64 = self.dims.iter().map(|&dim| dim as u64).product();
+        let block_type = match self.contents(type42) {
+            ElementType::Integers(value_bytes) => return Ok(values * value_bytes as u64),
+            ElementType::Blocks(block_type) => block_type,
+        };
+        let columns = self.dims[0];
+        let block = block_type.block_weights();
+        if !columns.is_multiple_of(block) {
+            return Err(Error::Malformed(format!(
+                "tensor {} has rows of {columns} weights, but {block_type} comes in blocks of {block}",
+                self.name
+            )));
+        }
+        Ok(values / block as u64 * block_type.block_bytes() as u64)
+    }
 }
 
 impl Header {
@@ -60,7 +88,8 @@ impl Header {
 
         let mut metadata = Metadata::default();
         for _ in 0..keys {
-            let (key, kind) = (reader.name()?, reader.u32()?);
+            let key = reader.name()?;
+            let kind = reader.u32()?;
             if metadata.insert(&key, reader.value(kind, &key)?).is_some() {
                 return Err(Error::Malformed(format!("the key {key} appears twice")));
             }
@@ -84,7 +113,8 @@ struct Reader<'a> {
     input: BufReader<Cursor<'a>>,
     position: u64,
     length: u64,
-    /// One budget for all arrays, because an item takes more room in memory than on disk.
+    /// The array items still allowed. All arrays share one limit, because an item takes more room in memory than on
+    /// disk.
     items_left: u64,
 }
 
@@ -182,8 +212,9 @@ impl Reader<'_> {
             return Err(Error::Malformed(format!("tensor {name} claims the impossible shape {dims:?}")));
         }
         let id = self.u32()?;
-        let blocks = BlockType::ALL.into_iter().find(|kind| kind.id() == id).map(Contents::Blocks);
-        let integers = INTEGER_IDS.contains(&id).then(|| Contents::Integers(1 << (id - INTEGER_IDS.start)));
+        let blocks = BlockType::ALL.into_iter().find(|kind| kind.id() == id).map(ElementType::Blocks);
+        let integers =
+            INTEGER_IDS.contains(&id).then(|| ElementType::Integers(1 << (id - INTEGER_IDS.start)));
         let Some(declared) = blocks.or(integers) else {
             let known = BlockType::ALL.map(|kind| format!("{kind} ({})", kind.id())).join(", ");
             return Err(Error::Unsupported(format!(

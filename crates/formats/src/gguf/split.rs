@@ -1,21 +1,21 @@
-//! A model in several files, as `llama-gguf-split` writes it. The first has the metadata.
+//! A model split over several files, as `llama-gguf-split` writes it. The first file has the metadata.
 
 use std::path::Path;
 
 use crate::{Container, Error, ModelFile, Result};
 
-/// What a file's name says of its place: `STEM-00002-of-00005.gguf`.
-pub struct Part<'a> {
+/// The parsed name of one part of a split model: `STEM-00002-of-00005.gguf`.
+pub struct SplitName<'a> {
     /// What all the parts' names start with.
     pub stem: &'a str,
-    /// From 1.
+    /// This part's number, counting from 1.
     pub number: usize,
-    /// How many there are.
+    /// The number of parts.
     pub count: usize,
 }
 
-impl<'a> Part<'a> {
-    /// `None` for any other name.
+impl<'a> SplitName<'a> {
+    /// Parses a file name. `None` if it is not the name of a part.
     pub fn of(name: &'a str) -> Option<Self> {
         let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
         let (stem, number) = rest.rsplit_once('-')?;
@@ -34,7 +34,7 @@ impl<'a> Part<'a> {
     }
 }
 
-/// The whole model, given any of its parts.
+/// Opens the whole model, given the path of any of its parts.
 pub fn join(path: &Path, open: impl Fn(&Path) -> Result<ModelFile>) -> Result<ModelFile> {
     let named = open(path)?;
     let count = named.metadata.get::<usize>("split.count")?.unwrap_or(1);
@@ -42,10 +42,12 @@ pub fn join(path: &Path, open: impl Fn(&Path) -> Result<ModelFile>) -> Result<Mo
         return Ok(named);
     }
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let part = Part::of(&name).filter(|part| part.count == count).ok_or_else(|| {
+    let part = SplitName::of(&name).filter(|part| part.count == count).ok_or_else(|| {
         Error::NotAModel(format!("this is one of {count} parts, and the others are found by its name; end that in -00001-of-{count:05}.gguf and so on"))
     })?;
-    let (mut first, mut tensors, mut integers) = (None, Vec::new(), Vec::new());
+    let mut first = None;
+    let mut tensors = Vec::new();
+    let mut integers = Vec::new();
     for (index, name) in part.names().enumerate() {
         let path = path.with_file_name(&name);
         if !path.is_file() {
@@ -63,7 +65,8 @@ pub fn join(path: &Path, open: impl Fn(&Path) -> Result<ModelFile>) -> Result<Mo
         tensors.extend(file.tensors.into_values());
         integers.extend(file.integers.into_values());
     }
-    let (mut metadata, found) = (first.unwrap_or_default(), tensors.len() + integers.len());
+    let mut metadata = first.unwrap_or_default();
+    let found = tensors.len() + integers.len();
     if let Some(expected) =
         metadata.get::<usize>("split.tensors.count")?.filter(|&expected| expected != found)
     {

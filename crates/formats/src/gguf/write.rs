@@ -9,13 +9,14 @@ use super::header::{ARRAY, DEFAULT_ALIGNMENT, INTEGER_IDS};
 use crate::{BlockType, Error, Metadata, ModelFile, Result, Tensor, Value};
 
 impl ModelFile {
-    /// Writes it to an empty file. `progress` is told the bytes of each piece of [`tensor_bytes`](Self::tensor_bytes).
+    /// Writes the model to `out` as GGUF. `progress` is called with the size of each chunk written; the sizes add up
+    /// to [`tensor_bytes`](Self::tensor_bytes).
     ///
     /// # Panics
     /// If a tensor has one of the old meanings of type 42: [`pack`](Self::pack) it first.
     pub fn write(&self, out: &File, threads: usize, progress: impl Fn(u64) + Sync) -> Result<()> {
         let mut tensors: Vec<_> = self.tensors.values().collect();
-        // In the order in which a model is loaded.
+        // Blocks are written in the order in which they are loaded.
         tensors.sort_by_key(|tensor| {
             tensor.name.split('.').nth(1).and_then(|block| block.parse::<usize>().ok())
         });
@@ -30,19 +31,19 @@ impl ModelFile {
             put(start, &tensor.read_bytes()?)?;
         }
 
-        let pieces: Vec<_> = tensors
+        let chunks: Vec<_> = tensors
             .iter()
             .zip(&starts)
-            .flat_map(|(tensor, start)| tensor.pieces().map(move |rows| (tensor, start, rows)))
+            .flat_map(|(tensor, start)| tensor.row_chunks().map(move |rows| (tensor, start, rows)))
             .collect();
         let next = AtomicUsize::new(0);
         let work = || -> Result<()> {
             let mut bytes = Vec::new();
-            while let Some((tensor, start, rows)) = pieces.get(next.fetch_add(1, Ordering::Relaxed)) {
+            while let Some((tensor, start, rows)) = chunks.get(next.fetch_add(1, Ordering::Relaxed)) {
                 let written = tensor
                     .read_rows(rows.clone(), &mut bytes)
                     .and_then(|()| put(*start + (rows.start * tensor.row_bytes()) as u64, &bytes));
-                written.inspect_err(|_| next.store(pieces.len(), Ordering::Relaxed))?;
+                written.inspect_err(|_| next.store(chunks.len(), Ordering::Relaxed))?;
                 progress(bytes.len() as u64);
             }
             Ok(())
@@ -55,12 +56,13 @@ impl ModelFile {
                 outcome.and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             })
         })?;
-        // Last, so that what a killed process leaves is no model with zeros for weights.
+        // The header goes last, so that a killed process does not leave a valid model with zeros for weights.
         put(0, &header)
     }
 
     fn lay_out(&self, tensors: &[&Tensor]) -> Layout {
-        let (metadata, alignment) = (self.standard_metadata(), DEFAULT_ALIGNMENT as u64);
+        let metadata = self.standard_metadata();
+        let alignment = DEFAULT_ALIGNMENT as u64;
         let weights = tensors.iter().map(|tensor| {
             assert!(![BlockType::Q2_0_G128, BlockType::TQ2_0_G128].contains(&tensor.block_type));
             (&tensor.name, &tensor.dims, tensor.block_type.id(), tensor.bytes())
@@ -74,7 +76,8 @@ impl ModelFile {
         put_count(&mut header, tensors.len() + self.integers.len());
         put_count(&mut header, metadata.iter().count());
         metadata.iter().for_each(|(key, value)| put_entry(&mut header, key, value));
-        let (mut offsets, mut end) = (Vec::new(), 0u64);
+        let mut offsets = Vec::new();
+        let mut end = 0u64;
         for (name, dims, id, bytes) in weights.chain(integers) {
             put_string(&mut header, name);
             header.extend((dims.len() as u32).to_le_bytes());
@@ -91,7 +94,7 @@ impl ModelFile {
         }
     }
 
-    /// Without what described the file that it was read from.
+    /// The metadata to write, with the keys that described the source file's layout removed or updated.
     fn standard_metadata(&self) -> Metadata {
         use BlockType::*;
         const FILE_TYPES: [(BlockType, usize); 10] = [
@@ -120,7 +123,7 @@ impl ModelFile {
 
 struct Layout {
     header: Vec<u8>,
-    /// Of the tensors of weights, and then of those of integers.
+    /// The file offset of each weight tensor, and then of each integer tensor.
     starts: Vec<u64>,
     end: u64,
 }
@@ -134,7 +137,8 @@ fn put_string(out: &mut Vec<u8>, text: &str) {
     out.extend(text.bytes());
 }
 
-/// llama.cpp insists on a type for each key: `u32` for a number, `i32` in a list, and `f32`.
+/// Appends a key and its value, in the type that llama.cpp requires: `u32` for an integer, `i32` for integers in a
+/// list, and `f32` for floats.
 fn put_entry(out: &mut Vec<u8>, key: &str, value: &Value) {
     put_string(out, key);
     let items = if let Value::Array(items) = value { &items[..] } else { std::slice::from_ref(value) };

@@ -1,4 +1,4 @@
-//! Hugging Face's `tokenizer.json`: byte-level BPE, or SentencePiece in its clothes.
+//! Reads Hugging Face's `tokenizer.json`, which holds either byte-level BPE or a converted SentencePiece model.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::sentencepiece::charsmap_value;
-use super::{BYTE, CONTROL, NORMAL, Table, UNKNOWN, USER_DEFINED};
+use super::{BYTE, CONTROL, NORMAL, UNKNOWN, USER_DEFINED, VocabBuilder};
 use crate::folder::require_json;
 use crate::{Error, Result};
 
@@ -27,7 +27,7 @@ struct TokenizerFile {
 
 #[derive(Deserialize)]
 struct Model {
-    vocab: Vocabulary,
+    vocab: Vocab,
     merges: Option<Vec<Merge>>,
     unk_token: Option<String>,
     unk_id: Option<usize>,
@@ -35,9 +35,9 @@ struct Model {
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Vocabulary {
+enum Vocab {
     Numbered(HashMap<String, usize>),
-    /// A unigram model's.
+    /// A unigram model's pieces and their scores.
     Scored(Vec<(String, f64)>),
 }
 
@@ -60,14 +60,14 @@ struct AddedToken {
     rstrip: bool,
 }
 
-pub fn read(folder: &Path, name: &str) -> Result<Table> {
+pub fn read(folder: &Path, name: &str) -> Result<VocabBuilder> {
     let TokenizerFile { model, added_tokens, normalizer, pre_tokenizer, post_processor } =
         require_json(folder, name)?;
-    let mut table = Table::default();
+    let mut vocab = VocabBuilder::default();
     let pieces: Vec<_> = match model.vocab {
-        Vocabulary::Numbered(ids) => ids.into_iter().collect(),
-        Vocabulary::Scored(pieces) => {
-            table.scores = pieces.iter().map(|piece| piece.1).collect();
+        Vocab::Numbered(ids) => ids.into_iter().collect(),
+        Vocab::Scored(pieces) => {
+            vocab.scores = pieces.iter().map(|piece| piece.1).collect();
             pieces.into_iter().map(|piece| piece.0).zip(0..).collect()
         }
     };
@@ -77,15 +77,15 @@ pub fn read(folder: &Path, name: &str) -> Result<Table> {
             token.content
         );
     }
-    let most_ids = 2 * (pieces.len() + added_tokens.len());
+    let id_limit = 2 * (pieces.len() + added_tokens.len());
     let added = added_tokens
         .into_iter()
         .map(|token| (token.content, token.id, if token.special { CONTROL } else { USER_DEFINED }));
     for (text, id, kind) in pieces.into_iter().map(|(text, id)| (text, id, NORMAL)).chain(added) {
-        if id >= most_ids {
+        if id >= id_limit {
             return Err(Error::Malformed(format!("{name} gives a token the id {id}")));
         }
-        table.put(id, text, kind);
+        vocab.put(id, text, kind);
     }
     let join = |merge| match merge {
         Merge::Joined(both) => both,
@@ -95,11 +95,11 @@ pub fn read(folder: &Path, name: &str) -> Result<Table> {
     let steps: Vec<_> =
         flatten(&normalizer, "normalizers").iter().chain(flatten(&pre_tokenizer, "pretokenizers")).collect();
     let marks_spaces = steps.iter().any(|step| step["type"] == "Metaspace" || step["content"] == "▁");
-    table.set("add_bos_token", opens_with_special_token(&post_processor));
+    vocab.set("add_bos_token", opens_with_special_token(&post_processor));
     match merges {
         Some(merges) if !marks_spaces => {
-            table.set("model", "gpt2");
-            let split = split_name(flatten(&pre_tokenizer, "pretokenizers"), name)?;
+            vocab.set("model", "gpt2");
+            let split = pre_tokenizer_name(flatten(&pre_tokenizer, "pretokenizers"), name)?;
             let is_implied = |step: &&str| *step == "NFC" && split.starts_with("qwen");
             let mut steps =
                 flatten(&normalizer, "normalizers").iter().filter_map(|step| step["type"].as_str());
@@ -108,14 +108,14 @@ pub fn read(folder: &Path, name: &str) -> Result<Table> {
                     "{name} has the normalizer {step:.40?}, which is not supported with its split"
                 )));
             }
-            table.set("pre", split);
-            table.set("merges", merges);
+            vocab.set("pre", split);
+            vocab.set("merges", merges);
         }
         _ if marks_spaces => {
             let unknown = model
                 .unk_id
-                .or_else(|| table.tokens.iter().position(|token| Some(token) == model.unk_token.as_ref()));
-            describe_pieces(&mut table, merges, unknown, &steps, name)?;
+                .or_else(|| vocab.tokens.iter().position(|token| Some(token) == model.unk_token.as_ref()));
+            describe_pieces(&mut vocab, merges, unknown, &steps, name)?;
         }
         _ => {
             return Err(Error::Unsupported(format!(
@@ -123,30 +123,30 @@ pub fn read(folder: &Path, name: &str) -> Result<Table> {
             )));
         }
     }
-    Ok(table)
+    Ok(vocab)
 }
 
-/// The steps of a sequence, or the one step.
+/// The steps listed under `key` if `step` is a sequence, and otherwise `step` alone.
 fn flatten<'a>(step: &'a Json, key: &str) -> &'a [Json] {
     step[key].as_array().map_or(std::slice::from_ref(step), Vec::as_slice)
 }
 
 fn describe_pieces(
-    table: &mut Table,
+    vocab: &mut VocabBuilder,
     merges: Option<Vec<String>>,
     unknown: Option<usize>,
     steps: &[&Json],
     name: &str,
 ) -> Result<()> {
-    table.set("model", if merges.is_some() { "llama" } else { "t5" });
+    vocab.set("model", if merges.is_some() { "llama" } else { "t5" });
     if let Some(merges) = merges {
         // The earlier a piece is merged, the higher SentencePiece scores it.
         let ranks: HashMap<_, _> =
             merges.iter().enumerate().rev().map(|(rank, merge)| (merge.replacen(' ', "", 1), rank)).collect();
-        table.scores =
-            table.tokens.iter().map(|token| -(*ranks.get(token).unwrap_or(&merges.len()) as f64)).collect();
+        vocab.scores =
+            vocab.tokens.iter().map(|token| -(*ranks.get(token).unwrap_or(&merges.len()) as f64)).collect();
     }
-    for (id, (token, kind)) in table.tokens.iter().zip(&mut table.types).enumerate() {
+    for (id, (token, kind)) in vocab.tokens.iter().zip(&mut vocab.types).enumerate() {
         let is_byte = token.len() == 6 && token.starts_with("<0x") && token.ends_with('>');
         *kind = if Some(id) == unknown {
             UNKNOWN
@@ -156,7 +156,8 @@ fn describe_pieces(
             *kind
         };
     }
-    let (mut prefixes, mut collapses) = (false, false);
+    let mut prefixes = false;
+    let mut collapses = false;
     for step in steps {
         match step["type"].as_str() {
             Some("Metaspace") => {
@@ -168,7 +169,7 @@ fn describe_pieces(
             Some("Precompiled") => {
                 let map = base64::engine::general_purpose::STANDARD
                     .decode(step["precompiled_charsmap"].as_str().unwrap_or_default());
-                table.set(
+                vocab.set(
                     "precompiled_charsmap",
                     charsmap_value(&map.map_err(|error| Error::Malformed(format!("{name}: {error}")))?),
                 );
@@ -181,13 +182,13 @@ fn describe_pieces(
             }
         }
     }
-    table.set("add_space_prefix", prefixes);
-    table.set("remove_extra_whitespaces", collapses);
+    vocab.set("add_space_prefix", prefixes);
+    vocab.set("remove_extra_whitespaces", collapses);
     Ok(())
 }
 
-/// GGUF's name for the way text is cut into words, recognised by what sets each pattern apart.
-fn split_name(steps: &[Json], file: &str) -> Result<&'static str> {
+/// GGUF's name for the pre-tokenizer, which is recognised by the distinctive part of its pattern.
+fn pre_tokenizer_name(steps: &[Json], file: &str) -> Result<&'static str> {
     let name = match steps {
         [only]
             if only["type"] == "ByteLevel"

@@ -1,4 +1,4 @@
-//! Tokenizers that come in files of their own, as GGUF keys.
+//! Translates tokenizer files into GGUF keys.
 
 mod json;
 mod sentencepiece;
@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use serde_json::Value as Json;
 
 use crate::folder::{self, read_json, read_text};
-use crate::{Container, Error, Metadata, ModelFile, Result, checkpoint, sniff};
+use crate::{Error, Metadata, ModelFile, Result, sniff, upgrade};
 
-/// The names that a tokenizer is looked for under. What it is goes by its content.
+/// The file names under which a tokenizer is looked for. Its format is recognised by content, not by name.
 pub const TOKENIZER_FILES: [&str; 3] = ["tokenizer.json", "tokenizer.model", "spiece.model"];
 
 // GGUF's token types, which are SentencePiece's.
@@ -22,9 +22,9 @@ const USER_DEFINED: usize = 4;
 const UNUSED: usize = 5;
 const BYTE: usize = 6;
 
-/// A vocabulary on its way into keys.
+/// Collects a vocabulary and its settings, before they become GGUF keys.
 #[derive(Default)]
-struct Table {
+struct VocabBuilder {
     tokens: Vec<String>,
     types: Vec<usize>,
     /// Empty for byte-level BPE.
@@ -32,18 +32,19 @@ struct Table {
     keys: Metadata,
 }
 
-impl Table {
+impl VocabBuilder {
     fn set(&mut self, key: &str, value: impl Into<crate::Value>) {
         self.keys.insert(format!("tokenizer.ggml.{key}"), value);
     }
 
-    /// Any ids before it that have no token yet become padding.
+    /// Sets the token `id`. Lower ids that have no token yet become padding.
     fn put(&mut self, id: usize, text: String, kind: usize) {
         self.pad(id + 1);
-        (self.tokens[id], self.types[id]) = (text, kind);
+        self.tokens[id] = text;
+        self.types[id] = kind;
     }
 
-    /// A token that comes after the model's own.
+    /// Adds a token after the base vocabulary. An id that is taken, or implausibly high, is ignored.
     fn add(&mut self, id: usize, text: &str, is_special: bool) {
         if (self.tokens.len()..2 * self.tokens.len()).contains(&id) {
             self.put(id, text.to_owned(), if is_special { CONTROL } else { USER_DEFINED });
@@ -55,12 +56,16 @@ impl Table {
         self.types.resize(self.tokens.len(), UNUSED);
     }
 
+    /// Sets the id of the special token `role` to that of `text`. Returns false if there is no such token.
     fn set_special(&mut self, role: &str, text: Option<&str>) -> bool {
         let id = self.tokens.iter().position(|token| Some(token.as_str()) == text);
-        id.map(|id| self.set(&format!("{role}_token_id"), id)).is_some()
+        if let Some(id) = id {
+            self.set(&format!("{role}_token_id"), id);
+        }
+        id.is_some()
     }
 
-    /// A SentencePiece model does not have the tokens that transformers added to it.
+    /// Adds the tokens that transformers keeps in other files beside a SentencePiece model.
     fn add_neighbouring_tokens(&mut self, folder: &Path) -> Result<()> {
         let described: Json = read_json(folder, TOKENIZER_FILES[0])?.unwrap_or_default();
         let described = described["added_tokens"].as_array().into_iter().flatten().filter_map(|token| {
@@ -74,8 +79,8 @@ impl Table {
         Ok(())
     }
 
-    /// The tokens that the model's configuration ends an answer with. GGUF has keys for three.
-    fn add_ends(&mut self, folder: &Path) -> Result<()> {
+    /// Sets the end-of-generation tokens from the model's configuration. GGUF has keys for three.
+    fn add_end_tokens(&mut self, folder: &Path) -> Result<()> {
         let generation: Json = read_json(folder, "generation_config.json")?.unwrap_or_default();
         let first = self.keys.get::<usize>("tokenizer.ggml.eos_token_id")?;
         let ends = match generation.get("eos_token_id") {
@@ -104,8 +109,8 @@ impl Table {
         Ok(())
     }
 
-    /// What `tokenizer_config.json` and its neighbours add.
-    fn apply_settings(&mut self, folder: &Path) -> Result<()> {
+    /// Applies `tokenizer_config.json`, `chat_template.jinja` and the configured end tokens.
+    fn apply_config(&mut self, folder: &Path) -> Result<()> {
         let settings: Json = read_json(folder, "tokenizer_config.json")?.unwrap_or_default();
         let added = settings["added_tokens_decoder"].as_object().into_iter().flatten();
         let mut added: Vec<_> = added
@@ -123,7 +128,9 @@ impl Table {
         for (role, key) in [("bos", "bos_token"), ("eos", "eos_token"), ("padding", "pad_token")] {
             self.set_special(role, settings[key].as_str().or(settings[key]["content"].as_str()));
         }
-        settings["add_bos_token"].as_bool().into_iter().for_each(|adds| self.set("add_bos_token", adds));
+        if let Some(adds_bos) = settings["add_bos_token"].as_bool() {
+            self.set("add_bos_token", adds_bos);
+        }
         let listed = settings["chat_template"]
             .as_array()
             .and_then(|all| all.iter().find(|one| one["name"] == "default"));
@@ -132,31 +139,33 @@ impl Table {
         if let Some(template) = read_text(folder, "chat_template.jinja")?.or(embedded) {
             self.keys.insert("tokenizer.chat_template", template);
         }
-        self.add_ends(folder)
+        self.add_end_tokens(folder)
     }
 }
 
-/// The keys of the tokenizer in a file or a folder, padded to at least `len` tokens; or all those of a GGUF file.
+/// Reads the tokenizer in a file or folder as GGUF keys, padded to at least `len` tokens. For a GGUF file, returns
+/// all of its metadata.
 pub fn read_tokenizer(path: &Path, len: usize) -> Result<Metadata> {
     let none = || Error::NotAModel(format!("the folder has no {}", TOKENIZER_FILES[..2].join(" or ")));
     let path = if path.is_dir() { &find_in(path).ok_or_else(none)? } else { path };
-    let (start, folder, name) =
-        (sniff::open(path)?.start, folder::of(path), path.file_name().unwrap_or_default().to_string_lossy());
+    let start = sniff::open(path)?.start;
+    let folder = folder::of(path);
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
     if start.starts_with(b"GGUF") {
-        let file = crate::gguf::open(path)?;
+        let file = upgrade::open(path)?;
         return file
             .has_tokenizer()
             .then_some(file.metadata)
             .ok_or_else(|| Error::NotAModel("the file has no tokenizer".to_owned()));
     }
     let is_json = start.iter().find(|byte| !b"\xef\xbb\xbf\xff\xfe\0 \t\r\n".contains(byte)) == Some(&b'{');
-    let mut table = if is_json { json::read(folder, &name)? } else { sentencepiece::read(path, &name)? };
+    let mut vocab = if is_json { json::read(folder, &name)? } else { sentencepiece::read(path, &name)? };
     if !is_json && name != TOKENIZER_FILES[0] {
-        table.add_neighbouring_tokens(folder)?;
+        vocab.add_neighbouring_tokens(folder)?;
     }
-    table.apply_settings(folder)?;
-    table.pad(len);
-    let Table { tokens, types, mut scores, mut keys } = table;
+    vocab.apply_config(folder)?;
+    vocab.pad(len);
+    let VocabBuilder { tokens, types, mut scores, mut keys } = vocab;
     if !scores.is_empty() {
         scores.resize(tokens.len(), 0.0);
         keys.insert("tokenizer.ggml.scores", scores);
@@ -166,8 +175,8 @@ pub fn read_tokenizer(path: &Path, len: usize) -> Result<Metadata> {
     Ok(keys)
 }
 
-/// A SentencePiece model goes before the `tokenizer.json` that was made from it.
-fn find_in(folder: &Path) -> Option<PathBuf> {
+/// Finds a folder's tokenizer. A SentencePiece model is preferred to the `tokenizer.json` that was made from it.
+pub(crate) fn find_in(folder: &Path) -> Option<PathBuf> {
     let [json, others @ ..] = TOKENIZER_FILES.map(|name| folder.join(name));
     let is_model = |path: &PathBuf| sentencepiece::read(path, "").is_ok();
     others
@@ -178,21 +187,13 @@ fn find_in(folder: &Path) -> Option<PathBuf> {
 }
 
 impl ModelFile {
-    /// Whether it says how text becomes tokens.
+    /// Whether the metadata includes a tokenizer.
     pub fn has_tokenizer(&self) -> bool {
         self.metadata.has("tokenizer.ggml.tokens")
     }
 
-    /// The tokenizer that lies beside the model at `path`, if there is one.
-    pub fn tokenizer_beside(&self, path: &Path) -> Option<PathBuf> {
-        match self.container {
-            Container::Gguf => find_in(folder::of(path)),
-            Container::Checkpoint => find_in(&checkpoint::find_folder(path).ok()?),
-        }
-    }
-
-    /// Takes the tokenizer keys of `source` in place of its own. A chat template or a drafter's mask stays unless
-    /// `source` has one.
+    /// Replaces the tokenizer keys with those of `source`. A drafter's mask token is kept, and so is the chat
+    /// template unless `source` has one.
     pub fn set_tokenizer(&mut self, source: &Metadata) {
         const MASK: &str = "tokenizer.ggml.mask_token_id";
         let mask = self.metadata.remove(MASK);
@@ -203,15 +204,14 @@ impl ModelFile {
         }
     }
 
-    /// Gives it the tokenizer of `target`, and cuts or pads its tables to that one's rows.
+    /// Takes the tokenizer of `target`, and truncates or pads the embedding and the head to the target's vocabulary
+    /// size.
     pub fn match_vocabulary(&mut self, target: &Self) -> Result<()> {
         let rows = target
             .vocabulary()
             .ok_or_else(|| Error::NotAModel("the target has no embedding; name a whole model".to_owned()))?;
-        let (own, key) = (
-            self.vocabulary(),
-            format!("{}.vocab_size", self.metadata.require::<&str>("general.architecture")?),
-        );
+        let own = self.vocabulary();
+        let key = format!("{}.vocab_size", self.metadata.require::<&str>("general.architecture")?);
         for name in ["token_embd.weight", "output.weight"] {
             // A head that is shorter than its embedding is a pruned one, with a map of its own.
             if let Some(table) =
@@ -226,23 +226,4 @@ impl ModelFile {
         }
         Ok(())
     }
-}
-
-/// Adds what `generation_config.json` recommends.
-pub fn describe_sampling(folder: &Path, metadata: &mut Metadata) -> Result<()> {
-    let generation: Json = read_json(folder, "generation_config.json")?.unwrap_or_default();
-    if let Some(top_k) = generation["top_k"].as_u64() {
-        metadata.insert("general.sampling.top_k", top_k as usize);
-    }
-    for (from, to) in [
-        ("temperature", "temp"),
-        ("top_p", "top_p"),
-        ("min_p", "min_p"),
-        ("repetition_penalty", "penalty_repeat"),
-    ] {
-        if let Some(value) = generation[from].as_f64() {
-            metadata.insert(format!("general.sampling.{to}"), value);
-        }
-    }
-    Ok(())
 }

@@ -1,19 +1,18 @@
-//! The self-check. Few of the devices that this runs on have been tried, so each is held to the CPU, and to itself, before it
-//! is trusted.
+//! The self-check. Few GPUs have been tested, so before its first use each is compared with the CPU, within a
+//! tolerance, and with itself, bit for bit.
 
-mod exercises;
+mod cases;
 mod timing;
 
-use shohin_backend::{Error, Result};
-use shohin_cpu::Cpu;
+use shohin_backend::{Backend, Error, Result};
 
-use self::exercises::{Results, TOKENS};
+use self::cases::{Results, TOKENS};
 pub use self::timing::{measure_sample, time_sample};
-use crate::{Gpu, Kernel, Paths};
+use crate::{FastPaths, Gpu, Kernel};
 
-/// The length of a difference over that of the CPU's result. Rounding to codes may go the other way now and then.
+/// The largest relative L2 error against the CPU. It allows for activations that round to a neighbouring code.
 const TOLERANCE: f64 = 0.01;
-/// Steps of these lengths reach each kernel for products.
+/// Step lengths that together reach every variant of the decoding kernel.
 const SHORT_STEPS: [usize; 3] = [1, 3, 8];
 
 /// One part of the check.
@@ -23,71 +22,78 @@ pub struct Finding {
     pub subject: &'static str,
     /// What was seen.
     pub outcome: String,
-    /// Whether a fast path was given up for it.
-    pub is_loss: bool,
+    /// Whether the outcome turned a fast path off.
+    pub disabled_fast_path: bool,
 }
 
-/// A check that was passed, if only by giving something up.
+/// The result of a self-check that passed, perhaps with some fast paths turned off.
 #[derive(Clone, Debug)]
 pub struct Report {
-    /// In the order in which they were made.
+    /// The findings, in the order of the checks.
     pub findings: Vec<Finding>,
-    /// Those that can be used.
-    pub paths: Paths,
+    /// The fast paths that passed.
+    pub paths: FastPaths,
 }
 
 impl Report {
-    /// Checks the device that `open` opens, and returns it with the paths that passed. It is opened again if trying one loses it.
-    pub fn make(open: impl Fn() -> Result<Gpu>) -> Result<(Gpu, Self)> {
+    /// Checks the GPU that `open` opens against `cpu`, and returns it with the fast paths that passed. It is reopened
+    /// after a fast path fails, since the failure may have lost the device.
+    pub fn make(open: impl Fn() -> Result<Gpu>, mut cpu: impl Backend) -> Result<(Gpu, Self)> {
+        Self::run_against(&open, &cases::all(&mut cpu, TOKENS)?)
+    }
+
+    /// This is not generic, so that the GPU's side of the check is compiled once, in this crate.
+    fn run_against(open: &dyn Fn() -> Result<Gpu>, reference: &Results) -> Result<(Gpu, Self)> {
         let mut gpu = open()?;
         let offered = gpu.paths();
         let mut report = Self {
             findings: Vec::new(),
-            paths: Paths { kernels_by_rows: true, tensor_cores: false, replays: false },
+            paths: FastPaths { kernels_by_rows: true, tensor_cores: false, replays: false },
         };
         gpu.queue.lock().compile(&Vec::from_iter(
             Kernel::all().into_iter().filter(|kernel| !kernel.wants_tensor_cores()),
         ))?;
 
         let mut expected = run(&gpu, report.paths, TOKENS)?;
-        report.compare_with_cpu(&expected)?;
+        report.compare_with_cpu(&expected, reference)?;
         let mut outcome = report.compare_steps(&gpu, &expected);
         if let Err(fault @ Error::Unavailable(_)) = outcome {
             report.paths.kernels_by_rows = false;
             report.note("one row and many", format!("{fault}, so one slower kernel does all products"), true);
             expected = run(&gpu, report.paths, TOKENS)?;
-            outcome = report.compare_with_cpu(&expected).and_then(|()| report.compare_steps(&gpu, &expected));
+            outcome = report
+                .compare_with_cpu(&expected, reference)
+                .and_then(|()| report.compare_steps(&gpu, &expected));
         }
         outcome?;
         report.note("steps of any length", "equal bits".to_owned(), false);
 
         if offered.tensor_cores && report.paths.kernels_by_rows {
-            let paths = Paths { tensor_cores: true, ..report.paths };
+            let paths = FastPaths { tensor_cores: true, ..report.paths };
             let compiled = gpu.queue.lock().compile(&Kernel::all());
             let outcome = compiled
                 .and_then(|()| run(&gpu, paths, TOKENS))
-                .and_then(|results| hold_to_bits(&results, &expected));
-            gpu = report.try_path("tensor cores", paths, outcome, gpu, &open)?;
+                .and_then(|results| require_equal_bits(&results, &expected));
+            gpu = report.try_path("tensor cores", paths, outcome, gpu, open)?;
         }
-        let paths = Paths { replays: true, ..report.paths };
-        let outcome = run(&gpu, paths, 1).and_then(|results| hold_to_bits(&results, &expected));
-        gpu = report.try_path("replayed steps", paths, outcome, gpu, &open)?;
+        let paths = FastPaths { replays: true, ..report.paths };
+        let outcome = run(&gpu, paths, 1).and_then(|results| require_equal_bits(&results, &expected));
+        gpu = report.try_path("replayed steps", paths, outcome, gpu, open)?;
         gpu.set_paths(report.paths);
         Ok((gpu, report))
     }
 
-    fn note(&mut self, subject: &'static str, outcome: String, is_loss: bool) {
-        self.findings.push(Finding { subject, outcome, is_loss });
+    fn note(&mut self, subject: &'static str, outcome: String, disabled_fast_path: bool) {
+        self.findings.push(Finding { subject, outcome, disabled_fast_path });
     }
 
-    fn compare_with_cpu(&mut self, results: &Results) -> Result<()> {
+    fn compare_with_cpu(&mut self, results: &Results, reference: &Results) -> Result<()> {
         let mut worst = 0.0;
-        for ((name, ours), (_, theirs)) in results.iter().zip(exercises::all(&mut Cpu::reference()?, TOKENS)?)
-        {
+        for ((name, ours), (_, theirs)) in results.iter().zip(reference) {
             let squares = |values: &mut dyn Iterator<Item = f32>| {
                 values.map(|value| f64::from(value).powi(2)).sum::<f64>()
             };
-            let error = (squares(&mut ours.iter().zip(&theirs).map(|(a, b)| a - b))
+            let error = (squares(&mut ours.iter().zip(theirs).map(|(a, b)| a - b))
                 / squares(&mut theirs.iter().copied()))
             .sqrt();
             if error.is_nan() || error > TOLERANCE || ours.len() != theirs.len() {
@@ -103,16 +109,18 @@ impl Report {
     }
 
     fn compare_steps(&self, gpu: &Gpu, expected: &Results) -> Result<()> {
-        SHORT_STEPS.into_iter().try_for_each(|step| hold_to_bits(&run(gpu, self.paths, step)?, expected))
+        SHORT_STEPS
+            .into_iter()
+            .try_for_each(|step| require_equal_bits(&run(gpu, self.paths, step)?, expected))
     }
 
     fn try_path(
         &mut self,
         subject: &'static str,
-        paths: Paths,
+        paths: FastPaths,
         outcome: Result<()>,
         gpu: Gpu,
-        open: impl Fn() -> Result<Gpu>,
+        open: &dyn Fn() -> Result<Gpu>,
     ) -> Result<Gpu> {
         let Err(fault) = outcome else {
             self.paths = paths;
@@ -125,14 +133,14 @@ impl Report {
     }
 }
 
-fn run(gpu: &Gpu, paths: Paths, step: usize) -> Result<Results> {
+fn run(gpu: &Gpu, paths: FastPaths, step: usize) -> Result<Results> {
     let mut gpu = gpu.sibling();
     gpu.set_paths(paths);
-    exercises::all(&mut gpu, step)
+    cases::all(&mut gpu, step)
 }
 
-/// As far as `results` go.
-fn hold_to_bits(results: &Results, expected: &Results) -> Result<()> {
+/// Compares bit for bit. Each of `results` may be a prefix of what is expected.
+fn require_equal_bits(results: &Results, expected: &Results) -> Result<()> {
     let differs =
         |ours: &[f32], theirs: &[f32]| ours.iter().zip(theirs).any(|(a, b)| a.to_bits() != b.to_bits());
     match results.iter().zip(expected).find(|((_, ours), (_, theirs))| differs(ours, theirs)) {

@@ -1,11 +1,11 @@
-//! A sample of decoding, by which devices can be compared.
+//! A small decoding benchmark for comparing devices.
 
 use std::time::{Duration, Instant};
 
 use shohin_backend::{Backend, Limits, Result};
 use shohin_formats::BlockType;
 
-use super::exercises::Noise;
+use super::cases::Random;
 
 /// Feed-forward layers of the size of Bonsai 4B's, and enough of them to overflow a cache.
 const LAYERS: usize = 12;
@@ -14,9 +14,10 @@ const STEPS: usize = 12;
 
 /// The best time in which `backend` takes one token through some ternary layers.
 pub fn time_sample<B: Backend>(backend: &mut B) -> Result<Duration> {
-    let ([width, inner_width], mut noise) = (WIDTHS, Noise::default());
+    let [width, inner_width] = WIDTHS;
+    let mut random = Random::default();
     let matrices = load_sample(backend)?;
-    let (norm, token) = (noise.norm(backend, width)?, noise.floats(width));
+    let (norm, token) = (random.norm(backend, width)?, random.floats(width));
     let (mut residual, mut inner) = (backend.new_buffer(1, width)?, backend.new_buffer(1, inner_width)?);
     let step = |_| {
         let start = Instant::now();
@@ -25,12 +26,12 @@ pub fn time_sample<B: Backend>(backend: &mut B) -> Result<Duration> {
             backend.project_gated(norm.of(&residual), &layer[0], &layer[1], &mut inner);
             backend.project_add(&inner, &layer[2], &mut residual);
         }
-        backend.finish().map(|()| start.elapsed())
+        backend.synchronize().map(|()| start.elapsed())
     };
     (0..STEPS).map(step).try_fold(Duration::MAX, |best, time| Ok(best.min(time?)))
 }
 
-/// The ceilings on its speed, for those layers.
+/// Measures a back end's bandwidth and int8 throughput on the benchmark's layers.
 pub fn measure_sample<B: Backend>(backend: &mut B) -> Result<Limits> {
     let matrices = load_sample(backend)?;
     let limits = backend.measure_limits(&Vec::from_iter(&matrices));
@@ -38,10 +39,11 @@ pub fn measure_sample<B: Backend>(backend: &mut B) -> Result<Limits> {
 }
 
 fn load_sample<B: Backend>(backend: &mut B) -> Result<Vec<B::Matrix>> {
-    let ([width, inner_width], mut noise) = (WIDTHS, Noise::default());
+    let [width, inner_width] = WIDTHS;
+    let mut random = Random::default();
     let [expanding, contracting] =
-        [[width, inner_width], [inner_width, width]].map(|shape| noise.tensor(BlockType::PQ2_0, shape));
+        [[width, inner_width], [inner_width, width]].map(|shape| random.tensor(BlockType::PQ2_0, shape));
     let tensors = [&expanding, &expanding, &contracting].repeat(LAYERS);
-    backend.expect(tensors.iter().copied())?;
+    backend.reserve_weights(tensors.iter().copied())?;
     tensors.into_iter().map(|tensor| backend.load_matrix(tensor, None)).collect()
 }

@@ -28,25 +28,25 @@ pub enum Target {
 pub struct Compiled {
     /// Machine code, or PTX with a zero at its end.
     pub image: Vec<u8>,
-    /// What the compiler said, with the assembler's count of registers and spills.
+    /// The compiler's log, with the assembler's count of registers and spills.
     pub log: String,
 }
 
 /// NVIDIA's compiler library, which comes with its toolkit and not with its driver.
 pub struct Nvrtc {
-    /// Major and minor.
+    /// The major and minor version.
     pub version: [i32; 2],
     cache: PathBuf,
 }
 
 impl Nvrtc {
-    /// If it is installed. What it compiles is kept in the folder `cache`.
+    /// `None` if NVRTC is missing or too old. Compiled kernels are kept in the folder `cache`.
     pub fn find(cache: &Path) -> Option<Self> {
         let [mut major, mut minor] = [0; 2];
         // SAFETY: loading the library runs only its own set-up, and `nvrtcVersion` fills two integers.
         let is_present =
             unsafe { sys::is_culib_present() && sys::nvrtcVersion(&mut major, &mut minor).result().is_ok() };
-        // Older ones cannot say what they support, and a missing function would be a panic.
+        // Versions before 11.2 cannot list their targets, and calling a missing function would panic.
         (is_present && [major, minor] >= [11, 2])
             .then(|| Self { version: [major, minor], cache: cache.to_owned() })
     }
@@ -62,9 +62,10 @@ impl Nvrtc {
         listed.result().is_ok() && capabilities.contains(&capability)
     }
 
-    /// From the cache, if it is there and whole. The error is what the compiler said.
+    /// Compiles a kernel, or reads it from the cache if an intact copy is there. The error is the compiler's log.
     pub fn compile(&self, kernel: Kernel, target: Target) -> Result<Compiled, String> {
-        let (source, options) = (translate(kernel), options(target));
+        let source = translate(kernel);
+        let options = options(target);
         let key = XxHash3_128::oneshot(format!("{:?} {options:?} {source}", self.version).as_bytes());
         let path = self.cache.join(format!("{}-{key:032x}", kernel.name()));
         if let Some(compiled) = fs::read(&path).ok().and_then(|bytes| Compiled::parse(&bytes)) {
@@ -82,7 +83,7 @@ impl Nvrtc {
 }
 
 impl Compiled {
-    /// A file is the log, a zero, the image, and a checksum of those.
+    /// Parses a cache file: the log, a zero byte, the image, and a checksum of all three.
     fn parse(bytes: &[u8]) -> Option<Self> {
         let (body, &checksum) = bytes.split_last_chunk::<CHECKSUM_BYTES>()?;
         let log = CStr::from_bytes_until_nul(body)

@@ -1,4 +1,4 @@
-//! The driver's calls. The library is loaded when it is first wanted, and only functions that CUDA 11.8 has are called.
+//! Calls to the CUDA driver. The library is loaded at first use, and only functions of CUDA 11.8 are called.
 
 #![expect(unsafe_code, reason = "the driver is a C library")]
 
@@ -16,9 +16,9 @@ use super::{Call, Driver, Handle, Nvrtc, Target};
 use crate::Kernel;
 
 const OLDEST_DRIVER: i32 = 11_080;
-/// The first card whose launches can overlap, and the first driver that keeps that in a graph.
+/// The oldest compute capability whose launches can overlap, and the oldest driver that keeps the overlap in a graph.
 const OLDEST_OVERLAP: (i32, i32) = (90, 12_030);
-/// The driver does not say how much it lacked, and maps no less than this.
+/// The size to report when the driver runs out of memory without giving one. It is the driver's smallest mapping.
 const UNKNOWN_BYTES: usize = 2 << 20;
 
 fn check(status: CUresult) -> Result<()> {
@@ -29,13 +29,13 @@ fn check(status: CUresult) -> Result<()> {
     }
 }
 
-/// What a call writes through its pointer.
+/// Returns the value that `call` writes through its out-pointer.
 ///
 /// # Safety
 /// `call` must write a whole `T` if it succeeds.
 unsafe fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     let mut value = MaybeUninit::uninit();
-    // SAFETY: the caller's promise is the one required.
+    // SAFETY: the call succeeded, so by the caller's contract it wrote the value.
     check(call(value.as_mut_ptr())).map(|()| unsafe { value.assume_init() })
 }
 
@@ -63,10 +63,8 @@ impl Card {
         let mut name = [0u8; 256];
         // SAFETY: each call fills an integer, but for the name, which is given its length less a zero.
         unsafe {
-            let (device, driver_version) = (
-                output(|device| sys::cuDeviceGet(device, ordinal))?,
-                output(|version| sys::cuDriverGetVersion(version))?,
-            );
+            let device = output(|device| sys::cuDeviceGet(device, ordinal))?;
+            let driver_version = output(|version| sys::cuDriverGetVersion(version))?;
             let attribute = |attribute| output(|value| sys::cuDeviceGetAttribute(value, attribute, device));
             check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
             Ok(Self {
@@ -119,7 +117,7 @@ impl Card {
             modules: Mutex::default(),
         };
         context.enter()?;
-        // SAFETY: as above.
+        // SAFETY: it fills a pointer, and the context is current.
         context.stream = unsafe {
             output(|stream| sys::cuStreamCreate(stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?
         };
@@ -140,7 +138,7 @@ pub struct Context {
 
 // SAFETY: the driver's handles may be used from any thread that has entered their context, as each method does.
 unsafe impl Send for Context {}
-// SAFETY: as above, and its calls may be made at once.
+// SAFETY: each method enters the context, and the driver's calls are thread-safe.
 unsafe impl Sync for Context {}
 
 impl Context {

@@ -1,6 +1,7 @@
 //! The kernels as PTX, for where NVRTC is missing or cannot target the card. `.ci/embed_ptx` makes the file.
 //!
-//! It is a hash of the sources, and then, deflated, each kernel's PTX with a zero at its end.
+//! The file is a hash of the translated CUDA sources, and then each kernel's zero-terminated PTX, deflated. Comments in
+//! the WGSL do not affect the hash; those in `prelude.cuh` do.
 
 use std::sync::LazyLock;
 
@@ -12,7 +13,7 @@ use crate::Kernel;
 
 const BUNDLE: &[u8] = include_bytes!("kernels.ptx.deflate");
 const HASH_BYTES: usize = size_of::<u128>();
-/// The first with `dp4a`, and the first with tensor cores that take 32 bytes at a time.
+/// The oldest compute capability with `dp4a`, and the oldest whose tensor cores take 32 bytes at a time.
 pub const OLDEST_CARD: i32 = 61;
 pub const OLDEST_TENSOR_CORES: i32 = 80;
 
@@ -26,19 +27,19 @@ pub fn ptx(kernel: Kernel) -> Option<&'static [u8]> {
         .map(|(text, _)| text)
 }
 
-/// The contents of the file. A driver takes no PTX that is newer than itself, so `nvrtc` should be as old as can be.
+/// Builds the embedded file. A driver rejects PTX newer than itself, so `nvrtc` should be as old as possible.
 pub fn bundle(nvrtc: &Nvrtc) -> Result<Vec<u8>, String> {
     let mut texts = Vec::new();
     for kernel in Kernel::all() {
         let capability = if kernel.wants_tensor_cores() { OLDEST_TENSOR_CORES } else { OLDEST_CARD };
-        // A driver would be the first to assemble the PTX, and so to find fault with it.
+        // Compile to machine code too, so that assembler errors show here and not in a user's driver.
         nvrtc.compile(kernel, Target::Machine(capability))?;
         texts.extend(nvrtc.compile(kernel, Target::Ptx(capability))?.image);
     }
     Ok([&sources_hash()[..], &deflate::compress_to_vec(&texts, 10)].concat())
 }
 
-/// Whether it was made from the kernels as they are now.
+/// Whether the embedded PTX was built from the current kernels.
 pub fn is_bundle_current() -> bool {
     BUNDLE.starts_with(&sources_hash()) && Kernel::all().pop().and_then(ptx).is_some()
 }

@@ -14,25 +14,25 @@ pub use self::compile::{Compiled, Nvrtc, Target};
 pub(crate) use self::driver::{Card, cards};
 pub use self::embedded::{bundle, is_bundle_current};
 pub use self::translate::translate;
-use crate::device::{BINDINGS, Device, Facts, Id, Launch, PARAMS, Region};
+use crate::device::{BINDINGS, Device, DeviceInfo, Id, Launch, PARAMS, Region};
 use crate::{Gpu, Kernel};
 
 /// Kernels count words in 32 bits.
-const MOST_WORDS: usize = 1 << 31;
-/// Drafts of each length make a list of their own.
-const MOST_LISTS: usize = 96;
+const MAX_WORDS: usize = 1 << 31;
+/// How many launch lists are remembered for replay. Each draft length makes a different list.
+const MAX_LISTS: usize = 96;
 /// Fewer launches are as quick without a graph.
-const LEAST_GRAPH_LAUNCHES: usize = 4;
+const MIN_GRAPH_LAUNCHES: usize = 4;
 
 /// An address, a kernel or a graph on the card.
 pub type Handle = u64;
 
-/// What every kernel takes.
+/// The one parameter of every kernel.
 #[repr(C)]
 pub struct Arguments {
-    /// Addresses.
+    /// The device address of each binding.
     pub bindings: [Handle; BINDINGS],
-    /// Its `Params`, and zeros after them.
+    /// The kernel's `Params`, padded with zeros.
     pub params: [u32; PARAMS],
 }
 
@@ -40,62 +40,62 @@ pub struct Arguments {
 pub struct Call {
     /// The kernel.
     pub function: Handle,
-    /// The grid.
+    /// The size of the grid, in blocks.
     pub blocks: [u32; 3],
-    /// Those of a block.
+    /// The threads in a block.
     pub threads: u32,
-    /// Its one parameter.
+    /// The kernel's parameter.
     pub arguments: Arguments,
 }
 
-/// The calls that are made of CUDA, all on one stream. A test has its own, which runs the kernels on CPU threads.
+/// The CUDA calls that the back end makes, all on one stream. Tests implement it to run the kernels on CPU threads.
 pub trait Driver: Send + Sync + 'static {
     /// The driver and the compiler, whose versions the bits may depend on.
     fn software(&self) -> String;
 
-    /// Whether it can multiply bytes on them.
+    /// Whether the card has int8 tensor cores.
     fn has_tensor_cores(&self) -> bool;
 
-    /// Zeros.
+    /// Allocates zeroed memory.
     fn allocate(&self, bytes: usize) -> Result<Handle>;
 
-    /// Nothing is using it.
+    /// Frees memory that no launch is using.
     fn free(&self, address: Handle);
 
-    /// `words` may change as soon as this returns.
+    /// Copies `words` to the card. They may be changed as soon as this returns.
     fn upload(&self, address: Handle, words: &[u32]) -> Result<()>;
 
-    /// Once all that came before has run.
+    /// Waits for all earlier work, and copies words from the card.
     fn download(&self, address: Handle, words: &mut [u32]) -> Result<()>;
 
     /// Compiles and loads a kernel. Several threads may do so at once.
     fn load(&self, kernel: Kernel) -> Result<Handle>;
 
-    /// Starts these in order.
+    /// Launches the calls in order, without waiting.
     fn launch(&self, calls: &[Call]) -> Result<()>;
 
-    /// Makes a graph of these, and does not run them.
+    /// Records the calls as a graph, without running them.
     fn capture(&self, calls: &[Call]) -> Result<Handle>;
 
     /// Starts a graph.
     fn replay(&self, graph: Handle) -> Result<()>;
 
-    /// Nothing is using it.
+    /// Destroys a graph that is not running.
     fn discard(&self, graph: Handle);
 
     /// Waits for all that has been started.
     fn wait(&self) -> Result<()>;
 
-    /// On the card.
+    /// The card's free memory.
     fn free_bytes(&self) -> Option<usize>;
 }
 
 /// A back end on `driver`, not yet checked.
 pub fn open(driver: impl Driver, title: String, threads: usize) -> Result<Gpu> {
-    let facts = Facts {
+    let device_info = DeviceInfo {
         title,
         software: driver.software(),
-        most_words: MOST_WORDS,
+        max_words: MAX_WORDS,
         has_tensor_cores: driver.has_tensor_cores(),
     };
     let device = CudaDevice {
@@ -107,7 +107,7 @@ pub fn open(driver: impl Driver, title: String, threads: usize) -> Result<Gpu> {
         graphs_made: 0,
         graphs_fit: true,
     };
-    Gpu::new(Box::new(device), facts, threads)
+    Gpu::new(Box::new(device), device_info, threads)
 }
 
 struct CudaDevice<D: Driver> {
@@ -115,7 +115,7 @@ struct CudaDevice<D: Driver> {
     threads: usize,
     addresses: HashMap<Id, Handle>,
     functions: HashMap<Kernel, Handle>,
-    /// The latest first. Each has a graph if it has come twice.
+    /// Recent launch lists, the latest first. A list gets a graph the second time that it is seen.
     lists: VecDeque<(Vec<Launch>, Option<Handle>)>,
     graphs_made: usize,
     graphs_fit: bool,
@@ -162,12 +162,10 @@ impl<D: Driver> CudaDevice<D> {
             Some(entry) => entry,
         };
         self.lists.push_front((list, graph));
-        if self.lists.len() > MOST_LISTS {
-            self.lists
-                .pop_back()
-                .and_then(|(_, graph)| graph)
-                .into_iter()
-                .for_each(|graph| self.driver.discard(graph));
+        if self.lists.len() > MAX_LISTS
+            && let Some((_, Some(oldest))) = self.lists.pop_back()
+        {
+            self.driver.discard(oldest);
         }
         Ok(graph)
     }
@@ -175,7 +173,9 @@ impl<D: Driver> CudaDevice<D> {
     fn forget_lists(&mut self, is_stale: impl Fn(&[Launch]) -> bool) {
         self.lists.retain(|(list, graph)| {
             let is_stale = is_stale(list);
-            graph.iter().filter(|_| is_stale).for_each(|&graph| self.driver.discard(graph));
+            if is_stale && let Some(graph) = *graph {
+                self.driver.discard(graph);
+            }
             !is_stale
         });
     }
@@ -189,7 +189,9 @@ impl<D: Driver> Device for CudaDevice<D> {
 
     fn free(&mut self, id: Id) {
         self.forget_lists(|list| list.iter().any(|launch| launch.bindings.contains(&id)));
-        self.addresses.remove(&id).into_iter().for_each(|address| self.driver.free(address));
+        if let Some(address) = self.addresses.remove(&id) {
+            self.driver.free(address);
+        }
     }
 
     fn upload(&mut self, id: Id, first_word: usize, words: &[u32]) -> Result<()> {
@@ -199,7 +201,9 @@ impl<D: Driver> Device for CudaDevice<D> {
     fn compile(&mut self, kernels: &[Kernel]) -> Result<()> {
         let mut missing = Vec::new();
         for kernel in kernels.iter().filter(|kernel| !self.functions.contains_key(kernel)) {
-            missing.extend((!missing.contains(kernel)).then_some(*kernel));
+            if !missing.contains(kernel) {
+                missing.push(*kernel);
+            }
         }
         let (driver, missing, threads) = (&self.driver, &missing, self.threads.min(missing.len()));
         let load_share = |first: usize| -> Result<Vec<_>> {
@@ -219,7 +223,7 @@ impl<D: Driver> Device for CudaDevice<D> {
     }
 
     fn submit(&mut self, launches: &[Launch], replays: bool, wanted: &[Region]) -> Result<Vec<Vec<u32>>> {
-        let graph = if replays && self.graphs_fit && launches.len() >= LEAST_GRAPH_LAUNCHES {
+        let graph = if replays && self.graphs_fit && launches.len() >= MIN_GRAPH_LAUNCHES {
             self.graph(launches)?
         } else {
             None

@@ -48,7 +48,8 @@ pub fn translate(kernel: Kernel) -> String {
 
     let (mut members, mut start) = (String::new(), String::new());
     for (_, global) in module.global_variables.iter() {
-        let (name, ty) = (identifier(&global.name), type_name(module, global.ty));
+        let name = identifier(&global.name);
+        let ty = type_name(module, global.ty);
         let place = if global.space == AddressSpace::WorkGroup {
             (&mut out, "__shared__ ")
         } else {
@@ -83,7 +84,8 @@ pub fn translate(kernel: Kernel) -> String {
     out
 }
 
-/// How many must fit a multiprocessor. It sets the registers that each may have, where the compiler would guess, and spill.
+/// How many blocks must fit on a multiprocessor. This fixes each thread's register budget, which the compiler would
+/// otherwise guess, causing spills.
 fn resident_blocks(kernel: Kernel) -> usize {
     match kernel {
         Kernel::FewRows(layout, 1) if layout.bits() <= 2 => 5,
@@ -92,7 +94,7 @@ fn resident_blocks(kernel: Kernel) -> usize {
     }
 }
 
-/// With a mark that keeps it apart from the prelude's names, and from keywords.
+/// Adds an underscore, so that a WGSL name cannot clash with the prelude or with a C++ keyword.
 fn identifier(name: &Option<String>) -> String {
     format!("{}_", name.as_deref().expect("WGSL names everything"))
 }
@@ -270,7 +272,8 @@ impl Writer<'_> {
         put!(self.out, "}}");
     }
 
-    /// Such a loop indexes arrays that must stay in registers, unless it is long.
+    /// Whether a loop has a small constant bound. Such loops are unrolled, so that the arrays they index stay in
+    /// registers.
     fn has_constant_bound(&self, body: &Block) -> bool {
         const LONGEST: u32 = 64;
         let condition = body.iter().find_map(|statement| {
@@ -312,7 +315,7 @@ impl Writer<'_> {
         }
     }
 
-    /// A variable's first value is needed before anything has been evaluated.
+    /// A variable's initialiser, written inline because no expression has been evaluated yet.
     fn constant(&self, handle: Handle<Expression>) -> String {
         if self.function.expressions[handle].needs_pre_emit() {
             self.name(handle)
@@ -405,7 +408,7 @@ impl Writer<'_> {
         }
     }
 
-    /// Or a pointer to one.
+    /// Whether the expression is a struct or a pointer to one.
     fn is_struct(&self, handle: Handle<Expression>) -> bool {
         let inner = match self.type_of(handle) {
             TypeInner::Pointer { base, .. } => &self.module.types[*base].inner,

@@ -3,20 +3,20 @@
 use std::fmt::Write;
 use std::sync::LazyLock;
 
-use shohin_cpu::Layout;
+use shohin_tiles::Layout;
 use twox_hash::XxHash3_128;
 
 /// The tokens that [`Kernel::FewRows`] can take at once.
-pub const FEW_TOKENS: [usize; 3] = [1, 4, 8];
-/// The heads that [`Kernel::Delta`] is made for. Each serves any smaller one.
+pub const DECODE_BATCHES: [usize; 3] = [1, 4, 8];
+/// The head sizes that [`Kernel::Delta`] is compiled for. Each variant also serves smaller heads.
 pub const DELTA_HEADS: [usize; 3] = [32, 128, 256];
-/// The largest head of attention.
+/// The largest attention head size.
 pub const LARGEST_HEAD: usize = 256;
 /// The largest block of a rotation.
 pub const LARGEST_BLOCK: usize = 4096;
 /// The most workgroups that share a row in [`Kernel::Rank`].
-pub const MOST_RANK_SHARES: usize = 32;
-/// What it leaves for a row.
+pub const MAX_RANK_SHARES: usize = 32;
+/// The words that [`Kernel::Rank`] writes for each row.
 pub const FOUND_WORDS: usize = 512;
 
 macro_rules! wgsl {
@@ -48,20 +48,20 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// Every one.
+    /// Every variant of every kernel.
     pub fn all() -> Vec<Self> {
         use Kernel::*;
         let mut all = vec![Gather, Initialise, Prepare, Rope, Store, Seal, Attend, Merge, ShortConvolution];
         all.extend([Convolve, Rank, Probe, TensorProbe].into_iter().chain(DELTA_HEADS.map(Delta)));
         for layout in Layout::ALL.into_iter().filter(|&layout| layout != Layout::Trits) {
             all.extend([Embed(layout), ManyRows(layout)]);
-            all.extend(FEW_TOKENS.map(|tokens| FewRows(layout, tokens)));
+            all.extend(DECODE_BATCHES.map(|tokens| FewRows(layout, tokens)));
             all.extend((!layout.is_float()).then_some(TensorRows(layout)));
         }
         all
     }
 
-    /// Changes with the source of any.
+    /// A hash of all the kernels' WGSL.
     pub(crate) fn version() -> u64 {
         static VERSION: LazyLock<u64> = LazyLock::new(|| {
             XxHash3_128::oneshot(String::from_iter(Kernel::all().into_iter().map(Kernel::source)).as_bytes())
@@ -70,7 +70,7 @@ impl Kernel {
         *VERSION
     }
 
-    /// Something like `few_rows_ternary_4`.
+    /// The entry point's name, such as `few_rows_ternary_4`.
     pub fn name(self) -> String {
         let mut name = String::new();
         for letter in format!("{self:?}").chars().filter(|letter| !"(,)".contains(*letter)) {
@@ -86,7 +86,7 @@ impl Kernel {
         matches!(self, Self::TensorRows(_) | Self::TensorProbe)
     }
 
-    /// Those of a workgroup.
+    /// The threads in a workgroup.
     pub fn threads(self) -> usize {
         use Kernel::*;
         match self {
@@ -97,7 +97,7 @@ impl Kernel {
         }
     }
 
-    /// The whole of it, as WGSL.
+    /// The kernel's complete WGSL source.
     pub fn source(self) -> String {
         let mut source = String::new();
         for (name, value) in self.constants() {
@@ -159,7 +159,7 @@ impl Kernel {
             }
             Self::Delta(head) => constants.push(size("LARGEST_HEAD", head)),
             Self::Rank => {
-                constants.extend([size("MOST_SHARES", MOST_RANK_SHARES), size("FOUND_WORDS", FOUND_WORDS)])
+                constants.extend([size("MOST_SHARES", MAX_RANK_SHARES), size("FOUND_WORDS", FOUND_WORDS)])
             }
             Self::Probe | Self::TensorProbe => {
                 constants.push(("USES_TENSOR_CORES", self.wants_tensor_cores().to_string()))
@@ -170,7 +170,7 @@ impl Kernel {
     }
 }
 
-/// The columns of a tile. The CPU's float tiles are single columns, and a GPU takes 16 words of them together.
+/// The columns of a tile on a GPU. Float tiles are single columns, so a GPU takes 16 words of them together.
 pub fn span(layout: Layout) -> usize {
     if layout.is_float() { 16 * 32 / layout.bits() } else { layout.span() }
 }
@@ -180,13 +180,13 @@ fn size(name: &'static str, value: usize) -> (&'static str, String) {
 }
 
 fn describe(layout: Layout) -> [(&'static str, String); 6] {
-    let zero = if layout.bits() < 8 { layout.records().zero } else { 0 };
+    let zero = if layout.bits() < 8 { layout.zero_point() } else { 0 };
     [
         size("BITS", layout.bits()),
         size("SPAN", span(layout)),
         size("SCALE_BYTES", layout.scale_bytes()),
         ("ZERO", format!("{zero}i")),
-        ("HAS_MINIMUM", layout.records().has_minimum.to_string()),
+        ("HAS_MINIMUM", layout.has_minimum().to_string()),
         ("IS_BRAIN_FLOAT", (layout == Layout::Bf16).to_string()),
     ]
 }

@@ -1,41 +1,37 @@
-//! The routes.
+//! The routes, with a folder for each API.
 
-mod chat;
-mod completions;
-mod messages;
-mod native;
-mod prompts;
-pub mod report;
-mod responses;
-mod status;
-mod text;
+mod anthropic;
+mod llama;
+mod openai;
+pub mod shared;
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::{from_fn, from_fn_with_state};
+use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
 
-use crate::error::{self, ApiError};
+use self::llama::{status, text};
+use self::openai::responses::history;
+use crate::error::ApiError;
 use crate::respond::answer;
 use crate::state::App;
 use crate::{guard, page};
 
 pub fn routes(app: &Arc<App>) -> Router {
-    let chat = post(|served, body| answer(served, body, chat::prepare));
-    let native = post(|served, body| answer(served, body, native::prepare));
-    let responses = post(|served, body| answer(served, body, responses::prepare));
     let keyed = Router::new()
-        .route("/v1/chat/completions", chat.clone())
-        .route("/chat/completions", chat)
-        .route("/v1/completions", post(|served, body| answer(served, body, completions::prepare)))
-        .route("/completion", native.clone())
-        .route("/completions", native)
-        .route("/v1/responses", responses.clone())
-        .route("/responses", responses)
-        .route("/v1/messages", post(|served, body| answer(served, body, messages::prepare)))
-        .route("/v1/messages/count_tokens", post(messages::count_tokens))
+        .route("/v1/chat/completions", post(answer::<openai::ChatRequest>))
+        .route("/chat/completions", post(answer::<openai::ChatRequest>))
+        .route("/v1/completions", post(answer::<openai::CompletionsRequest>))
+        .route("/v1/responses", post(answer::<openai::ResponsesRequest>))
+        .route("/v1/responses/{id}", get(history::retrieve).delete(history::delete))
+        .route("/responses", post(answer::<openai::ResponsesRequest>))
+        .route("/v1/messages", post(answer::<anthropic::MessagesRequest>))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/completion", post(answer::<llama::CompletionRequest>))
+        .route("/completions", post(answer::<llama::CompletionRequest>))
+        .route("/infill", post(answer::<llama::InfillRequest>))
         .route("/tokenize", post(text::tokenize))
         .route("/detokenize", post(text::detokenize))
         .route("/apply-template", post(text::apply_template))
@@ -47,7 +43,7 @@ pub fn routes(app: &Arc<App>) -> Router {
         .route("/slots/{slot}", post(status::slot_action))
         .route("/metrics", get(status::metrics));
     let open = Router::new().route("/health", get(status::health)).route("/v1/health", get(status::health));
-    let (keyed, open) = if app.settings.hides_page {
+    let (keyed, open) = if app.config.hides_page {
         (keyed, open)
     } else {
         (keyed.merge(page::markdown_route()), open.merge(page::files()))
@@ -57,13 +53,14 @@ pub fn routes(app: &Arc<App>) -> Router {
         .method_not_allowed_fallback(async |method, uri| {
             no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
         })
+        .layer(guard::cors(app))
         .layer(from_fn_with_state(app.clone(), guard::check_source))
-        .layer(from_fn(error::reword))
         .with_state(app.clone())
 }
 
 fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> ApiError {
-    let routes = "POST /v1/chat/completions, /v1/responses, /v1/messages, /v1/completions and /completion";
+    let routes =
+        "POST /v1/chat/completions, /v1/responses, /v1/messages, /v1/completions, /completion and /infill";
     ApiError::new(
         status,
         format!("there is no route {method} {:.100}; answers come from {routes}", uri.path()),

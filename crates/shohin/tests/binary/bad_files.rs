@@ -19,7 +19,7 @@ fn set(key: &str, value: impl Into<Value>) -> impl FnOnce(&mut GgufFile) {
 }
 
 #[test]
-fn what_failed_downloads_leave() {
+fn failed_downloads_are_recognised() {
     let sandbox = Sandbox::new();
     let whole = std::fs::read(sandbox.path("model.gguf")).unwrap();
     let cases: [(&[u8], &[&str]); 6] = [
@@ -38,11 +38,11 @@ fn what_failed_downloads_leave() {
         sandbox.assert_refused(RUN, words);
         sandbox.assert_refused("inspect model.gguf", words);
     }
-    sandbox.assert_refused("run -m elsewhere.gguf -p hi", &["elsewhere.gguf", "check the path"]);
+    sandbox.assert_refused("run -m elsewhere.gguf -p hi", &["elsewhere.gguf", "check the path", "-hf"]);
 }
 
 #[test]
-fn tensors_that_are_wrong() {
+fn bad_tensors_are_refused() {
     let name = "blk.1.ffn_up.weight";
     assert_refused(|file| file.tensor(name).type_id = 199, &[name, "type 199", "PQ2_0 (142)"]);
     assert_refused(|file| file.tensors.retain(|tensor| tensor.name != name), &[name, "missing"]);
@@ -69,7 +69,7 @@ fn weights_that_overflow_give_an_error_and_not_noise() {
 }
 
 #[test]
-fn metadata_that_is_wrong() {
+fn bad_metadata_is_refused() {
     assert_refused(set("qwen3.block_count", 2_000_000_000), &["blk.2.attn_norm.weight", "missing"]);
     assert_refused(set("qwen3.embedding_length", 2_000_000_000), &["token_embd.weight", "shape"]);
     assert_refused(set("qwen3.attention.head_count", 0), &["head_count", "above zero"]);
@@ -79,7 +79,7 @@ fn metadata_that_is_wrong() {
 }
 
 #[test]
-fn what_is_not_implemented() {
+fn unsupported_features_are_refused() {
     assert_refused(set("general.architecture", "mamba"), &["mamba", "qwen3 or llama"]);
     assert_refused(set("qwen3.rope.scaling.type", "longrope"), &["longrope"]);
     assert_refused(set("qwen3.attention.sliding_window", 64), &["sliding_window is 64"]);
@@ -88,7 +88,7 @@ fn what_is_not_implemented() {
 }
 
 #[test]
-fn files_that_lie_beside_models() {
+fn projectors_and_drafters_are_refused_as_models() {
     assert_refused(set("general.architecture", "clip"), &["vision projector", "model's own file"]);
     assert_refused(set("general.architecture", "dflash"), &["drafter", "model's own file"]);
     let only_an_mtp_block = |file: &mut GgufFile| {
@@ -106,7 +106,7 @@ fn assert_hybrid_refused(damage: impl FnOnce(&mut GgufFile), words: &[&str]) {
 }
 
 #[test]
-fn hybrids_that_are_wrong() {
+fn bad_hybrid_metadata_is_refused() {
     assert_hybrid_refused(set("qwen35.ssm.group_count", 3), &["4 DeltaNet value heads", "3 key heads"]);
     assert_hybrid_refused(set("qwen35.ssm.inner_size", 256), &["keys of 32", "not supported"]);
     assert_hybrid_refused(set("qwen35.ssm.conv_kernel", 2_000_000_000), &["ssm_conv1d", "shape"]);
@@ -119,7 +119,7 @@ fn hybrids_that_are_wrong() {
 }
 
 #[test]
-fn rotations_that_are_wrong() {
+fn bad_rotation_metadata_is_refused() {
     const UP: &str = "blk.0.ffn_up.weight";
     let signs = |count| Value::from(vec![1; count]);
     type Keys = Vec<(&'static str, Value)>;
@@ -169,7 +169,8 @@ fn rotations_that_are_wrong() {
     }
 
     let tied = TinyModel { rotation: Some(64), tied_head: true, ..TinyModel::narrow() }.gguf();
-    let (mut unlisted, mut undeclared) = (tied.clone(), tied);
+    let mut unlisted = tied.clone();
+    let mut undeclared = tied;
     unlisted.metadata.remove("prism.hadamard.inverse_weight_names");
     Sandbox::with_model(&unlisted).assert_refused(RUN, &["tied_output", "not listed"]);
     undeclared.metadata.remove("prism.hadamard.tied_output");

@@ -47,7 +47,7 @@ fn speed_settings_change_the_log_and_not_the_text() {
 }
 
 #[test]
-fn the_files_sampling_is_the_default_and_flags_go_before_it() {
+fn flags_override_the_sampling_defaults_in_the_file() {
     let mut file = TinyModel::new(BlockType::Q2_0).gguf();
     file.metadata.insert("general.sampling.top_k", 1);
     let sandbox = Sandbox::with_model(&file);
@@ -86,7 +86,8 @@ fn ctrl_c_stops_the_answer_and_not_the_chat() {
     // Left alone, the answer would take hours.
     let sandbox = Sandbox::new();
     let mut child = sandbox.spawn("run -m model.gguf -cnv -c 10000000 -l 65+100");
-    let (pid, mut input) = (child.id(), child.stdin.take().unwrap());
+    let pid = child.id();
+    let mut input = child.stdin.take().unwrap();
     let mut output = std::io::BufReader::new(child.stdout.take().unwrap()).bytes().map(Result::unwrap);
     for _ in 0..2 {
         input.write_all(b"hello\n").unwrap();
@@ -123,7 +124,7 @@ fn inspect_tells_the_true_packing_and_the_memory() {
 }
 
 #[test]
-fn bench_has_llama_benchs_names_and_the_limits() {
+fn bench_reports_llama_bench_fields_and_the_limits() {
     let sandbox = Sandbox::new();
     let json = sandbox.succeed("bench -m model.gguf -p 16 -n 4 -d 0,130 --rows 1,4 -t 2 -r 2 -o json").stdout;
     let rows: Vec<Value> = serde_json::from_str(&json).unwrap();
@@ -151,12 +152,13 @@ fn perplexity_is_that_of_the_second_half_of_each_chunk() {
     let report = sandbox.succeed("perplexity -m model.gguf -f text.txt -c 8 --chunks 2 -ub 2").stdout;
 
     let server = sandbox.serve("-m model.gguf");
-    let surprise = |position: usize| {
-        let (prompt, next) = (&text[position / 8 * 8..position], text.as_bytes()[position]);
+    let nll = |position: usize| {
+        let prompt = &text[position / 8 * 8..position];
+        let next = text.as_bytes()[position];
         let body = json!({"prompt": prompt, "n_predict": 1, "n_probs": 1, "logit_bias": [[next, 1000]]});
         -server.post("/completion", &body)["completion_probabilities"][0]["logprob"].as_f64().unwrap()
     };
-    let expected = ([5, 6, 7, 13, 14, 15].map(surprise).iter().sum::<f64>() / 6.0).exp();
+    let expected = ([5, 6, 7, 13, 14, 15].map(nll).iter().sum::<f64>() / 6.0).exp();
     assert!(report.lines().last().unwrap().starts_with("Final estimate: PPL = "));
     assert!(
         (number_after(&report, "Final estimate: PPL = ") / expected - 1.0).abs() < 1e-5,

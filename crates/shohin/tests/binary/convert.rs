@@ -42,18 +42,18 @@ fn names_in(sandbox: &Sandbox) -> Vec<String> {
     names
 }
 
-/// The same weights as F32.
+/// Converts every tensor to F32.
 fn unpacked(mut file: GgufFile) -> GgufFile {
     let stored = tensors_of(&file.open().unwrap());
     for tensor in &mut file.tensors {
         let (kind, bytes) = &stored[&tensor.name];
-        (tensor.type_id, tensor.data) =
-            (F32.id(), kind.decode(bytes).into_iter().flat_map(f32::to_le_bytes).collect());
+        tensor.type_id = F32.id();
+        tensor.data = kind.decode(bytes).into_iter().flat_map(f32::to_le_bytes).collect();
     }
     file
 }
 
-/// A sandbox with a tiny model's GGUF file, and `folder` with these tensors.
+/// A sandbox with the tiny model as `model.gguf`, and a checkpoint of `weights` in `folder`.
 fn with_checkpoint(tiny: &TinyModel, weights: &[RawTensor]) -> Sandbox {
     let sandbox = safetensors::sandbox_with_folder(&TinyModel { types: vec![F32], ..tiny.clone() });
     sandbox.write("model.gguf", tiny.gguf().to_bytes());
@@ -63,7 +63,7 @@ fn with_checkpoint(tiny: &TinyModel, weights: &[RawTensor]) -> Sandbox {
 }
 
 #[test]
-fn every_ternary_packing_becomes_the_very_bytes_of_every_other() {
+fn ternary_packings_convert_to_each_other_byte_for_byte() {
     let sandbox = Sandbox::new();
     for from in [Q2_0, Q2_0_G128, TQ2_0_G128, PQ2_0, PTQ1_0] {
         sandbox.write("in.gguf", TinyModel::new(from).gguf().to_bytes());
@@ -94,10 +94,11 @@ fn unpacked_weights_are_recognised_by_convert_and_by_loading() {
 }
 
 #[test]
-fn a_loss_is_refused_wherever_it_lies_and_leaves_nothing_unless_it_is_forced() {
-    let (tiny, before) = (TinyModel::new(Q2_0), ["folder", "model.gguf"]);
+fn lossy_conversion_is_refused_and_leaves_no_file_unless_forced() {
+    let tiny = TinyModel::new(Q2_0);
+    let before = ["folder", "model.gguf"];
     let mut nearly = unpacked(tiny.gguf());
-    // In a row that is not among those sampled.
+    // The odd weight is in a row that `convert` does not sample.
     nearly.tensor("blk.1.ffn_up.weight").data[4 * 3 * tiny.width..][..4]
         .copy_from_slice(&1e-4f32.to_le_bytes());
     for (weights, words) in
@@ -111,7 +112,8 @@ fn a_loss_is_refused_wherever_it_lies_and_leaves_nothing_unless_it_is_forced() {
         assert!(sandbox.succeed("run -m out.gguf -p x -n 1").stderr.contains("PQ2_0"));
     }
 
-    let (sandbox, mut file) = (Sandbox::new(), tiny.gguf());
+    let sandbox = Sandbox::new();
+    let mut file = tiny.gguf();
     file.tensor("blk.0.attn_q.weight").data[18] ^= 1;
     sandbox.write("unpaired.gguf", file.to_bytes());
     sandbox.assert_refused("quantize unpaired.gguf out.gguf pq2_0", &["attn_q", "every 128 weights"]);
@@ -123,7 +125,7 @@ fn a_loss_is_refused_wherever_it_lies_and_leaves_nothing_unless_it_is_forced() {
 }
 
 #[test]
-fn nothing_is_replaced_unasked_and_a_checkpoint_at_odds_with_itself_is_refused() {
+fn existing_outputs_and_inconsistent_checkpoints_are_refused() {
     let sandbox = safetensors::sandbox_with_folder(&TinyModel::new(F32));
     sandbox.assert_refused("convert folder -o model.gguf", &["exists", "--overwrite"]);
     sandbox.assert_refused("convert folder -o nowhere/out.gguf", &["cannot write"]);
@@ -140,10 +142,11 @@ fn nothing_is_replaced_unasked_and_a_checkpoint_at_odds_with_itself_is_refused()
         sandbox.write("folder/config.json", config.replace(from, to));
         sandbox.assert_refused("convert folder -o out.gguf", &[words]);
     }
-    sandbox.write(
-        "folder/config.json",
-        config.replace(',', ",\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(),
-    );
+    let utf16 = |text: String| Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+    let config = config.trim_start_matches('\u{feff}');
+    sandbox.write("folder/config.json", utf16(config.to_owned()));
+    sandbox.assert_refused("convert folder -o out.gguf", &["config.json", "byte-order mark", "as UTF-8"]);
+    sandbox.write("folder/config.json", utf16(format!("\u{feff}{}", config.replace(',', ",\r\n"))));
     sandbox.succeed("convert folder -o out.gguf");
     fs::remove_file(sandbox.path("folder/model-2.safetensors")).unwrap();
     sandbox.assert_refused("convert folder -o other.gguf", &["model-2.safetensors", "missing"]);
@@ -153,7 +156,8 @@ fn nothing_is_replaced_unasked_and_a_checkpoint_at_odds_with_itself_is_refused()
 #[test]
 fn a_hybrid_keeps_its_gates_and_its_mtp_block_when_it_is_repacked() {
     let tiny = TinyModel { mtp: true, rotation: Some(128), ..TinyModel::narrow().hybrid() };
-    let (mut file, mut floats) = (tiny.gguf(), TinyModel { types: vec![BF16], ..tiny.clone() }.gguf());
+    let mut file = tiny.gguf();
+    let mut floats = TinyModel { types: vec![BF16], ..tiny.clone() }.gguf();
     for name in ["blk.0.ssm_alpha.weight", "blk.2.ffn_up.weight"] {
         *file.tensor(name) = floats.tensor(name).clone();
     }
@@ -169,15 +173,18 @@ fn a_hybrid_keeps_its_gates_and_its_mtp_block_when_it_is_repacked() {
 
 #[test]
 fn an_old_drafter_becomes_the_current_one() {
-    let (tiny, sandbox) = (
-        TinyModel { types: vec![F32], ..TinyModel::narrow() },
-        Sandbox::with_model(&TinyModel::narrow().gguf()),
-    );
+    let tiny = TinyModel { types: vec![F32], ..TinyModel::narrow() };
+    let sandbox = Sandbox::with_model(&TinyModel::narrow().gguf());
     for family in [Family::Dflash, Family::Dspark] {
         sandbox.write("old.gguf", tiny.old_dflash(family).to_bytes());
+        let report = sandbox.succeed("inspect old.gguf --tensors").stdout;
+        assert!(
+            report.contains("hidden_norm.weight") && !report.contains("architecture = \"dflash\""),
+            "{report}"
+        );
         sandbox.succeed("convert old.gguf -o new.gguf --overwrite --match-vocab model.gguf");
-        let (new, current) =
-            (ModelFile::open(&sandbox.path("new.gguf")).unwrap(), tiny.dflash(family).open().unwrap());
+        let new = ModelFile::open(&sandbox.path("new.gguf")).unwrap();
+        let current = tiny.dflash(family).open().unwrap();
         assert!(tensors_of(&new) == tensors_of(&current));
         let keys: BTreeMap<_, _> = new.metadata.iter().collect();
         assert!(current.metadata.iter().all(|(key, value)| keys.get(key) == Some(&value)), "{keys:?}");
@@ -188,9 +195,10 @@ fn an_old_drafter_becomes_the_current_one() {
 }
 
 #[test]
-fn a_drafter_s_vocabulary_is_cut_or_padded_to_its_target_s() {
+fn match_vocab_truncates_or_pads_the_drafter() {
     let tiny = TinyModel { types: vec![F32], ..TinyModel::narrow() };
-    let (sandbox, exact) = (Sandbox::with_model(&tiny.gguf()), tensors_of(&tiny.gguf().open().unwrap()));
+    let sandbox = Sandbox::with_model(&tiny.gguf());
+    let exact = tensors_of(&tiny.gguf().open().unwrap());
     for rows in [TinyModel::VOCABULARY + 30, TinyModel::VOCABULARY - 1] {
         let mut file = tiny.gguf();
         for name in ["token_embd.weight", "output.weight"] {
@@ -220,10 +228,11 @@ fn a_drafter_s_vocabulary_is_cut_or_padded_to_its_target_s() {
     sandbox.assert_refused("convert other.gguf -o new.gguf --match-vocab model.gguf", &["token 264"]);
 }
 
-/// No tokenizer, template or YaRN; keys of its own; a second copy of the embedding; no padding.
+/// The model as OxiBonsai's converter writes it: with `llm.` keys, a second copy of the embedding, and no tokenizer,
+/// template, YaRN keys or padding.
 fn as_oxibonsai_writes_it(tiny: &TinyModel) -> GgufFile {
-    let (mut file, mut metadata) =
-        (TinyModel { types: vec![TQ2_0_G128], ..tiny.clone() }.gguf(), Metadata::default());
+    let mut file = TinyModel { types: vec![TQ2_0_G128], ..tiny.clone() }.gguf();
+    let mut metadata = Metadata::default();
     let is_kept = |key: &&str| !key.starts_with("rope.scaling") && !key.ends_with("key_length");
     for (key, value) in file
         .metadata
@@ -240,7 +249,7 @@ fn as_oxibonsai_writes_it(tiny: &TinyModel) -> GgufFile {
 }
 
 #[test]
-fn oxibonsai_s_files_run_say_what_was_assumed_and_become_standard() {
+fn oxibonsai_files_run_with_a_warning_and_convert_to_standard_ones() {
     let tiny = TinyModel { head_size: 128, ..TinyModel::new(Q2_0) };
     let sandbox = Sandbox::with_model(&tiny.gguf());
     sandbox.write("oxi/model.gguf", as_oxibonsai_writes_it(&tiny).to_bytes());
@@ -276,7 +285,8 @@ fn parts(file: &GgufFile, count: usize) -> Vec<(String, Vec<u8>)> {
 
 #[test]
 fn a_split_model_loads_by_any_part_and_its_parts_are_fetched_at_once() {
-    let (mut sandbox, parts) = (Sandbox::new(), parts(&TinyModel::new(Q2_0).gguf(), 3));
+    let mut sandbox = Sandbox::new();
+    let parts = parts(&TinyModel::new(Q2_0).gguf(), 3);
     let expected = probabilities(&sandbox, "-m model.gguf");
     parts.iter().for_each(|(name, bytes)| sandbox.write(name, bytes));
     assert_eq!(probabilities(&sandbox, &format!("-m {}", parts[1].0)), expected);
@@ -297,8 +307,8 @@ fn a_split_model_loads_by_any_part_and_its_parts_are_fetched_at_once() {
 #[test]
 fn a_repository_is_converted_by_its_name() {
     let tiny = TinyModel::new(F32);
-    let (mut sandbox, hub) =
-        (Sandbox::with_model(&tiny.gguf()), MockHub::start("o/r", checkpoint::folder(&tiny)));
+    let mut sandbox = Sandbox::with_model(&tiny.gguf());
+    let hub = MockHub::start("o/r", checkpoint::folder(&tiny));
     sandbox.use_hub(hub.url());
     sandbox.succeed("convert o/r -o out.gguf");
     assert!(tensors(&sandbox, "out.gguf") == tensors(&sandbox, "model.gguf"));
@@ -316,4 +326,30 @@ fn a_conversion_that_is_killed_leaves_the_old_file_and_no_new_model() {
     let unfinished = names_in(&sandbox).into_iter().find(|name| name.ends_with(".unfinished")).unwrap();
     sandbox.launcher.clear();
     sandbox.assert_refused(&format!("run -m {unfinished} -p hi"), &[]);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_signal_to_stop_removes_the_unfinished_file_and_nohup_still_works() {
+    use crate::support::{send_signal, wait_until};
+
+    for (setting, signal, status) in [("true", "HUP", 130), ("true", "TERM", 130), ("trap '' HUP", "HUP", 1)]
+    {
+        // The conversion blocks on a hub that never replies, and fails when the hub hangs up.
+        let hub = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut sandbox = Sandbox::new();
+        sandbox.use_hub(format!("http://{}", hub.local_addr().unwrap()));
+        sandbox.launch_after(setting);
+        let mut child = sandbox.spawn("convert some/model -o out.gguf");
+        let has_unfinished = || names_in(&sandbox).iter().any(|name| name.ends_with(".unfinished"));
+        wait_until(has_unfinished);
+        let connection = hub.accept().unwrap();
+        send_signal(&child, signal);
+        if status == 1 {
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            drop((connection, hub));
+        }
+        assert_eq!(child.wait().unwrap().code(), Some(status), "{setting}, {signal}");
+        assert!(!has_unfinished());
+    }
 }

@@ -24,7 +24,7 @@ fn files(sandbox: &Sandbox, folder: &str) -> BTreeMap<String, Vec<u8>> {
 }
 
 #[test]
-fn data_is_the_same_after_a_stop_in_any_batch_with_any_drafter_and_from_any_editor() {
+fn data_is_unchanged_by_resuming_batching_drafters_and_prompt_format() {
     let sandbox = sandbox();
     let log = sandbox.succeed(&format!("{DATA} -o first")).stderr;
     assert!(log.contains("70 prompts, 4 of them held out, will take up to"), "{log}");
@@ -79,8 +79,8 @@ fn eval_tells_a_perfect_drafter_from_a_worse_one() {
         )
         .unwrap()
     };
-    let (perfect, worse) =
-        (eval("-md model.gguf --prompts data --depth 2"), eval("-md drafter.gguf --limit 2"));
+    let perfect = eval("-md model.gguf --prompts data --depth 2");
+    let worse = eval("-md drafter.gguf --limit 2");
     assert!(perfect[1]["prompts"] == 4 && perfect[1]["agreement"][0].as_f64() > Some(0.3), "{perfect:?}");
     assert_eq!(Vec::from_iter(worse.iter().map(|row| &row["kind"])), ["chat", "code", "edit", "all"]);
     let tokens_a_round = |row: &Value| row["tokens_a_round"].as_f64().unwrap();

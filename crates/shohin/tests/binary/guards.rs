@@ -49,9 +49,15 @@ fn foreign_pages_and_names_are_refused_unless_allowed() {
         (name, 403),
         ("Origin: http://localhost", 200),
         ("Host: [::1]:1", 200),
+        ("Host: 0.0.0.0:8080", 200),
+        ("Host: [::]:8080", 200),
+        ("Sec-Fetch-Site: cross-site", 403),
+        ("Sec-Fetch-Site: none", 200),
     ] {
         assert_eq!(status(&server, "GET /props", header), expected, "{header}");
     }
+    // A link on another site may lead to the chat page.
+    assert_eq!(status(&server, "GET /", "Sec-Fetch-Site: cross-site"), 200);
     assert!(
         !answer(&server, "OPTIONS /completion", page).contains("access-control")
             && !server.log.contains("warning")
@@ -73,6 +79,28 @@ fn foreign_pages_and_names_are_refused_unless_allowed() {
             && preflight.contains("allow-headers: authorization"),
         "{preflight}"
     );
+}
+
+#[test]
+fn lists_of_origins_and_names_may_have_spaces_and_stars_and_what_cannot_match_is_refused() {
+    let sandbox = Sandbox::new();
+    let server = sandbox.serve(
+        "-m model.gguf --cors-origin 'https://a.example, https://b.example,' --cors-origin 'chrome-extension://*' \
+         --allowed-host 'c.example:8080, *.d.example'",
+    );
+    for (header, expected) in [
+        ("Origin: https://a.example", 200),
+        ("Origin: https://b.example\r\nSec-Fetch-Site: cross-site", 200),
+        ("Origin: chrome-extension://abc", 200),
+        ("Origin: https://c.example", 403),
+        ("Host: c.example:8080", 200),
+        ("Host: llm.d.example", 200),
+        ("Host: e.example", 403),
+    ] {
+        assert_eq!(status(&server, "GET /props", header), expected, "{header}");
+    }
+    sandbox.assert_refused("serve -m model.gguf --cors-origin a.example", &["--cors-origin", "a.example"]);
+    sandbox.assert_refused("serve -m model.gguf --allowed-host http://a.example", &["--allowed-host"]);
 }
 
 #[test]

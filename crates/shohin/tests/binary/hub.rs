@@ -65,6 +65,50 @@ fn bare_serve_fetches_bonsai_once_into_the_standard_cache() {
     assert_eq!(PathBuf::from(sandbox.succeed("pull").stdout.trim()), entry);
 }
 
+#[cfg(unix)]
+#[test]
+fn path_variables_are_expanded_and_the_token_file_is_read() {
+    let (hub, mut sandbox) = bonsai_hub();
+    hub.state().required_token = Some("secret".to_owned());
+    sandbox.write("home/keys/hub", "\u{feff}secret\r\n");
+    let home = sandbox.path("home").display().to_string();
+    sandbox.variables.extend([
+        ("HOME", home),
+        ("HF_HOME", "~/hf".into()),
+        ("HF_TOKEN_PATH", "${HOME}/keys/hub".into()),
+    ]);
+    let path = PathBuf::from(sandbox.succeed(&format!("pull {BONSAI}")).stdout.trim());
+    assert!(path.starts_with(sandbox.path("home/hf/hub")) && !sandbox.path("~").exists(), "{path:?}");
+}
+
+#[test]
+fn the_proxy_is_the_one_that_curl_would_take_and_is_never_passed_over() {
+    use std::io::Read;
+
+    let (_hub, mut sandbox) = bonsai_hub();
+    let [plain, socks] = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    // Returns the first byte that the client sends to `proxy`, which then hangs up.
+    let greeting = |sandbox: &Sandbox, proxy: &std::net::TcpListener| {
+        let child = sandbox.spawn(&format!("pull {BONSAI}"));
+        let mut first = [0];
+        proxy.accept().unwrap().0.read_exact(&mut first).unwrap();
+        let output = child.wait_with_output().unwrap();
+        assert!(
+            !output.status.success()
+                && String::from_utf8_lossy(&output.stderr).contains("by way of the proxy")
+        );
+        first[0]
+    };
+    sandbox.variables.push(("all_proxy", format!("socks5://{}", socks.local_addr().unwrap())));
+    assert_eq!(greeting(&sandbox, &socks), 5);
+    sandbox.variables.push(("http_proxy", plain.local_addr().unwrap().to_string()));
+    assert_eq!(greeting(&sandbox, &plain), b'C');
+    sandbox.variables.push(("http_proxy", "ftp://127.0.0.1:1".to_owned()));
+    sandbox.assert_refused("pull", &["http_proxy"]);
+    sandbox.variables.push(("no_proxy", "127.0.0.0/8".to_owned()));
+    sandbox.succeed(&format!("pull {BONSAI}"));
+}
+
 #[test]
 fn the_cache_works_without_links() {
     let (hub, mut sandbox) = bonsai_hub();
@@ -180,7 +224,7 @@ fn a_short_rate_limit_is_waited_out_and_a_long_one_swaps_no_model() {
     hub.state().limits = vec![long];
     sandbox.assert_refused("pull", &["429", "in 280 s", "HF_TOKEN"]);
 
-    // The second page of the listing, and the download after its two redirects.
+    // Rate-limit the second page of the listing, and the download after its two redirects.
     hub.state().limits = vec![None, None, Some("Retry-After: 1"), None, None, None, Some("Server: silent")];
     assert_eq!(sandbox.succeed("pull").stderr.matches("waiting 1 s").count(), 2);
     assert!(fs::read(blob(&sandbox)).unwrap() == model());

@@ -38,6 +38,19 @@ fn a_client_that_hangs_up_frees_its_slot() {
 }
 
 #[test]
+fn a_request_for_many_answers_keeps_no_other_waiting_and_one_that_is_refused_holds_no_place() {
+    let server = start("-np 4 --max-queue 0");
+    let _many = begin(&server, "/completion", json!({"prompt": "x", "n": 128}));
+    wait_until_running(&server, 4);
+    let half_valid = json!({"prompt": [[1], [2], []], "n": 8}).to_string();
+    (0..10).for_each(|_| assert_eq!(server.call("/completion", Some(&half_valid)).0, 400));
+    let few = server.post("/completion", &json!({"prompt": "y", "n_predict": 2, "n": 20}));
+    assert!(few.as_array().unwrap().iter().all(|answer| answer["tokens_predicted"] == 2));
+    wait_until_running(&server, 4);
+    assert!(server.call("/metrics", None).1.contains("llamacpp:requests_processing 4\n"));
+}
+
+#[test]
 fn a_long_prompt_gets_signs_of_life_and_is_resumed_after_a_hang_up() {
     let (server, text) = (start("-np 1 --sse-ping-interval 1"), "ab".repeat(400_000));
     let chat = json!({"messages": [{"role": "user", "content": text}], "input": text, "stream": true});
@@ -89,8 +102,7 @@ fn sigterm_ends_every_request_in_its_own_api_s_way_and_exits_with_0() {
         .map(|(route, body, _)| begin(&server, route, body.clone()))
         .map(|client| std::thread::spawn(|| read_all(client)));
     wait_until_running(&server, 4);
-    let command = format!("kill -TERM {}", server.child.id());
-    assert!(std::process::Command::new("sh").args(["-c", &command]).status().unwrap().success());
+    crate::support::send_signal(&server.child, "TERM");
     for (reader, (route, _, ending)) in readers.into_iter().zip(cases) {
         let text = reader.join().unwrap();
         assert!(text.contains(ending) && text.contains("shutting down"), "{route}");

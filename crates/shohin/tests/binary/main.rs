@@ -1,19 +1,29 @@
 //! The `shohin` binary, used as a person would use it.
 
+mod agents;
 mod attached_drafters;
 mod bad_files;
 mod commands;
+mod connect;
 mod convert;
 mod devices;
 mod draft;
+mod front_ends;
 mod guards;
 mod hub;
+mod inputs;
 mod lifecycle;
 mod long_context;
 mod mock_hub;
+#[cfg(target_os = "linux")]
+mod overload;
+mod privacy;
+mod prompt_reports;
+mod run_chats;
 mod safetensors;
 mod scripted;
 mod server;
 mod speed_ups;
+mod stage;
 mod support;
 mod tokenizers;

@@ -23,9 +23,9 @@ pub struct State {
     pub lists_only_the_branch: bool,
     /// For each coming request, the header of a 429, or `None` to answer it.
     pub limits: Vec<Option<&'static str>>,
-    /// No download is answered until so many are under way.
+    /// No download is answered until this many have been requested.
     pub awaited_downloads: usize,
-    /// What the download server was asked: the file, the offset, and whether with a token.
+    /// The requests to the download server: the file, the offset, and whether a token was sent.
     pub downloads: Vec<(String, usize, bool)>,
     api_url: String,
     pub storage_url: String,
@@ -39,14 +39,15 @@ struct Request {
     token: Option<String>,
 }
 
-/// The status line's end with any headers, the body, and how much of that to send.
+/// The status with any headers, the body, and the number of body bytes to send before hanging up.
 type Reply = (String, Vec<u8>, usize);
 
 impl MockHub {
     pub fn start(repo: &str, files: Vec<(String, Vec<u8>)>) -> Self {
         let hub = Self(Arc::new(Mutex::new(State { repo: repo.into(), files, ..State::default() })));
         let urls = [State::api as fn(&mut State, Request) -> Reply, State::storage].map(|answer| {
-            let (listener, state) = (TcpListener::bind("127.0.0.1:0").unwrap(), hub.0.clone());
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let state = hub.0.clone();
             let url = format!("http://{}", listener.local_addr().unwrap());
             std::thread::spawn(move || {
                 let mut held = Vec::new();

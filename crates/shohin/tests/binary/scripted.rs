@@ -1,200 +1,8 @@
-//! The three chat APIs, on a model that writes what the test says. The server runs in this process.
+//! The three chat APIs, on a model that writes what the test says.
 
-use std::net::TcpListener;
-use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
+use serde_json::json;
 
-use serde_json::{Value, json};
-use shohin_backend::Limits;
-use shohin_cpu::Cpu;
-use shohin_engine::*;
-use shohin_server::Settings;
-use shohin_testkit::TinyModel;
-use shohin_text::byte_char;
-
-use crate::support::{Client, with};
-
-const TEMPLATE: &str = "{{ tools | default([]) | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.reasoning_content }}|{{ m.content }}\
-    {% for c in m.tool_calls %}<tool_call>\n<function={{ c.function.name }}>{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}\
-    <|im_start|>assistant\n<think>\n{% if enable_thinking is false %}</think>\n\n{% endif %}";
-const CALL: &str = "<tool_call>\n<function=fetch>\n<parameter=formats>\n[\"markdown\"]\n</parameter>\n\
-    <parameter=deep>\nTrue\n</parameter>\n</function>\n</tool_call>";
-
-#[derive(Default)]
-struct Script {
-    /// What is still to be written.
-    text: Vec<u8>,
-    prompt: Vec<u8>,
-    has_begun: bool,
-}
-
-/// Prefers the longest token that goes on with the script, and failing that to stop.
-struct Actor {
-    model: Box<dyn Model>,
-    language: Language,
-    script: Arc<Mutex<Script>>,
-    logits: Vec<f32>,
-}
-
-impl Model for Actor {
-    fn info(&self) -> &ModelInfo {
-        self.model.info()
-    }
-
-    fn run_pruned(&mut self, spans: &mut [Span<'_>], groups: Option<&[usize]>) -> Result<()> {
-        let (mut script, tokenizer) = (self.script.lock().unwrap(), self.language.tokenizer()?);
-        let read: Vec<_> =
-            spans[0].tokens.iter().flat_map(|&token| tokenizer.spelling(token)).copied().collect();
-        if !script.has_begun {
-            script.prompt.extend(read);
-            script.has_begun = spans[0].logits > 0;
-        } else if script.text.starts_with(&read) {
-            script.text.drain(..read.len());
-        }
-        let score = |token: Token| match tokenizer.bytes(token) {
-            _ if token == TinyModel::END_TOKEN => 0.5,
-            [] => -1.0,
-            bytes if script.text.starts_with(bytes) => bytes.len() as f32,
-            _ => 0.0,
-        };
-        self.logits = (0..TinyModel::VOCABULARY as Token).map(score).collect();
-        self.model.run_pruned(spans, groups)
-    }
-
-    fn reserve(&mut self, sequence: &mut Sequence, count: usize) -> Result<()> {
-        self.model.reserve(sequence, count)
-    }
-
-    fn logits(&self, _: usize) -> Result<&[f32]> {
-        Ok(&self.logits)
-    }
-
-    fn accept(&mut self, sequence: &mut Sequence, count: usize) {
-        self.model.accept(sequence, count);
-    }
-
-    fn draft(&mut self, asks: &mut [Ask<'_>], groups: Option<&[usize]>) -> Result<Vec<Option<Scores>>> {
-        self.model.draft(asks, groups)
-    }
-
-    fn measure_limits(&mut self) -> Limits {
-        self.model.measure_limits()
-    }
-}
-
-fn engine(script: Arc<Mutex<Script>>) -> Engine {
-    let mut file = TinyModel::narrow().gguf();
-    // The tags are single tokens, and of the kind that is not shown.
-    let tags = [
-        "<think>",
-        "</think>",
-        "<tool_call>",
-        "</tool_call>",
-        "<|im_start|>",
-        "<|endoftext|>",
-        "<|pad|>",
-        "<|im_end|>",
-    ];
-    let tokens: Vec<_> =
-        (0..=255).map(|byte| byte_char(byte).to_string()).chain(tags.map(str::to_owned)).collect();
-    file.metadata.insert("tokenizer.ggml.token_type", [vec![1; 256], vec![3; 8]].concat());
-    file.metadata.insert("tokenizer.ggml.tokens", tokens);
-    file.metadata.insert("tokenizer.chat_template", TEMPLATE);
-    file.metadata.remove("tokenizer.ggml.merges");
-    let (file, mut sampling) = (file.open().unwrap(), Sampling::default());
-    sampling.temperature = 0.0;
-    let language = || Language::read(&file.metadata, TinyModel::VOCABULARY).unwrap();
-    let model = Blueprint::new(&file).unwrap().load(Cpu::new(None, 1).unwrap(), 4096, 256).unwrap();
-    let actor = Box::new(Actor { model, language: language(), script, logits: Vec::new() });
-    let capacity =
-        Capacity { parallel: 1, queue: 1, kv_bytes: 1 << 30, keeps_prefixes: false, chat_snapshots: 0 };
-    Engine::start(
-        Scheduler::new(actor, language(), Drafters::default(), capacity, Clock::default()),
-        sampling,
-        None,
-    )
-    .unwrap()
-}
-
-struct Stage {
-    client: Client,
-    script: Arc<Mutex<Script>>,
-}
-
-impl Stage {
-    /// The server lasts as long as the tests do.
-    fn new() -> Self {
-        let (listener, script) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Script>>::default());
-        let (client, engine) =
-            (Client { url: format!("http://{}", listener.local_addr().unwrap()) }, engine(script.clone()));
-        let (release, released) = mpsc::channel::<()>();
-        let load = move || {
-            released.recv().unwrap();
-            std::io::Result::Ok(shohin_server::Model {
-                engine,
-                name: "actor".to_owned(),
-                path: String::new(),
-            })
-        };
-        let settings = Settings {
-            timeout: Duration::from_secs(60),
-            ping_interval: Duration::from_secs(60),
-            ..Settings::default()
-        };
-        std::thread::spawn(move || shohin_server::serve(listener, settings, load, std::future::pending()));
-
-        assert_eq!(["/health", "/v1/models", "/"].map(|route| client.call(route, None).0), [503, 503, 200]);
-        release.send(()).unwrap();
-        while client.call("/health", None).0 != 200 {}
-        Self { client, script }
-    }
-
-    /// The answer, and the events of the same one streamed.
-    fn play(&self, text: impl AsRef<[u8]>, route: &str, body: &Value) -> (Value, Vec<Value>) {
-        let cue =
-            || *self.script.lock().unwrap() = Script { text: text.as_ref().to_vec(), ..Script::default() };
-        cue();
-        let whole = self.client.post(route, body);
-        cue();
-        (whole, self.client.stream(route, body))
-    }
-
-    fn prompt(&self) -> String {
-        String::from_utf8(self.script.lock().unwrap().prompt.clone()).unwrap()
-    }
-
-    /// Reasoning, content, calls and the reason for ending, which a stream must agree on.
-    fn chat(&self, text: impl AsRef<[u8]>, more: Value) -> Value {
-        let tools = json!([{"type": "function", "function": {"name": "fetch", "parameters": schema()}}, {"type": "function", "function": {"name": "rest"}}]);
-        let body = with(&json!({"messages": [{"role": "user", "content": "?"}], "tools": tools}), more);
-        let (whole, events) = self.play(text, "/v1/chat/completions", &body);
-        let digest = |pieces: Vec<&Value>, finish: &Value| {
-            let joined =
-                |key: &str| pieces.iter().filter_map(|piece| piece[key].as_str()).collect::<String>();
-            let calls = pieces
-                .iter()
-                .filter_map(|piece| piece["tool_calls"].as_array())
-                .flatten()
-                .map(|call| &call["function"]);
-            json!([
-                joined("reasoning_content"),
-                joined("content"),
-                Vec::from_iter(calls.map(|call| [&call["name"], &call["arguments"]])),
-                finish
-            ])
-        };
-        let deltas = events.iter().map(|event| &event["choices"][0]["delta"]).collect();
-        let expected = digest(vec![&whole["choices"][0]["message"]], &whole["choices"][0]["finish_reason"]);
-        assert_eq!(digest(deltas, &events[events.len() - 2]["choices"][0]["finish_reason"]), expected);
-        expected
-    }
-}
-
-fn schema() -> Value {
-    json!({"type": "object", "properties": {"deep": {"type": "boolean"}, "formats": {"type": "array", "items": {"type": "string"}}}})
-}
-
-const ARGUMENTS: &str = r#"{"formats":["markdown"],"deep":true}"#;
+use crate::stage::{ARGUMENTS, CALL, Stage, schema, types};
 
 #[test]
 fn chat_completions_give_reasoning_text_and_typed_calls() {
@@ -205,7 +13,11 @@ fn chat_completions_give_reasoning_text_and_typed_calls() {
         json!(["hm", "One moment.", [fetch, fetch], "tool_calls"])
     );
     assert_eq!(stage.chat(&two_calls, json!({"parallel_tool_calls": false}))[2], json!([fetch]));
-    assert_eq!(stage.chat(&two_calls, json!({"max_tokens": 50})), json!(["hm", "One moment.", [], "length"]));
+    assert_eq!(stage.chat(&two_calls, json!({"max_tokens": 25})), json!(["hm", "One moment.", [], "length"]));
+    assert_eq!(
+        stage.chat(&two_calls, json!({"max_tokens": 64})),
+        json!(["hm", "One moment.", [["fetch", r#"{"formats":["mark"#]], "length"])
+    );
     assert_eq!(stage.chat(&two_calls, json!({"tool_choice": "none"}))[2], json!([]));
     assert_eq!(
         stage.chat(format!("hm\n{CALL}\n</think>"), none.clone()),
@@ -240,13 +52,6 @@ fn choices_and_budgets_overrule_the_model() {
         json!({"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": [1]}}}});
     assert_eq!(stage.chat("hm</think>[Well", format.clone()), json!(["hm", "[1]", [], "stop"]));
     assert_eq!(stage.chat(format!("hm</think>{CALL}"), format)[2], json!([["fetch", ARGUMENTS]]));
-}
-
-fn types(events: &[Value]) -> Vec<&str> {
-    let mut types: Vec<_> =
-        events.iter().map(|event| event["type"].as_str().unwrap().trim_start_matches("response.")).collect();
-    types.dedup();
-    types
 }
 
 #[test]

@@ -144,7 +144,7 @@ fn a_clients_mistakes_get_400_and_are_named() {
         (CHAT, r#"{"messages": []}"#, "at least one"),
         (CHAT, r#"{"messages": [{"role": "user", "text": "x"}]}"#, "messages[0].content"),
         (CHAT, r#"{"messages": [{"role": "robot", "content": "x"}]}"#, "messages[0].role"),
-        (CHAT, r#"{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}"#, "text parts"),
+        (CHAT, r#"{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}"#, "only text"),
         (
             CHAT,
             r#"{"messages": [{"role": "user", "content": "x"}], "tools": [{"type": "function", "function": {}}]}"#,
@@ -176,8 +176,8 @@ fn a_clients_mistakes_get_400_and_are_named() {
         ),
         (
             CHAT,
-            r#"{"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}"#,
-            "messages[0].tool_calls[0].function.arguments",
+            r#"{"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}]}"#,
+            "messages[0].tool_calls[0].function.name",
         ),
         ("/v1/completions", r#"{"prompt": [[1], [2, 999]]}"#, "prompt[1][1]"),
         ("/v1/responses", r#"{"input": "x", "previous_response_id": "resp_1"}"#, "previous_response_id"),
@@ -352,7 +352,7 @@ fn llama_server_s_other_flags_work_or_get_a_notice() {
     let mut sandbox = Sandbox::new();
     sandbox.variables.extend([("LLAMA_ARG_CTX_SIZE", "77".into()), ("LLAMA_ARG_NO_WEBUI", "1".into())]);
     let flags = "-m model.gguf -bs -tb 2 -b 512 -to 9 --metrics --no-slots --log-file log -rea off --reasoning-format none -fit off \
-        -ctxcp 8 --context-shift --mmproj p -dev none --slot-save-path s --dry-multiplier 1 --no-jinja -ngl 99 \
+        -ctxcp 8 --context-shift --mmproj p -dev none --slot-save-path s --mirostat 1 --no-jinja -ngl 99 \
         --chat-template '{{ enable_thinking }} {{ mood }}' --chat-template-kwargs '{\"mood\": 3}'";
     let server = sandbox.serve(flags);
     for flag in [
@@ -360,7 +360,7 @@ fn llama_server_s_other_flags_work_or_get_a_notice() {
         "--context-shift",
         "--mmproj",
         "--slot-save-path",
-        "--dry-",
+        "--mirostat",
         "--no-jinja",
         "-ngl",
     ] {
@@ -370,7 +370,9 @@ fn llama_server_s_other_flags_work_or_get_a_notice() {
             server.log
         );
     }
-    assert!(std::fs::read_to_string(sandbox.path("log")).unwrap().contains("context 77"));
+    crate::support::wait_until(|| {
+        std::fs::read_to_string(sandbox.path("log")).unwrap().contains("context 77")
+    });
     assert_eq!(["/slots", "/"].map(|route| server.call(route, None).0), [501, 404]);
     let prompt = server.post("/apply-template", &json!({"messages": [{"role": "user", "content": ""}]}));
     assert_eq!(prompt["prompt"].as_str().unwrap().to_lowercase(), "false 3");

@@ -64,7 +64,13 @@ impl Sandbox {
     /// The system kills a process that writes past its limit on a file's size, or fails the write if a `trap` says so.
     #[cfg(unix)]
     pub fn limit_files(&mut self, trap: &str) {
-        let script = format!("{trap} ulimit -c 0; ulimit -f 20; exec \"$0\" \"$@\"");
+        self.launch_after(&format!("{trap} ulimit -c 0; ulimit -f 20"));
+    }
+
+    /// Has the binary started by a shell that has run these commands.
+    #[cfg(unix)]
+    pub fn launch_after(&mut self, commands: &str) {
+        let script = format!("{commands}; exec \"$0\" \"$@\"");
         self.launcher = ["/bin/sh", "-c", &script].map(String::from).to_vec();
     }
 
@@ -111,6 +117,13 @@ impl Sandbox {
     }
 
     pub fn serve(&self, flags: &str) -> Server {
+        let (mut server, lines) = self.serve_unread(flags);
+        server.later_log = Some(std::thread::spawn(move || lines.collect()));
+        server
+    }
+
+    /// The server, and the rest of its log, which nobody is reading.
+    pub fn serve_unread(&self, flags: &str) -> (Server, impl Iterator<Item = String> + Send + use<>) {
         let mut server = Server {
             child: self.spawn(&format!("serve --port 0 {flags}")),
             client: Client { url: String::new() },
@@ -123,8 +136,7 @@ impl Sandbox {
             server.client.url.extend(line.strip_prefix("listening on "));
             server.log += &(line + "\n");
         }
-        server.later_log = Some(std::thread::spawn(move || lines.collect()));
-        server
+        (server, lines)
     }
 }
 
@@ -204,6 +216,21 @@ impl Client {
         )
         .unwrap();
         socket
+    }
+}
+
+#[cfg(unix)]
+pub fn send_signal(child: &Child, name: &str) {
+    let command = format!("kill -{name} {}", child.id());
+    assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());
+}
+
+/// For what another process does in its own time.
+pub fn wait_until(mut holds: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !holds() {
+        assert!(start.elapsed().as_secs() < 300, "it never came about");
+        std::thread::sleep(std::time::Duration::from_millis(5));
     }
 }
 

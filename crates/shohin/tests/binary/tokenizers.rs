@@ -1,4 +1,4 @@
-//! `shohin tokenizer`, and SentencePiece. `conformance/` holds the latter to its own library.
+//! `shohin tokenizer`, and SentencePiece models. `conformance/` compares the latter with the SentencePiece library.
 
 use shohin_formats::BlockType;
 use shohin_testkit::{TinyModel, checkpoint};
@@ -6,7 +6,7 @@ use shohin_testkit::{TinyModel, checkpoint};
 use crate::mock_hub::MockHub;
 use crate::support::Sandbox;
 
-/// A field of a protocol buffer, of under 128 bytes.
+/// Encodes a length-delimited protobuf field of under 128 bytes.
 fn field(tag: u8, bytes: &[u8]) -> Vec<u8> {
     [&[tag << 3 | 2, bytes.len() as u8], bytes].concat()
 }
@@ -27,7 +27,7 @@ fn sentencepiece_model(kind: u8) -> Vec<u8> {
 }
 
 #[test]
-fn sentencepiece_takes_the_likeliest_cut_or_the_best_merge_whatever_its_file_is_called() {
+fn sentencepiece_unigram_and_bpe_encode_under_any_file_name() {
     let sandbox = Sandbox::new();
     for (kind, name, ids) in [(1, "unigram", "[10, 9, 3, 0, 4, 8]\n"), (2, "BPE", "[4, 8, 7, 3, 0, 4, 8]\n")]
     {
@@ -45,13 +45,15 @@ fn sentencepiece_takes_the_likeliest_cut_or_the_best_merge_whatever_its_file_is_
 }
 
 #[test]
-fn a_tokenizer_that_is_cut_foreign_or_too_large_is_refused() {
-    let (sandbox, model) = (Sandbox::new(), sentencepiece_model(1));
+fn truncated_unsupported_and_oversized_tokenizers_are_refused() {
+    let sandbox = Sandbox::new();
+    let model = sentencepiece_model(1);
     for len in 1..model.len() {
         sandbox.write("cut", &model[..len]);
         assert!(shohin_formats::read_tokenizer(&sandbox.path("cut"), 0).is_err(), "{len}");
     }
-    sandbox.assert_refused("run -m model.gguf --tokenizer cut -p x", &["cut", "SentencePiece"]);
+    sandbox
+        .assert_refused("run -m model.gguf --tokenizer cut -p x", &["cut", "SentencePiece", "--tokenizer"]);
     sandbox.assert_refused("tokenizer decode -m model.gguf 1,265", &["265"]);
     let mut large = checkpoint::tokenizer(&TinyModel::narrow().gguf());
     large["added_tokens"][0]["id"] = 400.into();
@@ -64,16 +66,14 @@ fn a_tokenizer_that_is_cut_foreign_or_too_large_is_refused() {
 
 #[test]
 fn download_copies_the_tokenizer_alone_and_replaces_nothing() {
-    let (mut sandbox, hub) =
-        (Sandbox::new(), MockHub::start("o/r", checkpoint::folder(&TinyModel::new(BlockType::F32))));
+    let mut sandbox = Sandbox::new();
+    let hub = MockHub::start("o/r", checkpoint::folder(&TinyModel::new(BlockType::F32)));
     sandbox.use_hub(hub.url());
     sandbox.succeed("tokenizer download o/r -o models");
     assert_eq!(hub.state().downloads.len(), 2);
     sandbox.assert_refused("tokenizer download o/r -o models", &["exists"]);
     let ids = ["-m model.gguf", "--tokenizer models", "-hf o/r", "--tokenizer o/r"].map(|source| {
-        sandbox
-            .run_with_input(&format!("tokenizer encode {source}"), "hello é<|im_end|>\r\n".as_bytes())
-            .stdout
+        sandbox.run_with_input(&format!("tokenizer encode {source}"), "hello é<|im_end|>".as_bytes()).stdout
     });
     assert!(ids[0].ends_with(", 263]\n") && ids.iter().all(|other| *other == ids[0]), "{ids:?}");
     assert_eq!(

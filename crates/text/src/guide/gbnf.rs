@@ -1,21 +1,22 @@
 //! From llama.cpp's grammar format to llguidance's.
 //!
-//! GBNF has no lexer, and llguidance has a greedy one. Whatever is free of recursion becomes one regular
-//! expression, which is both exact and fast. A recursive rule gets such runs as its words, and each of
-//! those takes all that it can. So the output always fits the grammar, though a grammar that needs a word
-//! to stop short, just before a recursive rule, loses those sentences.
+//! GBNF has no lexer, and llguidance has a greedy one, which loses any sentence in which a word must stop short. So there
+//! are no words. A grammar without recursion becomes one regular expression, which is fast. In any other, each character is
+//! a lexeme of its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::grammars::quoted;
+use super::grammars::{check_size, quoted};
 use crate::{Error, Result};
 
+const MAX_BYTES: usize = 1 << 20;
 const MAX_RULES: usize = 2000;
 const MAX_NESTING: usize = 32;
 
 enum Node<'a> {
-    /// In Lark.
-    Atom(String),
+    Text(String),
+    /// One character, as a Lark terminal.
+    Class(String),
     Rule(&'a str),
     Sequence(Vec<Self>),
     Choice(Vec<Self>),
@@ -26,7 +27,7 @@ enum Node<'a> {
 impl<'a> Node<'a> {
     fn first_rule(&self, is_wanted: &impl Fn(&str) -> bool) -> Option<&'a str> {
         match self {
-            Self::Atom(_) => None,
+            Self::Text(_) | Self::Class(_) => None,
             Self::Rule(name) => is_wanted(name).then_some(name),
             Self::Sequence(nodes) | Self::Choice(nodes) => {
                 nodes.iter().find_map(|node| node.first_rule(is_wanted))
@@ -37,91 +38,68 @@ impl<'a> Node<'a> {
 }
 
 pub fn to_lark(source: &str) -> Result<String> {
+    check_size(source, MAX_BYTES)?;
     let rules = Parser { source, rest: source }.rules()?;
     let undefined = rules.values().find_map(|body| body.first_rule(&|name| !rules.contains_key(name)));
     if let Some(name) = undefined.or((!rules.contains_key("root")).then_some("root")) {
         return Err(Error::Grammar(format!("the rule {name:.60} is not defined")));
     }
-    let mut writer = Writer { names: BTreeMap::new(), lines: Vec::new(), words: 0 };
+    let is_recursive = is_recursive(&rules);
+    // In Lark, a name in capitals is a terminal, which is to say a regular expression.
+    let prefix = if is_recursive { "rule" } else { "RULE" };
+    let names = rules.keys().enumerate().map(|(index, &name)| (name, format!("{prefix}{index}"))).collect();
+    let writer = Writer { names, splits_text: is_recursive };
+    // llguidance reads ahead for as long as there is only one byte to choose, which in `root ::= "a" root` is for ever.
+    let options = if is_recursive { "%llguidance {\"no_forcing\": true}\n" } else { "" };
+    let mut lark = format!("{options}start: {}\n", writer.names["root"]);
+    for (name, body) in &rules {
+        lark += &format!("{}: {}\n", writer.names[name], writer.write(body));
+    }
+    Ok(lark)
+}
+
+/// Whether `root` leads to a rule that refers to itself, directly or through others.
+fn is_recursive(rules: &BTreeMap<&str, Node<'_>>) -> bool {
     // A rule is regular if all that it refers to is, which no rule in a cycle ever comes to be.
+    let mut regular = BTreeSet::new();
     loop {
-        let known = writer.names.len();
-        for (&name, body) in &rules {
-            if !writer.names.contains_key(name)
-                && body.first_rule(&|name| !writer.names.contains_key(name)).is_none()
-            {
-                let word = writer.word(std::slice::from_ref(body));
-                writer.names.insert(name, word);
+        let known = regular.len();
+        for (&name, body) in rules {
+            if !regular.contains(name) && body.first_rule(&|name| !regular.contains(name)).is_none() {
+                regular.insert(name);
             }
         }
-        if writer.names.len() == known {
-            break;
+        if regular.len() == known {
+            return !regular.contains("root");
         }
     }
-    let recursive: Vec<_> = rules.iter().filter(|(name, _)| !writer.names.contains_key(*name)).collect();
-    writer
-        .names
-        .extend(recursive.iter().enumerate().map(|(index, (name, _))| (**name, format!("rule{index}"))));
-    for (name, body) in recursive {
-        let phrase = writer.phrase(body);
-        writer.lines.push(format!("{}: {phrase}", writer.names[name]));
-    }
-    Ok(format!("start: {}\n{}", writer.names["root"], writer.lines.join("\n")))
 }
 
 struct Writer<'a> {
-    /// Lark's terminals are in capitals.
+    /// The name that each rule has in Lark.
     names: BTreeMap<&'a str, String>,
-    lines: Vec<String>,
-    words: usize,
+    /// Whether a text is written a character at a time.
+    splits_text: bool,
 }
 
 impl Writer<'_> {
-    fn is_regular(&self, node: &Node<'_>) -> bool {
-        node.first_rule(&|name| self.names[name].starts_with("rule")).is_none()
-    }
-
-    /// Defines a terminal for a run of regular nodes.
-    fn word(&mut self, nodes: &[Node<'_>]) -> String {
-        self.words += 1;
-        self.lines.push(format!("WORD{}: {}", self.words, self.pattern_of(nodes, " ")));
-        format!("WORD{}", self.words)
-    }
-
-    fn pattern_of(&self, nodes: &[Node<'_>], joint: &str) -> String {
-        let pattern = |node: &Node<'_>| match node {
-            Node::Atom(text) => text.clone(),
-            Node::Rule(name) => self.names[name].clone(),
-            Node::Sequence(nodes) => self.pattern_of(nodes, " "),
-            Node::Choice(nodes) => self.pattern_of(nodes, " | "),
-            Node::Repeat(node, suffix) => {
-                format!("({}{suffix})", self.pattern_of(std::slice::from_ref(node), " "))
-            }
+    fn write(&self, node: &Node<'_>) -> String {
+        let group = |parts: Vec<String>, joint: &str| match &parts[..] {
+            [] => quoted(""),
+            [only] => only.clone(),
+            _ => format!("({})", parts.join(joint)),
         };
-        if nodes.is_empty() {
-            quoted("")
-        } else {
-            format!("({})", Vec::from_iter(nodes.iter().map(pattern)).join(joint))
-        }
-    }
-
-    fn phrase(&mut self, node: &Node<'_>) -> String {
+        let write_all = |nodes: &[Node<'_>]| nodes.iter().map(|node| self.write(node)).collect();
         match node {
-            Node::Sequence(nodes) if nodes.is_empty() => quoted(""),
+            Node::Text(text) if self.splits_text => {
+                group(text.split_inclusive(|_| true).map(quoted).collect(), " ")
+            }
+            Node::Text(text) => quoted(text),
+            Node::Class(class) => class.clone(),
             Node::Rule(name) => self.names[name].clone(),
-            Node::Sequence(nodes) => {
-                let runs: Vec<_> = nodes.chunk_by(|a, b| self.is_regular(a) && self.is_regular(b)).collect();
-                let phrase =
-                    |run: &[Node<'_>]| if run.len() > 1 { self.word(run) } else { self.phrase(&run[0]) };
-                Vec::from_iter(runs.into_iter().map(phrase)).join(" ")
-            }
-            Node::Choice(nodes) if !self.is_regular(node) => {
-                format!("({})", Vec::from_iter(nodes.iter().map(|node| self.phrase(node))).join(" | "))
-            }
-            Node::Repeat(inner, suffix) if !self.is_regular(node) => {
-                format!("({}){suffix}", self.phrase(inner))
-            }
-            _ => self.word(std::slice::from_ref(node)),
+            Node::Sequence(nodes) => group(write_all(nodes), " "),
+            Node::Choice(nodes) => group(write_all(nodes), " | "),
+            Node::Repeat(node, suffix) => format!("({}{suffix})", self.write(node)),
         }
     }
 }
@@ -196,11 +174,11 @@ impl<'a> Parser<'a> {
             while !self.eat_here("\"") {
                 text.push(self.char()?);
             }
-            Node::Atom(quoted(&text))
+            Node::Text(text)
         } else if self.eat("[") {
             self.class()?
         } else if self.eat(".") {
-            Node::Atom("/(?s:.)/".to_owned())
+            Node::Class("/(?s:.)/".to_owned())
         } else if self.eat("(") {
             let inner = if depth < MAX_NESTING {
                 self.choice(depth + 1)?
@@ -227,7 +205,7 @@ impl<'a> Parser<'a> {
             let last = if !self.rest.starts_with("-]") && self.eat_here("-") { self.char()? } else { first };
             class += &format!("\\x{{{:x}}}-\\x{{{:x}}}", u32::from(first), u32::from(last));
         }
-        Ok(Node::Atom(format!("/[{class}]/")))
+        Ok(Node::Class(format!("/[{class}]/")))
     }
 
     fn char(&mut self) -> Result<char> {

@@ -2,7 +2,9 @@
 
 use std::collections::HashSet;
 use std::hash::BuildHasher;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
@@ -11,10 +13,15 @@ use serde_json::{Value as Json, json};
 
 use crate::answer::THINK_CLOSE;
 use crate::tools::CALL_OPEN;
+use crate::tools::schema::respell_counts;
 use crate::{Error, Result, Specials, Token, Tokenizer};
 
 /// Compiling recurses as deep as a grammar's rules refer to one another.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
+/// Of a grammar in Lark, with any schemas in it. Compiling takes many times as much memory.
+pub(super) const MOST_LARK_BYTES: usize = 4 << 20;
+/// What ordinary grammars do in milliseconds.
+pub(super) const COMPILING_LIMIT: Duration = Duration::from_secs(10);
 const MOST_REMEMBERED: usize = 1 << 14;
 const LONGEST_COMPLAINT: usize = 400;
 
@@ -78,9 +85,12 @@ impl Grammars {
 
     /// From llguidance's dialect of Lark. Some faults show only with the first mask, so that is tried too.
     pub(super) fn compile(&self, lark: String) -> Result<Matcher> {
-        let compile = || {
-            let mut matcher =
-                Matcher::new(Ok(self.factory.create_parser(TopLevelGrammar::from_lark(lark))?));
+        check_size(&lark, MOST_LARK_BYTES)?;
+        let (sender, started) = mpsc::channel();
+        let compile = move || {
+            let parser = self.factory.create_parser(TopLevelGrammar::from_lark(lark))?;
+            let mut matcher = Matcher::new(Ok(parser)).into_cancellable();
+            let _ = sender.send(matcher.cancellation_handle());
             matcher.compute_mask().map(|_| matcher)
         };
         std::thread::scope(|scope| {
@@ -88,9 +98,30 @@ impl Grammars {
                 .stack_size(COMPILER_STACK_BYTES)
                 .spawn_scoped(scope, compile)
                 .map_err(fault)?;
+            // The channel closes when the thread is done.
+            if let Ok(Some(handle)) = started.recv()
+                && let Err(RecvTimeoutError::Timeout) = started.recv_timeout(COMPILING_LIMIT)
+            {
+                handle.cancel();
+                return Err(too_slow());
+            }
             thread.join().map_err(|_| fault("the grammar could not be compiled"))?.map_err(fault)
         })
     }
+}
+
+pub fn too_slow() -> Error {
+    fault(format!("compiling takes more than the limit of {} seconds", COMPILING_LIMIT.as_secs()))
+}
+
+pub fn check_size(source: &str, limit: usize) -> Result<()> {
+    if source.len() > limit {
+        return Err(fault(format!(
+            "it comes to {} bytes of grammar, and the limit is {limit}",
+            source.len()
+        )));
+    }
+    Ok(())
 }
 
 /// llguidance follows its first line with the place in a grammar that the user never saw.
@@ -116,16 +147,16 @@ pub fn quoted(text: &str) -> String {
     Json::from(text).to_string()
 }
 
-/// The body of a Lark rule for JSON of this schema. If `lenient`, what cannot be enforced is ignored.
+/// The body of a Lark rule for JSON of this schema, with keys in the schema's order.
 /// A model that is free to add whitespace anywhere may do so for ever, so it gets one space in two places.
-pub fn json_rule(schema: &Json, lenient: bool) -> String {
+pub fn json_rule(schema: &Json) -> String {
     let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
+    respell_counts(&mut schema);
     schema["x-guidance"] = json!({
         "whitespace_flexible": false,
         "item_separator": ", ?",
         "key_separator": ": ?",
-        "lenient": lenient,
-        "coerce_one_of": lenient,
+        "json_allow_general_unicode_escapes": true,
     });
     format!("%json {schema}")
 }
@@ -183,9 +214,5 @@ impl Tag {
     pub fn completions<'a>(&'a self, tail: &'a [u8]) -> impl Iterator<Item = (Token, bool)> {
         let begun = (0..self.text.len()).filter(|&written| tail.ends_with(&self.text.as_bytes()[..written]));
         begun.flat_map(|written| &self.completions[written]).copied()
-    }
-
-    pub fn is_in(&self, text: &[u8]) -> bool {
-        text.windows(self.text.len()).any(|part| part == self.text.as_bytes())
     }
 }

@@ -1,30 +1,32 @@
-//! Which tokens an answer may go on with.
+//! Constrained decoding: which tokens an answer may go on with.
 //!
-//! An answer passes through phases: reasoning, which may have a budget; then free text or a grammar; and
-//! from a call's opening tag on, the grammar of a call. A guide sees only the tokens, so it gives the same
-//! masks however they were come by.
+//! Reasoning and plain content are free, and an [`AnswerParser`] says where they end. A grammar takes over for
+//! constrained content, and from a call's opening tag on. A guide sees only the answer's tokens, so its masks are the
+//! same whether or not those were drafted.
 
-mod calls;
 mod gbnf;
 mod grammars;
+mod lenient;
+mod members;
 mod plan;
+mod strict;
 
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
-use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
+use llguidance::{CancellationHandle, Matcher};
 
 pub use self::grammars::Grammars;
 use self::grammars::{fault, quoted};
 use self::plan::Plan;
 pub use self::plan::{Calls, Format, Rules};
-use crate::answer::{THINK_CLOSE, THINK_OPEN};
-use crate::tools::CALL_OPEN;
-use crate::{Error, Result, Specials, Start, Token};
+use crate::answer::THINK_CLOSE;
+use crate::tools::{CALL_OPEN, read_head};
+use crate::{AnswerParser, Error, Result, Section, Specials, TextStream, Token};
 
-/// More than any tag.
+/// The end of the free text that is kept, to see whether a tag has begun. It is longer than any tag.
 const TAIL_BYTES: usize = 16;
 
 /// The tokens that may come next.
@@ -58,14 +60,22 @@ impl Allowed {
 
 #[derive(Clone)]
 enum Phase {
-    Opening,
-    /// With the tokens so far.
-    Reasoning(usize),
-    /// Up to the answer's start.
-    Spelling(VecDeque<Token>),
-    Free,
+    /// No grammar applies.
+    Free(Box<FreeText>),
+    /// These tokens must come, to close the reasoning and start the content.
+    Forced(VecDeque<Token>),
+    /// A grammar applies.
     Matching(Stage, Box<Matcher>),
+    /// Only the end of the answer may come.
     Over,
+}
+
+/// Follows text that no grammar applies to.
+#[derive(Clone)]
+struct FreeText {
+    decoder: TextStream,
+    parser: AnswerParser,
+    reasoning_tokens: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,8 +91,21 @@ enum Stage {
 pub struct Guide {
     plan: Arc<Plan>,
     phase: Phase,
-    /// Of this phase, or the end of it.
+    /// What a grammar has matched so far, or the last bytes of free text.
     text: Vec<u8>,
+}
+
+/// Stops, from another thread, what a [`Guide`] is working out. That guide is then of no more use.
+#[derive(Default)]
+pub struct Interrupter(Option<CancellationHandle>);
+
+impl Interrupter {
+    /// Asks the work to stop, and does not wait for that.
+    pub fn interrupt(&self) {
+        if let Some(handle) = &self.0 {
+            handle.cancel();
+        }
+    }
 }
 
 impl fmt::Debug for Guide {
@@ -94,46 +117,58 @@ impl fmt::Debug for Guide {
 impl Guide {
     /// Checks that the rules can be enforced.
     pub fn new(grammars: Arc<Grammars>, rules: Rules) -> Result<Self> {
-        let (start, plan) = (rules.start, Arc::new(Plan::new(grammars, rules)?));
-        let mut guide = Self { plan, phase: Phase::Opening, text: Vec::new() };
+        let start = rules.start;
+        let plan = Arc::new(Plan::new(grammars, rules)?);
+        let mut guide = Self { plan, phase: Phase::Over, text: Vec::new() };
         guide.phase = match start {
-            Start::InReasoning => guide.reasoning(0),
-            Start::Undecided if guide.plan.answer.is_none() => Phase::Opening,
-            Start::Undecided | Start::InAnswer => guide.answer(),
+            Section::Reasoning if guide.plan.reasoning_budget == Some(0) => guide.close_reasoning(),
+            Section::Reasoning => guide.free(start),
+            Section::Undecided if guide.plan.answer.is_none() => guide.free(start),
+            Section::Undecided | Section::Content => guide.content(),
         };
         Ok(guide)
     }
 
-    /// Where the answer really starts. One that is held to a grammar cannot choose to reason first.
-    pub fn start(&self) -> Start {
-        match self.phase {
-            Phase::Opening => Start::Undecided,
-            Phase::Reasoning(_) | Phase::Spelling(_) => Start::InReasoning,
-            _ => Start::InAnswer,
+    /// The section that the next token will be in. An answer that is held to a grammar cannot choose to reason first.
+    pub fn section(&self) -> Section {
+        match &self.phase {
+            Phase::Free(free) => free.parser.section(),
+            Phase::Forced(_) => Section::Reasoning,
+            Phase::Matching(..) | Phase::Over => Section::Content,
         }
     }
 
-    /// `None` if anything may come.
+    /// A way to interrupt this guide's work, until it is next [advanced](Self::advance).
+    pub fn interrupter(&self) -> Interrupter {
+        match &self.phase {
+            Phase::Matching(_, matcher) => Interrupter(matcher.cancellation_handle()),
+            _ => Interrupter::default(),
+        }
+    }
+
+    /// The tokens that may come next; `None` if any may.
     pub fn allowed(&mut self) -> Result<Option<Allowed>> {
-        let (Plan { grammars, calls, answer, .. }, tail) = (&*self.plan, &self.text);
-        // A token that ran on past a tag would slip its last bytes by the grammar that starts there.
+        let Plan { grammars, calls, answer, .. } = &*self.plan;
+        let tail = &self.text;
+        let is_reasoning = self.section() == Section::Reasoning;
+        // A token that goes on past a tag is banned, since the grammar that starts at the tag would not check the rest.
         let banned: Vec<_> = match &mut self.phase {
-            Phase::Spelling(tokens) => return Ok(Some(Allowed(Set::Only(tokens[0])))),
+            Phase::Forced(tokens) => return Ok(Some(Allowed(Set::Only(tokens[0])))),
             Phase::Matching(_, matcher) => {
                 return Ok(Some(Allowed(Set::Among(matcher.compute_mask().map_err(lost)?))));
             }
             Phase::Over => return Ok(Some(Allowed(Set::Only(grammars.end_tokens[0])))),
-            Phase::Reasoning(_) if answer.is_some() => {
+            Phase::Free(_) if is_reasoning && answer.is_some() => {
                 let overshooting =
                     grammars.think_close.completions(tail).filter(|(_, overshoots)| *overshoots);
                 overshooting.map(|(token, _)| token).chain(grammars.end_tokens.iter().copied()).collect()
             }
-            Phase::Opening | Phase::Free if calls.is_some() => {
+            Phase::Free(_) if !is_reasoning && calls.is_some() => {
                 let is_banned = |(_, overshoots): &(Token, bool)| *overshoots || self.plan.tools().is_empty();
                 let banned = grammars.call_open.completions(tail).filter(is_banned);
                 banned.map(|(token, _)| token).collect()
             }
-            Phase::Opening | Phase::Reasoning(_) | Phase::Free => return Ok(None),
+            Phase::Free(_) => return Ok(None),
         };
         Ok((!banned.is_empty()).then_some(Allowed(Set::AllBut(banned))))
     }
@@ -142,50 +177,50 @@ impl Guide {
     /// before the part that was demanded of it.
     pub fn admits_stops(&self) -> bool {
         match self.phase {
-            Phase::Opening | Phase::Free | Phase::Over => true,
-            Phase::Reasoning(_) => self.plan.answer.is_none(),
+            Phase::Free(_) => self.section() != Section::Reasoning || self.plan.answer.is_none(),
+            Phase::Over => true,
             Phase::Matching(Stage::Start, _) => self.plan.tools().is_empty(),
-            Phase::Spelling(_) | Phase::Matching(..) => false,
+            Phase::Forced(_) | Phase::Matching(..) => false,
         }
     }
 
     /// The next token, if there is no choice.
     pub fn forced(&mut self) -> Option<Token> {
         match &mut self.phase {
-            Phase::Spelling(tokens) => tokens.front().copied(),
+            Phase::Forced(tokens) => tokens.front().copied(),
             Phase::Matching(_, matcher) => matcher.compute_ff_tokens().first().copied(),
             _ => None,
         }
     }
 
-    /// Fails if `token` is not allowed, and is then of no more use.
+    /// Takes the answer's next token. If that is not allowed, the guide fails and is of no more use.
     pub fn advance(&mut self, token: Token) -> Result<()> {
         let plan = self.plan.clone();
         if plan.grammars.end_tokens.contains(&token) {
             return Ok(());
         }
-        self.text.extend(plan.grammars.tokenizer.bytes(token));
+        let bytes = plan.grammars.tokenizer.bytes(token);
+        self.text.extend(bytes);
         let next = match &mut self.phase {
-            Phase::Opening if self.text.trim_ascii_start().starts_with(THINK_OPEN.as_bytes()) => {
-                self.reasoning(0)
+            Phase::Free(free) => {
+                let was_reasoning = free.parser.section() == Section::Reasoning;
+                free.reasoning_tokens += usize::from(was_reasoning);
+                free.parser.push(&free.decoder.push(bytes, false));
+                let is_budget_spent =
+                    plan.reasoning_budget.is_some_and(|budget| free.reasoning_tokens >= budget);
+                match free.parser.section() {
+                    Section::Reasoning if is_budget_spent => self.close_reasoning(),
+                    Section::Content if was_reasoning && plan.answer.is_some() => self.force("\n\n"),
+                    Section::Content if free.parser.is_in_call() => self.name()?,
+                    _ => {
+                        self.text.drain(..self.text.len().saturating_sub(TAIL_BYTES));
+                        return Ok(());
+                    }
+                }
             }
-            Phase::Opening if THINK_OPEN.as_bytes().starts_with(self.text.trim_ascii_start()) => {
-                return Ok(());
-            }
-            Phase::Opening | Phase::Free
-                if !plan.tools().is_empty() && plan.grammars.call_open.is_in(&self.text) =>
-            {
-                self.name()?
-            }
-            Phase::Opening | Phase::Free => Phase::Free,
-            &mut Phase::Reasoning(spent) if !plan.grammars.think_close.is_in(&self.text) => {
-                self.reasoning(spent + 1)
-            }
-            Phase::Reasoning(_) if plan.answer.is_some() => self.spelling("\n\n"),
-            Phase::Reasoning(_) => Phase::Free,
-            Phase::Spelling(tokens) => match tokens.pop_front() {
+            Phase::Forced(tokens) => match tokens.pop_front() {
                 next if next != Some(token) => return Err(fault("another token is forced")),
-                _ if tokens.is_empty() => self.answer(),
+                _ if tokens.is_empty() => self.content(),
                 _ => return Ok(()),
             },
             Phase::Matching(stage, matcher) => {
@@ -198,46 +233,40 @@ impl Guide {
             }
             Phase::Over => return Err(fault("the answer is complete")),
         };
-        // A phase that watches for a tag needs the last few bytes, and any other starts afresh.
-        let watches = |phase: &Phase| matches!(phase, Phase::Opening | Phase::Reasoning(_) | Phase::Free);
-        let kept = if watches(&self.phase) && watches(&next) { TAIL_BYTES } else { 0 };
-        self.text.drain(..self.text.len().saturating_sub(kept));
+        self.text.clear();
         self.phase = next;
         Ok(())
     }
 
-    fn reasoning(&self, spent: usize) -> Phase {
-        match self.plan.reasoning_budget {
-            Some(budget) if spent >= budget => self.spelling(&format!("\n{THINK_CLOSE}\n\n")),
-            _ => Phase::Reasoning(spent),
-        }
+    fn free(&self, section: Section) -> Phase {
+        let tools = self.plan.calls.as_ref().map_or_else(Arc::default, |calls| calls.tools.clone());
+        let parser = AnswerParser::new(section, tools);
+        Phase::Free(Box::new(FreeText { decoder: TextStream::new(Vec::new()), parser, reasoning_tokens: 0 }))
     }
 
-    fn spelling(&self, text: &str) -> Phase {
+    /// Ends the reasoning for a model that has used up its budget.
+    fn close_reasoning(&self) -> Phase {
+        self.force(&format!("\n{THINK_CLOSE}\n\n"))
+    }
+
+    /// Forces `text`, and then starts the content.
+    fn force(&self, text: &str) -> Phase {
         // A tokenizer that collapses whitespace may have no tokens for it.
         match self.plan.grammars.tokenizer.encode(text, Specials::Literal) {
-            tokens if tokens.is_empty() => self.answer(),
-            tokens => Phase::Spelling(tokens.into()),
+            tokens if tokens.is_empty() => self.content(),
+            tokens => Phase::Forced(tokens.into()),
         }
     }
 
-    fn answer(&self) -> Phase {
-        self.plan
-            .answer
-            .as_ref()
-            .map_or(Phase::Free, |matcher| Phase::Matching(Stage::Start, Box::new(matcher.deep_clone())))
-    }
-
-    fn matching(&self, stage: Stage, choices: impl Iterator<Item = String>) -> Result<Phase> {
-        let choices: Vec<_> = choices.map(|text| quoted(&text)).collect();
-        Ok(Phase::Matching(
-            stage,
-            Box::new(self.plan.grammars.compile(format!("start: {}", choices.join(" | ")))?),
-        ))
+    fn content(&self) -> Phase {
+        match &self.plan.answer {
+            Some(matcher) => Phase::Matching(Stage::Start, Box::new(matcher.deep_clone())),
+            None => self.free(Section::Content),
+        }
     }
 
     fn name(&self) -> Result<Phase> {
-        self.matching(Stage::Name, self.plan.tools().iter().map(|tool| calls::head(self.plan.syntax(), tool)))
+        Ok(Phase::Matching(Stage::Name, Box::new(self.plan.head()?.deep_clone())))
     }
 
     /// What follows a grammar that has been matched to its end.
@@ -250,18 +279,18 @@ impl Guide {
                 self.name()
             }
             (Stage::Name, _) => {
-                let index = plan
-                    .tools()
-                    .iter()
-                    .position(|tool| calls::head(plan.syntax(), tool).as_bytes() == self.text);
-                let matcher = plan.arguments_of(index.ok_or_else(|| fault("the call names no tool"))?)?;
-                Ok(Phase::Matching(Stage::Arguments, Box::new(matcher.deep_clone())))
+                let matcher = match read_head(&String::from_utf8_lossy(&self.text), plan.tools()) {
+                    Ok((index, ..)) => plan.arguments_of(index)?.deep_clone(),
+                    Err(_) => plan.arguments_then_name()?,
+                };
+                Ok(Phase::Matching(Stage::Arguments, Box::new(matcher)))
             }
             (Stage::Arguments, Some(Calls { parallel: true, .. })) if plan.answer.is_none() => {
-                Ok(Phase::Free)
+                Ok(self.free(Section::Content))
             }
             (Stage::Arguments, Some(Calls { parallel: true, .. })) => {
-                self.matching(Stage::Start, [String::new(), format!("\n{CALL_OPEN}")].into_iter())
+                let another_call = format!("start: {}?", quoted(&format!("\n{CALL_OPEN}")));
+                Ok(Phase::Matching(Stage::Start, Box::new(plan.grammars.compile(another_call)?)))
             }
             _ => Ok(Phase::Over),
         }

@@ -1,29 +1,31 @@
 //! An answer's rules, checked and compiled.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use llguidance::Matcher;
 use serde_json::{Value as Json, json};
 
-use super::grammars::{Grammars, fault, json_rule, quoted};
-use super::{calls, gbnf};
+use super::grammars::{COMPILING_LIMIT, Grammars, fault, json_rule, quoted, too_slow};
+use super::{gbnf, lenient, strict};
 use crate::tools::CALL_OPEN;
-use crate::tools::schema::{outline, without_patterns};
-use crate::{CallSyntax, Error, Result, Start, Tool};
+use crate::{CallSyntax, Error, Result, Section, Tool};
 
 /// What an answer's content must be.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Format {
     /// JSON that fits this schema.
     Json(Json),
-    /// A sentence of this grammar.
+    /// A sentence of this grammar, in llama.cpp's GBNF.
     Gbnf(String),
 }
 
 /// What an answer may call.
 pub struct Calls {
-    /// With none, it may not even open a call.
+    /// The tools on offer. With none, it may not even open a call.
     pub tools: Arc<[Tool]>,
-    /// How.
+    /// The form that the model writes calls in.
     pub syntax: CallSyntax,
     /// Whether it must start with a call, and hold nothing but calls.
     pub required: bool,
@@ -33,13 +35,13 @@ pub struct Calls {
 
 /// All that an answer is held to.
 pub struct Rules {
-    /// Where it starts.
-    pub start: Start,
+    /// The section that the prompt leaves the answer in.
+    pub start: Section,
     /// The tokens of reasoning after which the block is closed.
     pub reasoning_budget: Option<usize>,
-    /// Of its content, with the name to blame in errors.
+    /// The format of its content, with the request's field to name in errors.
     pub format: Option<(Format, &'static str)>,
-    /// Of its calls.
+    /// The calls that it may make.
     pub calls: Option<Calls>,
 }
 
@@ -48,9 +50,10 @@ pub struct Plan {
     pub grammars: Arc<Grammars>,
     pub reasoning_budget: Option<usize>,
     pub calls: Option<Calls>,
-    /// For the answer's start, if that is not free.
+    /// The grammar that the content starts under, if any.
     pub answer: Option<Matcher>,
-    /// For each tool, once it is called.
+    head: OnceLock<Result<Matcher>>,
+    /// The grammar of each tool's arguments, compiled when it is first called.
     arguments: Vec<OnceLock<Result<Matcher>>>,
 }
 
@@ -70,7 +73,7 @@ impl Plan {
                     if tools.is_empty() { String::new() } else { format!(" | {}", quoted(CALL_OPEN)) };
                 let lark = match format {
                     Format::Json(schema) => {
-                        Ok(format!("start: value{or_call}\nvalue: {}", json_rule(&schema, false)))
+                        Ok(format!("start: value{or_call}\nvalue: {}", json_rule(&schema)))
                     }
                     Format::Gbnf(_) if !tools.is_empty() => Err(fault("it cannot be used beside tools")),
                     Format::Gbnf(source) => gbnf::to_lark(&source),
@@ -80,8 +83,12 @@ impl Plan {
             None => None,
         };
         let arguments = tools.iter().map(|_| OnceLock::new()).collect();
-        let plan = Self { grammars, reasoning_budget, calls, answer, arguments };
+        let plan = Self { grammars, reasoning_budget, calls, answer, head: OnceLock::new(), arguments };
+        let start = Instant::now();
         for tool in plan.tools().iter().filter(|tool| tool.strict) {
+            if start.elapsed() > COMPILING_LIMIT {
+                return Err(blame("tools", too_slow()));
+            }
             plan.check(tool).map_err(|error| blame(&format!("tools: {} is strict", tool.name), error))?;
         }
         Ok(plan)
@@ -99,32 +106,46 @@ impl Plan {
     fn check(&self, tool: &Tool) -> Result<()> {
         [CallSyntax::Json, self.syntax()]
             .into_iter()
-            .try_for_each(|syntax| self.grammars.check(calls::arguments(syntax, tool, false)?))
+            .try_for_each(|syntax| self.grammars.check(strict::arguments(syntax, tool)?))
     }
 
-    /// A tool that is not strict is held to as much of its schema as can be enforced.
+    /// The grammar from a call's opening tag to its arguments. Only then is the tool known, and its schema compiled.
+    pub fn head(&self) -> Result<&Matcher> {
+        let compile = || {
+            let syntax = self.syntax();
+            // A call that is required was not the model's idea, so it has no spelling of its own to keep.
+            let is_exact =
+                syntax == CallSyntax::Xml || self.calls.as_ref().is_some_and(|calls| calls.required);
+            let (exact, spaced): (Vec<_>, Vec<_>) =
+                self.tools().iter().partition(|tool| is_exact || tool.strict);
+            let mut heads = Vec::from_iter(exact.iter().map(|tool| quoted(&strict::head(syntax, tool))));
+            if !spaced.is_empty() {
+                heads.push(lenient::json_head(&spaced));
+            }
+            self.grammars.compile(format!("start: HEAD\nHEAD: {}", heads.join(" | ")))
+        };
+        self.head.get_or_init(compile).as_ref().map_err(Clone::clone)
+    }
+
+    /// The grammar from there to the end of a call that has not named its tool yet.
+    pub fn arguments_then_name(&self) -> Result<Matcher> {
+        let tools = Vec::from_iter(self.tools().iter().filter(|tool| !tool.strict));
+        self.grammars.compile(lenient::arguments_then_name(&tools))
+    }
+
+    /// The grammar from there to the end of a call of the tool at `index`.
     pub fn arguments_of(&self, index: usize) -> Result<&Matcher> {
         let tool = &self.tools()[index];
-        let compile = |parameters: Json, lenient| {
-            self.grammars.compile(calls::arguments(
-                self.syntax(),
-                &Tool { parameters, ..tool.clone() },
-                lenient,
-            )?)
-        };
-        let best = || {
-            compile(tool.parameters.clone(), false).or_else(|error| {
-                log::warn!("the schema of the tool {:?} is enforced only in part: {error}", tool.name);
-                let mut looser = [
-                    tool.parameters.clone(),
-                    without_patterns(&tool.parameters),
-                    outline(tool.object()),
-                    json!({}),
-                ]
-                .into_iter();
-                looser.find_map(|parameters| compile(parameters, true).ok()).ok_or(error)
+        let compile = || {
+            if tool.strict {
+                return self.grammars.compile(strict::arguments(self.syntax(), tool)?);
+            }
+            self.grammars.compile(lenient::arguments(self.syntax(), tool)).or_else(|error| {
+                log::warn!("calls of the tool {:?} are not held to its schema: {error}", tool.name);
+                let any_arguments = Tool { parameters: json!({}), ..tool.clone() };
+                self.grammars.compile(lenient::arguments(self.syntax(), &any_arguments))
             })
         };
-        self.arguments[index].get_or_init(best).as_ref().map_err(Clone::clone)
+        self.arguments[index].get_or_init(compile).as_ref().map_err(Clone::clone)
     }
 }

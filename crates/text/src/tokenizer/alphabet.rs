@@ -30,7 +30,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_byte_survives_its_spelling() {
+    fn every_byte_round_trips() {
         let mut bytes = Vec::new();
         decode(&(0..=255).map(byte_char).collect::<String>(), &mut bytes);
         assert_eq!(bytes, (0..=255).collect::<Vec<u8>>());

@@ -5,21 +5,23 @@ mod byte_level;
 mod masking;
 mod merges;
 mod normaliser;
+mod pre_tokenizer;
 mod sentencepiece;
-mod split;
+
+use std::convert::Infallible;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 
 pub use self::alphabet::byte_char;
 use self::byte_level::ByteLevel;
-pub(crate) use self::masking::is_mark;
+pub use self::masking::is_mask_char;
 pub use self::masking::unmask;
 use self::normaliser::SPACE;
-pub use self::sentencepiece::Pieces;
+pub use self::sentencepiece::SentencePieceConfig;
 use self::sentencepiece::{SentencePiece, byte_of};
 use crate::{Error, Result, Token};
 
-/// What part a token plays.
+/// A token's type, as in GGUF's `token_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TokenKind {
     /// A piece of text, spelled in its scheme's way.
@@ -30,7 +32,7 @@ pub enum TokenKind {
     Added,
     /// One byte of a character that SentencePiece has no piece for.
     Byte,
-    /// Such a character, where there are no bytes. It is not shown.
+    /// A character with no piece, in a vocabulary without byte tokens. It is not shown.
     Unknown,
     /// Padding.
     Unused,
@@ -39,17 +41,17 @@ pub enum TokenKind {
 /// Whether the spelling of a control token in a text means that token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Specials {
-    /// It does.
+    /// The spelling becomes the control token.
     Parse,
-    /// It is ordinary text.
+    /// The spelling is ordinary text.
     Literal,
 }
 
 /// A tokenizer as a model file describes it.
-pub struct Vocabulary<'a> {
+pub struct TokenTable<'a> {
     /// Each token's spelling and kind, by id.
     pub tokens: Vec<(&'a str, TokenKind)>,
-    /// How text is cut into them.
+    /// The algorithm that splits text into tokens.
     pub scheme: Scheme<'a>,
 }
 
@@ -57,13 +59,30 @@ pub struct Vocabulary<'a> {
 pub enum Scheme<'a> {
     /// GPT-2's, as in Qwen and Llama 3.
     ByteLevel {
-        /// Two spellings with a space between, the first to apply first.
+        /// Pairs of spellings separated by a space, highest priority first.
         merges: Vec<&'a str>,
-        /// GGUF's name for the way text is cut into words.
+        /// GGUF's name for the pre-tokenizer.
         split: &'a str,
     },
     /// Google's, as in Llama 2 and T5.
-    SentencePiece(Pieces),
+    SentencePiece(SentencePieceConfig),
+}
+
+/// The most memory that merging takes for each byte of a word: its list of tokens, and its queue of pairs.
+const SCRATCH_PER_BYTE: usize = 64;
+
+/// Called before each word with the bytes that the tokens so far and that word need. An error stops the encoding. For
+/// SentencePiece, all the text between two control tokens is one word.
+pub trait MemoryCheck<E>: FnMut(usize) -> std::result::Result<(), E> {}
+
+impl<E, F: FnMut(usize) -> std::result::Result<(), E>> MemoryCheck<E> for F {}
+
+fn no_memory_check(_bytes: usize) -> std::result::Result<(), Infallible> {
+    Ok(())
+}
+
+fn memory_needed(tokens: &[Token], word: &str) -> usize {
+    size_of_val(tokens).saturating_add(word.len().saturating_mul(SCRATCH_PER_BYTE))
 }
 
 enum Encoder {
@@ -74,19 +93,19 @@ enum Encoder {
 /// Turns text into tokens, and tokens into bytes.
 pub struct Tokenizer {
     encoder: Encoder,
-    all_whole: WholeTokens,
-    added_whole: WholeTokens,
-    controls: WholeTokens,
-    /// What the tokens stand for, end to end.
+    all_specials: SpecialTokens,
+    added_tokens: SpecialTokens,
+    controls: SpecialTokens,
+    /// Every token's bytes, concatenated. `starts` has the offsets.
     bytes: Vec<u8>,
     starts: Vec<usize>,
 }
 
 impl Tokenizer {
     /// Builds the tables.
-    pub fn new(vocabulary: &Vocabulary<'_>) -> Result<Self> {
-        let (tokens, is_byte_level) =
-            (&vocabulary.tokens, matches!(vocabulary.scheme, Scheme::ByteLevel { .. }));
+    pub fn new(vocabulary: &TokenTable<'_>) -> Result<Self> {
+        let tokens = &vocabulary.tokens;
+        let is_byte_level = matches!(vocabulary.scheme, Scheme::ByteLevel { .. });
         let encoder = match &vocabulary.scheme {
             Scheme::ByteLevel { merges, split } => {
                 Encoder::ByteLevel(ByteLevel::new(tokens, merges, split)?.into())
@@ -95,7 +114,8 @@ impl Tokenizer {
                 Encoder::SentencePiece(SentencePiece::new(tokens, pieces)?.into())
             }
         };
-        let (mut bytes, mut starts) = (Vec::new(), vec![0]);
+        let mut bytes = Vec::new();
+        let mut starts = vec![0];
         for &(spelling, kind) in tokens {
             match kind {
                 TokenKind::Normal if is_byte_level => alphabet::decode(spelling, &mut bytes),
@@ -107,15 +127,13 @@ impl Tokenizer {
             starts.push(bytes.len());
         }
         // SentencePiece finds its added pieces itself, within a text that it normalises whole.
-        let (controls, added) = (
-            &[TokenKind::Control, TokenKind::Unknown][..],
-            if is_byte_level { &[TokenKind::Added][..] } else { &[] },
-        );
+        let controls = &[TokenKind::Control, TokenKind::Unknown][..];
+        let added = if is_byte_level { &[TokenKind::Added][..] } else { &[] };
         Ok(Self {
             encoder,
-            all_whole: WholeTokens::new(vocabulary, &[controls, added].concat())?,
-            added_whole: WholeTokens::new(vocabulary, added)?,
-            controls: WholeTokens::new(vocabulary, controls)?,
+            all_specials: SpecialTokens::new(vocabulary, &[controls, added].concat())?,
+            added_tokens: SpecialTokens::new(vocabulary, added)?,
+            controls: SpecialTokens::new(vocabulary, controls)?,
             bytes,
             starts,
         })
@@ -123,8 +141,27 @@ impl Tokenizer {
 
     /// The tokens of `text`, with nothing added at either end.
     pub fn encode(&self, text: &str, specials: Specials) -> Vec<Token> {
-        let whole = if specials == Specials::Parse { &self.all_whole } else { &self.added_whole };
-        whole.cut(text, |span, tokens| self.encode_plain(span, tokens))
+        let mut tokens = Vec::new();
+        let Ok(()) = self.encode_into(text, specials, &mut tokens, &mut no_memory_check);
+        tokens
+    }
+
+    /// Appends the tokens of `text` to `tokens`, unless `memory_check` fails.
+    pub fn encode_into<E>(
+        &self,
+        text: &str,
+        specials: Specials,
+        tokens: &mut Vec<Token>,
+        memory_check: &mut impl MemoryCheck<E>,
+    ) -> std::result::Result<(), E> {
+        let special_tokens =
+            if specials == Specials::Parse { &self.all_specials } else { &self.added_tokens };
+        special_tokens.split(text, tokens, |span, tokens| match &self.encoder {
+            Encoder::ByteLevel(encoder) => encoder.encode(span, tokens, memory_check),
+            Encoder::SentencePiece(encoder) => {
+                memory_check(memory_needed(tokens, span)).map(|()| encoder.encode(span, tokens))
+            }
+        })
     }
 
     /// The bytes a token adds to the output, which may be part of a character. Control tokens, and ids
@@ -154,43 +191,44 @@ impl Tokenizer {
     /// The most bytes of a text that one token can stand for.
     pub fn longest_token(&self) -> usize {
         let lengths = self.starts.windows(2).map(|pair| pair[1] - pair[0]);
-        lengths.fold(self.all_whole.finder.max_pattern_len(), usize::max)
-    }
-
-    fn encode_plain(&self, text: &str, tokens: &mut Vec<Token>) {
-        match &self.encoder {
-            Encoder::ByteLevel(encoder) => encoder.encode(text, tokens),
-            Encoder::SentencePiece(encoder) => encoder.encode(text, tokens),
-        }
+        lengths.fold(self.all_specials.finder.max_pattern_len(), usize::max)
     }
 }
 
-/// Tokens that are cut out of a text before anything else is done to it.
-struct WholeTokens {
+/// Tokens that are matched in the raw text, before normalisation and pre-tokenization.
+struct SpecialTokens {
     finder: AhoCorasick,
     spellings: Vec<String>,
     ids: Vec<Token>,
 }
 
-impl WholeTokens {
-    fn new(vocabulary: &Vocabulary<'_>, kinds: &[TokenKind]) -> Result<Self> {
+impl SpecialTokens {
+    fn new(vocabulary: &TokenTable<'_>, kinds: &[TokenKind]) -> Result<Self> {
         let (spellings, ids): (Vec<String>, _) = (vocabulary.tokens.iter().zip(0..))
             .filter(|((spelling, kind), _)| kinds.contains(kind) && !spelling.is_empty())
             .map(|(&(spelling, _), id): (_, Token)| (spelling.to_owned(), id))
             .unzip();
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&spellings);
-        Ok(Self { finder: finder.map_err(|error| Error::Vocabulary(error.to_string()))?, spellings, ids })
+        Ok(Self {
+            finder: finder.map_err(|error| Error::DamagedVocabulary(error.to_string()))?,
+            spellings,
+            ids,
+        })
     }
 
-    /// The tokens of `text`, with `between` adding those of the spans between these.
-    fn cut(&self, text: &str, between: impl Fn(&str, &mut Vec<Token>)) -> Vec<Token> {
-        let (mut tokens, mut done) = (Vec::new(), 0);
+    /// Appends the tokens of `text`. `between` encodes the spans between the special tokens.
+    fn split<E>(
+        &self,
+        text: &str,
+        tokens: &mut Vec<Token>,
+        mut between: impl FnMut(&str, &mut Vec<Token>) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let mut done = 0;
         for found in self.finder.find_iter(text) {
-            between(&text[done..found.start()], &mut tokens);
+            between(&text[done..found.start()], tokens)?;
             tokens.push(self.ids[found.pattern()]);
             done = found.end();
         }
-        between(&text[done..], &mut tokens);
-        tokens
+        between(&text[done..], tokens)
     }
 }

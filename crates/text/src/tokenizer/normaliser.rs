@@ -1,30 +1,30 @@
-//! What SentencePiece does to a text before it is cut.
+//! SentencePiece's text normalisation.
 
-use super::Pieces;
+use super::SentencePieceConfig;
 use crate::{Error, Result};
 
-/// How its pieces spell a space.
+/// How SentencePiece spells a space.
 pub const SPACE: char = '▁';
 
 pub struct Normaliser {
     /// A double-array trie of what is to be replaced, whose leaves are offsets in `replacements`.
     units: Vec<u32>,
-    /// Each ends in a zero.
+    /// The replacement strings, each terminated by a zero byte.
     replacements: Vec<u8>,
     adds_space: bool,
     collapses_spaces: bool,
 }
 
 impl Normaliser {
-    /// The map is the trie's size in bytes, the trie, and the replacements.
-    pub fn new(pieces: &Pieces) -> Result<Self> {
+    /// `charsmap` holds the trie's size in bytes, then the trie, then the replacements.
+    pub fn new(pieces: &SentencePieceConfig) -> Result<Self> {
         let parts = pieces
             .charsmap
             .split_first_chunk()
             .map(|(size, rest)| rest.split_at_checked(u32::from_le_bytes(*size) as usize));
         let (trie, replacements) = parts
             .unwrap_or(Some((&[], &[])))
-            .ok_or_else(|| Error::Vocabulary("its map of characters is cut short".to_owned()))?;
+            .ok_or_else(|| Error::DamagedVocabulary("its map of characters is cut short".to_owned()))?;
         Ok(Self {
             units: trie.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect(),
             replacements: replacements.to_vec(),
@@ -59,10 +59,11 @@ impl Normaliser {
         out
     }
 
-    /// For the longest start of `text` that has one, with the length of that start.
+    /// The replacement for the longest prefix of `text` that has one, and the length of that prefix.
     fn replacement(&self, text: &str) -> Option<(&str, usize)> {
         let offset = |unit: u32| (unit >> 10 << ((unit & 0x200) >> 6)) as usize;
-        let (mut node, mut longest) = (offset(*self.units.first()?), None);
+        let mut node = offset(*self.units.first()?);
+        let mut longest = None;
         for (byte, len) in text.bytes().zip(1..) {
             node ^= usize::from(byte);
             let Some(&unit) = self.units.get(node).filter(|&unit| unit & 0x8000_00ff == u32::from(byte))

@@ -15,10 +15,10 @@ const UNKNOWN_PENALTY: f32 = 10.0;
 const LARGEST_SCORE: f32 = 100_000.0;
 
 /// What a SentencePiece vocabulary has besides its spellings.
-pub struct Pieces {
-    /// Whether the likeliest cut is taken. Otherwise neighbours are merged, the highest score first.
+pub struct SentencePieceConfig {
+    /// True for a unigram model, and false for BPE.
     pub is_unigram: bool,
-    /// One for each token.
+    /// The score of each token.
     pub scores: Vec<f32>,
     /// Whether a space goes before a text.
     pub adds_space: bool,
@@ -39,7 +39,7 @@ pub struct SentencePiece {
     merges: Option<Merges>,
     unknown: Option<Token>,
     unknown_score: f32,
-    /// What stands for an unknown character instead, if there are all 256.
+    /// The tokens for byte fallback, if the vocabulary has all 256.
     byte_tokens: Option<Vec<Token>>,
 }
 
@@ -49,16 +49,16 @@ pub fn byte_of(spelling: &str) -> Option<u8> {
 }
 
 impl SentencePiece {
-    pub fn new(tokens: &[(&str, TokenKind)], settings: &Pieces) -> Result<Self> {
-        if settings.scores.len() != tokens.len() {
-            return Err(Error::Vocabulary(format!(
+    pub fn new(tokens: &[(&str, TokenKind)], config: &SentencePieceConfig) -> Result<Self> {
+        if config.scores.len() != tokens.len() {
+            return Err(Error::DamagedVocabulary(format!(
                 "{} tokens have {} scores",
                 tokens.len(),
-                settings.scores.len()
+                config.scores.len()
             )));
         }
         let of_kind = |wanted: TokenKind| {
-            let all = tokens.iter().zip(0..).zip(&settings.scores);
+            let all = tokens.iter().zip(0..).zip(&config.scores);
             all.filter(move |(((text, kind), _), _)| *kind == wanted && !text.is_empty())
                 .map(|((&(text, _), id), &score): (_, _)| (text, id, score))
         };
@@ -76,11 +76,11 @@ impl SentencePiece {
         let bytes: HashMap<_, _> =
             of_kind(TokenKind::Byte).filter_map(|(text, id, _)| Some((byte_of(text)?, id))).collect();
         Ok(Self {
-            normaliser: Normaliser::new(settings)?,
+            normaliser: Normaliser::new(config)?,
             longest: pieces.keys().map(String::len).max().unwrap_or(0),
             pieces,
-            added: finder.map_err(|error| Error::Vocabulary(error.to_string()))?,
-            merges: (!settings.is_unigram).then(|| merges_by_score(of_kind(TokenKind::Normal).collect())),
+            added: finder.map_err(|error| Error::DamagedVocabulary(error.to_string()))?,
+            merges: (!config.is_unigram).then(|| merges_by_score(of_kind(TokenKind::Normal).collect())),
             unknown: of_kind(TokenKind::Unknown).next().map(|piece| piece.1),
             unknown_score: of_kind(TokenKind::Normal).map(|piece| piece.2).fold(f32::MAX, f32::min)
                 - UNKNOWN_PENALTY,
@@ -92,7 +92,7 @@ impl SentencePiece {
         let text = self.normaliser.apply(text, |text| self.added_len(text));
         match &self.merges {
             Some(merges) => self.merge(merges, &text, tokens),
-            None => self.cut_likeliest(&text, tokens),
+            None => self.viterbi(&text, tokens),
         }
     }
 
@@ -117,14 +117,14 @@ impl SentencePiece {
         merges.apply(run.into_iter(), tokens);
     }
 
-    /// By Viterbi's method. Of equal scores, the first found stays.
-    fn cut_likeliest(&self, text: &str, tokens: &mut Vec<Token>) {
-        // For each end: the best score up to it, and the start and the token of that cut's last piece.
+    /// Finds the likeliest segmentation. Of equal scores, the first found wins.
+    fn viterbi(&self, text: &str, tokens: &mut Vec<Token>) {
+        // For each end offset: the best score up to it, and the start and the token of that path's last piece.
         let mut best: Vec<Option<(f32, usize, Option<Token>)>> = vec![None; text.len() + 1];
         for (start, char) in text.char_indices() {
-            let mut before = best[start].map_or(0.0, |cut| cut.0);
+            let mut before = best[start].map_or(0.0, |path| path.0);
             if before.abs() > LARGEST_SCORE {
-                best[start..].iter_mut().take(self.longest + 1).flatten().for_each(|cut| cut.0 -= before);
+                best[start..].iter_mut().take(self.longest + 1).flatten().for_each(|path| path.0 -= before);
                 before = 0.0;
             }
             let first_end = start + char.len_utf8();
@@ -137,13 +137,14 @@ impl SentencePiece {
                     .map(|&(token, score)| (Some(token), score));
                 if let Some((token, score)) =
                     known.or((end == first_end).then_some((None, self.unknown_score)))
-                    && best.is_none_or(|cut| before + score > cut.0)
+                    && best.is_none_or(|path| before + score > path.0)
                 {
                     *best = Some((before + score, start, token));
                 }
             }
         }
-        let (mut pieces, mut end) = (Vec::new(), text.len());
+        let mut pieces = Vec::new();
+        let mut end = text.len();
         while let Some((_, start, token)) = best[end] {
             pieces.push((&text[start..end], token));
             end = start;

@@ -1,89 +1,11 @@
 //! What a guide lets through.
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 use shohin_text::CallSyntax::{Json, Xml};
-use shohin_text::{
-    CallSyntax, Calls, Format, Grammars, Guide, Part, Result, Rules, Specials, Start, Token, Tokenizer, Tool,
-};
+use shohin_text::{CallSyntax, Format, Part, Result, Rules, Section, Specials, Tool};
 
-use crate::{END, parse, tokenizer, tool};
-
-struct Bench {
-    tokenizer: Arc<Tokenizer>,
-    size: usize,
-    guide: Guide,
-}
-
-fn bench(with_tags: bool, rules: Rules) -> Result<Bench> {
-    let (tokenizer, size) = tokenizer(with_tags);
-    Ok(Bench {
-        guide: Guide::new(Arc::new(Grammars::new(tokenizer.clone(), size, &[END])?), rules)?,
-        tokenizer,
-        size,
-    })
-}
-
-fn free(start: Start) -> Rules {
-    Rules { start, reasoning_budget: None, format: None, calls: None }
-}
-
-fn formatted(format: Format) -> Result<Bench> {
-    bench(true, Rules { format: Some((format, "field")), ..free(Start::InAnswer) })
-}
-
-fn calls(syntax: CallSyntax, tools: &[Tool], required: bool) -> Rules {
-    Rules {
-        calls: Some(Calls { tools: tools.into(), syntax, required, parallel: true }),
-        ..free(Start::InAnswer)
-    }
-}
-
-impl Bench {
-    fn allowed(&self, guide: &mut Guide) -> Vec<Token> {
-        let mut logits = vec![0.0; self.size];
-        guide.allowed().unwrap().iter().for_each(|allowed| allowed.apply(&mut logits));
-        (0..self.size as Token).filter(|&token| logits[token as usize] == 0.0).collect()
-    }
-
-    /// Whether a model that wanted to write `text`, and then to stop, could.
-    fn accepts(&self, text: &str) -> bool {
-        let (mut guide, mut rest) = (self.guide.clone(), text.as_bytes());
-        while !rest.is_empty() {
-            let fitting = self
-                .allowed(&mut guide)
-                .into_iter()
-                .filter(|&token| rest.starts_with(self.tokenizer.bytes(token)));
-            let Some(token) = fitting
-                .max_by_key(|&token| self.tokenizer.bytes(token).len())
-                .filter(|&token| !self.tokenizer.bytes(token).is_empty())
-            else {
-                return false;
-            };
-            guide.advance(token).unwrap();
-            rest = &rest[self.tokenizer.bytes(token).len()..];
-        }
-        self.allowed(&mut guide).contains(&END)
-    }
-
-    /// What a model writes that picks among the allowed tokens blindly.
-    fn ramble(&self, seed: u64) -> String {
-        let (mut guide, mut bytes, mut state) = (self.guide.clone(), Vec::new(), seed);
-        loop {
-            let (forced, allowed) = (guide.clone().forced(), self.allowed(&mut guide));
-            assert!(forced.is_none_or(|forced| allowed == [forced]) && bytes.len() < 20_000);
-            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-            match allowed[(state >> 33) as usize % allowed.len()] {
-                END => return String::from_utf8(bytes).unwrap(),
-                token => {
-                    guide.advance(token).unwrap();
-                    bytes.extend(self.tokenizer.bytes(token));
-                }
-            }
-        }
-    }
-}
+use crate::bench::{Bench, bench, calls, formatted, free};
+use crate::{parse, tool};
 
 fn weather() -> Tool {
     let properties = json!({
@@ -105,12 +27,12 @@ fn a_required_call_fits_its_schema_in_both_forms_with_tags_as_tokens_or_not() {
         let (tools, mut seen) = ([weather(), tool("we", Value::Null)], 0);
         let bench = bench(
             with_tags,
-            Rules { start: Start::InReasoning, reasoning_budget: Some(0), ..calls(syntax, &tools, true) },
+            Rules { start: Section::Reasoning, reasoning_budget: Some(0), ..calls(syntax, &tools, true) },
         )
         .unwrap();
         for text in (0..25).map(|seed| bench.ramble(seed)) {
             assert!(text.starts_with("\n</think>\n\n<tool_call>\n"), "{text}");
-            for part in parse(Start::InReasoning, &tools, [text.as_str()], false) {
+            for part in parse(Section::Reasoning, &tools, [text.as_str()], false) {
                 let Part::Call(call) = part else { panic!("{text}") };
                 let arguments = json!(call.arguments);
                 if call.name == "we" {
@@ -191,7 +113,7 @@ fn with_no_tool_to_call_a_call_cannot_be_opened() {
 
 #[test]
 fn a_budget_closes_the_reasoning_and_a_format_waits_for_its_end() {
-    let budgeted = bench(true, Rules { reasoning_budget: Some(3), ..free(Start::Undecided) }).unwrap();
+    let budgeted = bench(true, Rules { reasoning_budget: Some(3), ..free(Section::Undecided) }).unwrap();
     assert!(
         budgeted.accepts("<think>abc\n</think>\n\nanything")
             && budgeted.accepts("<think>ab</think>anything")
@@ -200,7 +122,7 @@ fn a_budget_closes_the_reasoning_and_a_format_waits_for_its_end() {
     assert!(!budgeted.accepts("<think>abcd</think>"));
     for with_tags in [true, false] {
         let format = Some((Format::Json(json!({"type": "object"})), ""));
-        let bench = bench(with_tags, Rules { format, ..free(Start::InReasoning) }).unwrap();
+        let bench = bench(with_tags, Rules { format, ..free(Section::Reasoning) }).unwrap();
         assert!(
             bench.accepts("so {</think>\n\n{\"a\": [1,2]}")
                 && !bench.accepts("so")
@@ -230,14 +152,14 @@ fn what_cannot_be_enforced_is_named() {
     }
     let strict = tool(
         "f",
-        json!({"properties": {"a": {"type": "array", "uniqueItems": true, "items": {"const": 1}, "maxItems": 1}}}),
+        json!({"properties": {"a": {"type": "array", "uniqueItems": true, "items": {"const": 1}, "maxItems": 1}}, "additionalProperties": false}),
     );
     for syntax in [Json, Xml] {
         assert!(
             refusal(bench(true, calls(syntax, std::slice::from_ref(&strict), false))).contains("uniqueItems")
         );
         assert!(
-            bench(true, calls(syntax, &[Tool { strict: false, ..strict.clone() }], true))
+            bench(true, calls(syntax, &[crate::lenient(strict.clone())], true))
                 .unwrap()
                 .ramble(1)
                 .contains("</tool_call>")
@@ -287,6 +209,31 @@ fn gbnf_means_what_it_does_in_llama_cpp() {
 }
 
 #[test]
+fn a_count_may_be_spelled_as_a_fraction() {
+    let text = json!({"type": "string", "minLength": 2.0, "maxLength": 2e0});
+    for syntax in [Json, Xml] {
+        let tool = tool("f", json!({"properties": {"a": text}, "required": ["a"]}));
+        let all = blind_arguments(syntax, tool).unwrap();
+        assert!(all.iter().all(|arguments| arguments["a"].as_str().unwrap().chars().count() == 2), "{all:?}");
+    }
+}
+
+#[test]
+fn a_huge_grammar_is_refused_with_its_limit_and_a_huge_union_is_not_multiplied_out() {
+    let grammar = Format::Gbnf(format!("root ::= {}", ".".repeat(1 << 20)));
+    let schema = Format::Json(json!({"const": "x".repeat(4 << 20)}));
+    for format in [grammar, schema] {
+        assert!(formatted(format).err().unwrap().to_string().contains("and the limit is"));
+    }
+    // A copy of the description for each branch would be 100 GB.
+    let union =
+        json!({"description": "x".repeat(1 << 20), "anyOf": vec![json!({"type": "integer"}); 100_000]});
+    let call = "<tool_call>\n<function=f>\n<parameter=a>\n7\n</parameter>\n</function>\n</tool_call>";
+    let parts = parse(Section::Content, &[tool("f", json!({"properties": {"a": union}}))], [call], false);
+    assert!(matches!(&parts[..], [Part::Call(call)] if call.arguments["a"] == 7), "{parts:?}");
+}
+
+#[test]
 fn the_fixed_parts_of_a_schema_are_forced() {
     let bench = formatted(Format::Json(
         json!({"properties": {"colour": {"type": "integer"}}, "required": ["colour"], "type": "object"}),
@@ -301,7 +248,8 @@ fn the_fixed_parts_of_a_schema_are_forced() {
 fn blind_arguments(syntax: CallSyntax, tool: Tool) -> Result<Vec<Value>> {
     let tools = [tool];
     let bench = bench(true, calls(syntax, &tools, true))?;
-    let parts = (0..12).flat_map(|seed| parse(Start::InAnswer, &tools, [bench.ramble(seed).as_str()], false));
+    let parts =
+        (0..12).flat_map(|seed| parse(Section::Content, &tools, [bench.ramble(seed).as_str()], false));
     Ok(parts
         .map(|part| if let Part::Call(call) = part { json!(call.arguments) } else { panic!("{part:?}") })
         .collect())
@@ -310,8 +258,9 @@ fn blind_arguments(syntax: CallSyntax, tool: Tool) -> Result<Vec<Value>> {
 #[test]
 fn a_loose_tool_loses_only_what_cannot_be_enforced() {
     let properties = json!({"unit": {"enum": ["c", "f"]}, "code": {"type": "string", "pattern": "^(?!x)", "maxLength": 2}});
-    let tool =
-        Tool { strict: false, ..tool("f", json!({"properties": properties, "required": ["unit", "code"]})) };
+    let schema =
+        json!({"properties": properties, "required": ["unit", "code"], "additionalProperties": false});
+    let tool = crate::lenient(tool("f", schema));
     for arguments in [Json, Xml].into_iter().flat_map(|syntax| blind_arguments(syntax, tool.clone()).unwrap())
     {
         assert!(arguments["unit"] == "c" || arguments["unit"] == "f", "{arguments}");

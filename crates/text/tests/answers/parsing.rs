@@ -1,13 +1,13 @@
 //! Reasoning, content and calls are told apart, however the text is cut.
 
 use serde_json::{Value, json};
-use shohin_text::Start::{InAnswer, InReasoning, Undecided};
-use shohin_text::{Call, Part, Start};
+use shohin_text::Section::{Content, Reasoning, Undecided};
+use shohin_text::{Part, Section, ToolCall};
 
 use crate::{parse, tool};
 
 #[track_caller]
-fn check(start: Start, text: &str, was_cut: bool, expected: &[Part]) {
+fn check(start: Section, text: &str, was_cut: bool, expected: &[Part]) {
     let properties = json!({
         "formats": {"type": "array"},
         "deep": {"type": "boolean"},
@@ -35,7 +35,7 @@ fn said(text: &str) -> Part {
 }
 
 fn called(arguments: Value) -> Part {
-    Part::Call(Call { name: "f".to_owned(), arguments: arguments.as_object().unwrap().clone() })
+    Part::Call(ToolCall::new("f", arguments.as_object().unwrap().clone()))
 }
 
 fn xml(arguments: &[(&str, &str)]) -> String {
@@ -52,15 +52,15 @@ const JSON: &str =
 #[test]
 fn reasoning_is_set_apart_and_plain_text_is_left_to_the_byte() {
     check(
-        InReasoning,
+        Reasoning,
         "hm,\n\nso\n</think>\n\nYes </think> \n",
         false,
         &[thought("hm,\n\nso"), said("Yes </think> \n")],
     );
     check(Undecided, "\n<think>\nhm</think>Yes", false, &[thought("hm"), said("Yes")]);
     check(Undecided, " <thin a <tool_ ", false, &[said(" <thin a <tool_ ")]);
-    check(InReasoning, "\n</think>\n\n", false, &[]);
-    check(InReasoning, "hm </thi", true, &[thought("hm </thi")]);
+    check(Reasoning, "\n</think>\n\n", false, &[]);
+    check(Reasoning, "hm </thi", true, &[thought("hm </thi")]);
 }
 
 #[test]
@@ -75,16 +75,16 @@ fn xml_arguments_are_typed_by_the_schema() {
     ]);
     let typed =
         json!({"formats": ["markdown"], "deep": true, "text": "12", "either": 12, "level": "1", "new": {}});
-    check(InAnswer, &format!("Let me look.\n\n{call}"), false, &[said("Let me look."), called(typed)]);
+    check(Content, &format!("Let me look.\n\n{call}"), false, &[said("Let me look."), called(typed)]);
     let call = xml(&[("text", "\n  a </parameter> </tool_call>\n"), ("either", "1.5"), ("level", "2")]);
     check(
-        InAnswer,
+        Content,
         &call,
         false,
         &[called(json!({"text": "\n  a </parameter> </tool_call>\n", "either": "1.5", "level": 2}))],
     );
     check(
-        InAnswer,
+        Content,
         &xml(&[("either", "None"), ("text", "")]),
         false,
         &[called(json!({"either": null, "text": ""}))],
@@ -94,42 +94,42 @@ fn xml_arguments_are_typed_by_the_schema() {
 #[test]
 fn calls_leave_no_stray_whitespace_and_may_hold_any_tag() {
     let call = called(json!({"text": "é</tool_call>"}));
-    check(InAnswer, &format!("\n{JSON}\n{}\n", xml(&[])), false, &[call.clone(), called(json!({}))]);
-    check(InAnswer, &format!("{JSON}\nDone."), false, &[call.clone(), said("\nDone.")]);
-    check(InAnswer, JSON.strip_suffix("</tool_call>").unwrap(), false, &[call]);
+    check(Content, &format!("\n{JSON}\n{}\n", xml(&[])), false, &[call.clone(), called(json!({}))]);
+    check(Content, &format!("{JSON}\nDone."), false, &[call.clone(), said("\nDone.")]);
+    check(Content, JSON.strip_suffix("</tool_call>").unwrap(), false, &[call]);
 }
 
 #[test]
 fn half_a_call_is_dropped_and_what_is_no_call_is_text() {
-    check(InAnswer, &format!("Now:\n{}", &JSON[..40]), true, &[said("Now:")]);
-    check(InAnswer, &xml(&[("text", "a")])[..45], true, &[]);
+    check(Content, &format!("Now:\n{}", &JSON[..40]), true, &[said("Now:")]);
+    check(Content, &xml(&[("text", "a")])[..45], true, &[]);
     for text in [
         "Write <tool_call> first.",
         &JSON.replace("\"f\"", "\"g\""),
         &JSON.replace(": {", ": [{"),
         &JSON[..40],
     ] {
-        check(InAnswer, text, false, &[said(text)]);
+        check(Content, text, false, &[said(text)]);
     }
 }
 
 #[test]
 fn a_call_made_while_reasoning_counts_if_nothing_follows_it() {
     let (call, typed) = (xml(&[("deep", "false")]), called(json!({"deep": false})));
-    check(InReasoning, &format!("hm\n{call}\n</think>\n\n"), false, &[thought("hm"), typed.clone()]);
-    check(InReasoning, &call, false, std::slice::from_ref(&typed));
+    check(Reasoning, &format!("hm\n{call}\n</think>\n\n"), false, &[thought("hm"), typed.clone()]);
+    check(Reasoning, &call, false, std::slice::from_ref(&typed));
     check(
-        InReasoning,
+        Reasoning,
         &format!("{call} yes</think>"),
         false,
         &[thought(&format!("{call} yes")), typed.clone()],
     );
     check(
-        InReasoning,
+        Reasoning,
         &format!("hm\n{call}\n</think>No."),
         false,
         &[thought(&format!("hm\n{call}")), said("No.")],
     );
-    check(InReasoning, &format!("{call}</think>{call}"), false, &[thought(&call), typed]);
-    check(InReasoning, &call, true, &[thought(&call)]);
+    check(Reasoning, &format!("{call}</think>{call}"), false, &[thought(&call), typed]);
+    check(Reasoning, &call, true, &[thought(&call)]);
 }

@@ -1,28 +1,28 @@
-//! A drafter's two ends: the embedding and the output head. Either may be the model's, and the head may
-//! have rows for only some tokens.
+//! A drafter's embedding and output head. Either may be borrowed from the model, and the head may be *pruned* to rows
+//! for only some tokens.
 
 use shohin_backend::{Backend, Input};
 
 use crate::model::layers::project_head;
-use crate::model::reader::{Reader, Store};
+use crate::model::reader::{TensorReader, TensorSink};
 use crate::model::weights::Weights;
-use crate::model::{Config, spread_best};
+use crate::model::{Config, scatter_top_logits};
 use crate::{Result, Token};
 
-/// Those that a drafter's file has.
-pub struct OwnEnds<M> {
+/// The embedding and head that a drafter's file has. `None` means that the model's is used.
+pub struct VocabWeights<M> {
     pub embedding: Option<M>,
     pub head: Option<M>,
     pub head_rows: usize,
 }
 
-impl<M> OwnEnds<M> {
-    /// Each is the first of its names that the file has.
+impl<M> VocabWeights<M> {
+    /// Loads the first name in `embeddings`, and the first in `heads`, that the file has.
     pub fn take(
         config: &Config,
         embeddings: &[&str],
         heads: &[&str],
-        reader: &mut Reader<'_, impl Store<Matrix = M>>,
+        reader: &mut TensorReader<'_, impl TensorSink<Matrix = M>>,
     ) -> Result<Self> {
         let Config { width, vocabulary, .. } = *config;
         let [embedding, head] = [embeddings, heads].map(|names| names.iter().find(|name| reader.has(name)));
@@ -36,35 +36,37 @@ impl<M> OwnEnds<M> {
     }
 }
 
-pub struct Ends<B: Backend> {
+pub struct VocabLayers<B: Backend> {
     embedding: Option<B::Matrix>,
     head: Option<B::Matrix>,
     /// The token of each row, if the head is pruned.
     tokens: Option<Vec<Token>>,
     vocabulary: usize,
+    /// The rows of the head in use.
     pub rows: usize,
-    /// The memory that was taken for the two, even if the head then proved useless.
+    /// The memory taken by the drafter's own embedding and head, even if the head turned out to be unusable.
     pub own_bytes: usize,
     logits: B::Buffer,
 }
 
-impl<B: Backend> Ends<B> {
+impl<B: Backend> VocabLayers<B> {
     /// A pruned head is left unused if there are no `tokens` for it.
     pub fn new(
         backend: &mut B,
-        own: OwnEnds<B::Matrix>,
+        own: VocabWeights<B::Matrix>,
         tokens: Option<Vec<Token>>,
         vocabulary: usize,
         step_rows: usize,
     ) -> Result<Self> {
-        let OwnEnds { embedding, head, head_rows } = own;
+        let VocabWeights { embedding, head, head_rows } = own;
         let own_bytes = embedding.iter().chain(&head).map(B::matrix_bytes).sum();
         let rows = tokens.as_ref().map_or(vocabulary, Vec::len);
-        let (head, logits) = (head.filter(|_| head_rows == rows), backend.new_buffer(step_rows, rows)?);
+        let head = head.filter(|_| head_rows == rows);
+        let logits = backend.new_buffer(step_rows, rows)?;
         Ok(Self { embedding, head, tokens, vocabulary, rows, own_bytes, logits })
     }
 
-    /// A borrowed matrix brings its rotation with it.
+    /// The drafter's embedding, or else the model's. A matrix carries its own rotation, so either can be used alike.
     pub fn embedding<'a>(&'a self, model: &'a Weights<B::Matrix, B::Buffer>) -> &'a B::Matrix {
         self.embedding.as_ref().unwrap_or(&model.embedding)
     }
@@ -73,12 +75,13 @@ impl<B: Backend> Ends<B> {
         self.head.as_ref().unwrap_or(model.head())
     }
 
-    /// Groups are of token ids, so they mean nothing to a pruned head.
-    pub fn usable<'a>(&self, groups: Option<&'a [usize]>) -> Option<&'a [usize]> {
+    /// Returns `groups` unless the head is pruned. Groups are ranges of token ids, which a pruned head's rows are
+    /// not.
+    pub fn usable_groups<'a>(&self, groups: Option<&'a [usize]>) -> Option<&'a [usize]> {
         groups.filter(|_| self.tokens.is_none())
     }
 
-    /// The logits, by the head's own rows.
+    /// Computes the logits, one for each row of the head.
     pub fn project(
         &mut self,
         backend: &mut B,
@@ -86,13 +89,13 @@ impl<B: Backend> Ends<B> {
         input: Input<'_, B::Buffer>,
         groups: Option<&[usize]>,
     ) -> &mut B::Buffer {
-        let groups = self.usable(groups);
+        let groups = self.usable_groups(groups);
         project_head(backend, input, self.head.as_ref().unwrap_or(model.head()), groups, &mut self.logits);
         &mut self.logits
     }
 
-    /// From the head's rows to token ids.
-    pub fn spread(&self, by_row: Vec<f32>) -> Vec<f32> {
+    /// Reorders logits from the head's rows to token ids. Tokens that the head lacks get negative infinity.
+    pub fn by_token_id(&self, by_row: Vec<f32>) -> Vec<f32> {
         let Some(tokens) = &self.tokens else { return by_row };
         let mut by_token = vec![f32::NEG_INFINITY; self.vocabulary];
         tokens.iter().zip(by_row).for_each(|(&token, logit)| by_token[token as usize] = logit);
@@ -100,9 +103,10 @@ impl<B: Backend> Ends<B> {
     }
 }
 
-/// A row of so many `logits` that were [ranked](Backend::rank). Only the best are read, if the device has picked them out.
+/// Reads a row of `len` logits after [`Backend::select_top_logits`]. If the device has selected the top ones, only
+/// those are copied back, and the rest are negative infinity.
 pub fn read_best<B: Backend>(backend: &B, logits: &B::Buffer, row: usize, len: usize) -> Vec<f32> {
     backend
-        .best(logits, row)
-        .map_or_else(|| backend.read(logits, row).to_vec(), |best| spread_best(best, len))
+        .top_logits(logits, row)
+        .map_or_else(|| backend.read(logits, row).to_vec(), |best| scatter_top_logits(best, len))
 }

@@ -1,87 +1,89 @@
 //! Drafters that read the model's hidden states, and so are loaded as a part of it.
 //!
-//! Every step of the model writes their keys and values too, whether or not anything is being drafted:
-//! those could not be made later without running the model again.
+//! Every step of the model also writes the drafter's keys and values, whether or not anything is being drafted. They
+//! could not be computed later without running the model again.
 
 mod dflash;
 mod head;
+mod loader;
 mod mtp;
-mod plan;
 mod token_map;
 
 use shohin_backend::{AttentionShape, Backend};
 
 use self::dflash::Dflash;
-pub use self::dflash::upgrade_drafter;
+pub use self::loader::{DrafterLoader, check_lone_drafter};
 use self::mtp::Mtp;
-pub use self::plan::{Plan, check_lone_drafter};
+use super::batch::Batch;
 use super::weights::Weights;
 use super::{DrafterKind, Sequence, Span, has_overflowed};
 use crate::Token;
 
-/// A question for an attached drafter. Until the sequence is run again, each must add to the one before.
-pub struct Ask<'a> {
-    /// It must have been run since it was last cut.
+/// Asks an attached drafter for the next draft token of a sequence. Until the model runs the sequence again, each
+/// query's `tokens` must extend those of the query before.
+pub struct DraftQuery<'a> {
+    /// The sequence, which must have been run since it was last truncated.
     pub sequence: &'a mut Sequence,
-    /// What follows it: the token that was sampled last, and the guesses so far.
+    /// The tokens after the sequence: the last sampled token, then the draft so far.
     pub tokens: &'a [Token],
-    /// How many guesses a [block](AttachedInfo::block) drafter is to prepare, on the first question.
+    /// How many draft tokens a [block](AttachedInfo::block) drafter should prepare. Read on the first query only.
     pub width: usize,
 }
 
-/// A drafter's answer.
+/// A drafter's scores for the next token.
 #[derive(Debug)]
-pub struct Scores {
-    /// By the model's token ids; negative infinity for those that it does not draft.
+pub struct DraftScores {
+    /// Indexed by the model's token ids. Tokens that the drafter cannot draft have negative infinity.
     pub logits: Vec<f32>,
-    /// Its own estimate of being right, if it makes one.
+    /// The drafter's estimate that its token will be accepted, if it has a confidence head.
     pub confidence: Option<f32>,
 }
 
 /// Facts about an attached drafter.
 #[derive(Clone, Debug)]
 pub struct AttachedInfo {
-    /// How it guesses.
+    /// The kind of drafter.
     pub kind: DrafterKind,
-    /// Its layers and heads.
+    /// The shape of its attention layers.
     pub attention: AttentionShape,
-    /// The most tokens it guesses in its one pass, unless it takes a pass for each.
+    /// The most tokens that a block drafter proposes in its single pass. `None` if it takes a pass for each token.
     pub block: Option<usize>,
     /// The rows of its output head.
     pub head_rows: usize,
     /// The memory its own matrices take.
     pub weight_bytes: usize,
-    /// About what a pass reads, borrowed matrices included.
+    /// Roughly the bytes that one pass reads, including matrices borrowed from the model.
     pub streamed_bytes: usize,
-    /// The part of that which is the head.
+    /// The output head's share of `streamed_bytes`.
     pub head_bytes: usize,
 }
 
 impl AttachedInfo {
-    /// The positions past its sequence that an [`Ask`] of so many tokens may write.
-    pub fn reach(&self, tokens: usize, width: usize) -> usize {
+    /// How many KV positions past the end of its sequence an [`DraftQuery`] with `tokens` tokens may write.
+    pub fn kv_rows(&self, tokens: usize, width: usize) -> usize {
         self.block.map_or(tokens, |_| width + 1)
     }
 
-    /// About how many rows it runs to answer one.
+    /// Roughly how many rows the drafter runs to answer an [`DraftQuery`] with `tokens` tokens.
     pub fn rows(&self, sequence: &Sequence, tokens: usize, width: usize) -> usize {
         match self.block {
-            Some(_) if sequence.sketch.is_empty() => width + 1,
+            Some(_) if sequence.draft_positions.is_empty() => width + 1,
             Some(_) => 0,
-            None => tokens - sequence.sketch.len(),
+            None => tokens - sequence.draft_positions.len(),
         }
     }
 
-    /// Whether it could answer one. A block drafter has nothing to say past the block it prepared.
+    /// Whether the drafter can answer an [`DraftQuery`] with `tokens` tokens. A block drafter cannot go past the block that
+    /// it prepared.
     pub fn can_answer(&self, sequence: &Sequence, tokens: usize) -> bool {
         self.block.is_none_or(|most| {
-            tokens <= if sequence.sketch.is_empty() { most } else { sequence.sketch.len() }
+            tokens <= if sequence.draft_positions.is_empty() { most } else { sequence.draft_positions.len() }
         })
     }
 }
 
 /// The device, and the model's weights for a drafter to borrow from.
-pub struct Trunk<'a, B: Backend> {
+pub struct Target<'a, B: Backend> {
     pub backend: &'a mut B,
     pub weights: &'a Weights<B::Matrix, B::Buffer>,
 }
@@ -92,28 +94,29 @@ pub enum Attached<B: Backend> {
 }
 
 impl<B: Backend> Attached<B> {
-    /// Shows it the input of each of the model's blocks, and the output of the last.
+    /// Offers the drafter the input of the model's block `block`. One past the last block, `residual` is that block's
+    /// output.
     pub fn tap(&mut self, backend: &mut B, block: usize, residual: &B::Buffer, rows: usize) {
         if let Self::Dflash(drafter) = self {
-            drafter.taps.offer(backend, block, residual, rows);
+            drafter.taps.capture(backend, block, residual, rows);
         }
     }
 
-    /// Stores its keys and values for the step that has just run.
+    /// Stores the drafter's keys and values for the step that the model has just run.
     pub fn record(
         &mut self,
-        trunk: Trunk<'_, B>,
+        target: Target<'_, B>,
         residual: &B::Buffer,
         spans: &mut [Span<'_>],
-        tokens: &[Token],
+        batch: &Batch,
     ) {
         match self {
-            Self::Mtp(drafter) => drafter.record(trunk, residual, spans, tokens),
-            Self::Dflash(drafter) => drafter.record(trunk.backend, spans),
+            Self::Mtp(drafter) => drafter.record(target, residual, spans, batch),
+            Self::Dflash(drafter) => drafter.record(target.backend, spans, batch),
         }
     }
 
-    /// `sequence` now ends with that row of the last step.
+    /// Notes that `sequence` now ends at row `last_row` of the last step.
     pub fn accept(&self, backend: &B, sequence: &mut Sequence, last_row: usize) {
         if let Self::Mtp(drafter) = self {
             drafter.accept(backend, sequence, last_row);
@@ -122,17 +125,17 @@ impl<B: Backend> Attached<B> {
 
     pub fn draft(
         &mut self,
-        trunk: Trunk<'_, B>,
-        asks: &mut [Ask<'_>],
+        target: Target<'_, B>,
+        queries: &mut [DraftQuery<'_>],
         groups: Option<&[usize]>,
-    ) -> Vec<Option<Scores>> {
+    ) -> Vec<Option<DraftScores>> {
         let mut answers = match self {
-            _ if asks.is_empty() => Vec::new(),
-            Self::Mtp(drafter) => drafter.draft(trunk, asks, groups),
-            Self::Dflash(drafter) => drafter.draft(trunk, asks, groups),
+            _ if queries.is_empty() => Vec::new(),
+            Self::Mtp(drafter) => drafter.draft(target, queries, groups),
+            Self::Dflash(drafter) => drafter.draft(target, queries, groups),
         };
-        // A drafter that overflows has no opinion.
-        let overflowed = |scores: &mut Scores| {
+        // Scores that overflowed are discarded, which ends the draft.
+        let overflowed = |scores: &mut DraftScores| {
             has_overflowed(&scores.logits) || has_overflowed(scores.confidence.as_slice())
         };
         answers.iter_mut().for_each(|answer| _ = answer.take_if(overflowed));
@@ -143,9 +146,9 @@ impl<B: Backend> Attached<B> {
 /// The segments of a step's spans, in the drafter's pages.
 fn segments_of<'a, B: Backend>(spans: &'a mut [Span<'_>]) -> Vec<shohin_backend::Segment<'a, B>> {
     let mut end = 0;
-    let lend = |span: &'a mut Span<'_>| {
+    let segment = |span: &'a mut Span<'_>| {
         end += span.tokens.len();
-        span.sequence.lend_to_drafter(0, end - span.tokens.len()..end)
+        span.sequence.drafter_segment(0, end - span.tokens.len()..end)
     };
-    spans.iter_mut().map(lend).collect()
+    spans.iter_mut().map(segment).collect()
 }

@@ -1,30 +1,33 @@
 //! Multi-token prediction: one more block, of the model's own kind.
 //!
-//! Its row for a position is made from that position's token and the hidden state before it, taken after
-//! the final norm, and predicts the next token. To guess further it takes its own output for that state.
-//! Rows made that way are guesses too, and the model's next step writes over them.
+//! The block's input for a position is that position's token and the model's normalised hidden state at the position
+//! before. Its output predicts the next token. To draft further, the block takes its own output in place of the
+//! model's hidden state. The model's next step overwrites the keys and values made that way.
 
-use shohin_backend::{AttentionShape, Backend, Norm, Sight};
+use shohin_backend::{AttentionMask, AttentionShape, Backend, Norm};
 
-use super::head::{Ends, OwnEnds, read_best};
-use super::{Ask, Scores, Trunk, segments_of, token_map};
-use crate::model::layers::{Attender, Expander};
-use crate::model::reader::{Reader, Store};
+use super::head::{VocabLayers, VocabWeights, read_best};
+use super::{DraftQuery, DraftScores, Target, segments_of, token_map};
+use crate::model::batch::Batch;
+use crate::model::layers::{AttentionLayer, FeedForwardLayer};
+use crate::model::reader::{TensorReader, TensorSink};
 use crate::model::rope::Angles;
-use crate::model::sequence::{Carry, Sketch};
+use crate::model::sequence::{DraftPosition, MtpCarry};
 use crate::model::weights::{FeedForward, SelfAttention, in_block};
 use crate::model::{Config, Sequence, Span};
 use crate::{Result, Token};
 
 pub struct MtpWeights<M, V> {
     block: Block<M, V>,
-    ends: OwnEnds<M>,
+    vocab: VocabWeights<M>,
+    /// The raw numbers from which [`token_map::identify`] works out a pruned head's tokens.
     token_map: Vec<i64>,
 }
 
 struct Block<M, V> {
     embedding_norm: Norm<V>,
     hidden_norm: Norm<V>,
+    /// Projects the concatenated embedding and hidden state to the block's input (`eh_proj`).
     join: M,
     attention: SelfAttention<M, V>,
     feed_forward: FeedForward<M, V>,
@@ -32,18 +35,20 @@ struct Block<M, V> {
 }
 
 impl<M, V> MtpWeights<M, V> {
-    /// A file `beside` the model's may have copies of the tensors that the block falls back on.
+    /// `has_own_file` is true if the block has a file of its own. Such a file may have its own copies of the model's
+    /// embedding, final norm and head.
     pub fn take(
         config: &Config,
-        beside: bool,
-        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+        has_own_file: bool,
+        reader: &mut TensorReader<'_, impl TensorSink<Matrix = M, Buffer = V>>,
     ) -> Result<Self> {
-        let (width, index) = (config.width, config.blocks);
+        let width = config.width;
+        let index = config.blocks;
         let name = |part: &str| in_block(index, &format!("nextn.{part}"));
         let [embedding, norm, head] = ["embed_tokens", "shared_head_norm", "shared_head_head"].map(name);
         let [embeddings, norms, heads] =
             [[&embedding, "token_embd.weight"], [&norm, "output_norm.weight"], [&head, "output.weight"]];
-        let choices = if beside { 2 } else { 1 };
+        let choices = if has_own_file { 2 } else { 1 };
 
         let output_norm = norms[..choices].iter().find(|name| reader.has(name));
         let block = Block {
@@ -54,27 +59,28 @@ impl<M, V> MtpWeights<M, V> {
             feed_forward: FeedForward::take(config, index, reader)?,
             output_norm: output_norm.map(|name| reader.norm(name, width)).transpose()?,
         };
-        let ends = OwnEnds::take(config, &embeddings[..choices], &heads[..choices], reader)?;
+        let vocab = VocabWeights::take(config, &embeddings[..choices], &heads[..choices], reader)?;
         // The file may be a whole model, of which only this block is wanted.
         let number = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
-        reader
-            .skip(|name| norms.contains(&name) || beside && number(name).is_some_and(|block| block < index));
-        let is_pruned = ends.head_rows < config.vocabulary;
+        reader.skip(|name| {
+            norms.contains(&name) || has_own_file && number(name).is_some_and(|block| block < index)
+        });
+        let is_pruned = vocab.head_rows < config.vocabulary;
         let token_map =
-            if is_pruned { token_map::take_numbers(config, ends.head_rows, reader)? } else { Vec::new() };
-        Ok(Self { block, ends, token_map })
+            if is_pruned { token_map::take_numbers(config, vocab.head_rows, reader)? } else { Vec::new() };
+        Ok(Self { block, vocab, token_map })
     }
 }
 
 pub struct Mtp<B: Backend> {
     block: Block<B::Matrix, B::Buffer>,
-    pub ends: Ends<B>,
+    pub vocab: VocabLayers<B>,
     width: usize,
-    attender: Attender<B>,
-    expander: Expander<B>,
-    /// The model's, for each row of its last step.
+    attention_layer: AttentionLayer<B>,
+    ffn_layer: FeedForwardLayer<B>,
+    /// The model's normalised hidden state for each row of its last step.
     hidden: B::Buffer,
-    /// For each row, the hidden state that goes with its token.
+    /// For each row, the hidden state of the position before it.
     previous: B::Buffer,
     normed: B::Buffer,
     joined: B::Buffer,
@@ -83,24 +89,24 @@ pub struct Mtp<B: Backend> {
 
 impl<B: Backend> Mtp<B> {
     pub fn new(
-        Trunk { backend, weights: model }: Trunk<'_, B>,
-        MtpWeights { block, ends, token_map }: MtpWeights<B::Matrix, B::Buffer>,
+        Target { backend, weights: model }: Target<'_, B>,
+        MtpWeights { block, vocab, token_map }: MtpWeights<B::Matrix, B::Buffer>,
         (config, shape, angles): (&Config, AttentionShape, Angles),
         rows: usize,
     ) -> Result<Self> {
-        let tokens = match ends.head.as_ref().filter(|_| ends.head_rows < config.vocabulary) {
+        let tokens = match vocab.head.as_ref().filter(|_| vocab.head_rows < config.vocabulary) {
             Some(head) => {
-                token_map::identify(backend, config, (head, ends.head_rows), model.head(), &token_map)?
+                token_map::identify(backend, config, (head, vocab.head_rows), model.head(), &token_map)?
             }
             None => None,
         };
         let width = config.width;
         Ok(Self {
             block,
-            ends: Ends::new(backend, ends, tokens, config.vocabulary, rows)?,
+            vocab: VocabLayers::new(backend, vocab, tokens, config.vocabulary, rows)?,
             width,
-            attender: Attender::new(backend, config, shape, angles, rows)?,
-            expander: Expander::new(backend, config, rows)?,
+            attention_layer: AttentionLayer::new(backend, config, shape, angles, rows)?,
+            ffn_layer: FeedForwardLayer::new(backend, config, rows)?,
             hidden: backend.new_buffer(rows, width)?,
             previous: backend.new_buffer(rows, width)?,
             normed: backend.new_buffer(rows, width)?,
@@ -109,10 +115,10 @@ impl<B: Backend> Mtp<B> {
         })
     }
 
-    /// From `tokens` and `previous` to the block's input, in `residual`.
-    fn join(&mut self, Trunk { backend, weights: model }: &mut Trunk<'_, B>, tokens: &[Token]) {
-        let Self { block, ends, width, previous, normed, joined, residual, .. } = self;
-        backend.embed(ends.embedding(model), tokens, residual);
+    /// Computes the block's input from `tokens` and `self.previous`, into `self.residual`.
+    fn join(&mut self, Target { backend, weights: model }: &mut Target<'_, B>, tokens: &[Token]) {
+        let Self { block, vocab, width, previous, normed, joined, residual, .. } = self;
+        backend.embed(vocab.embedding(model), tokens, residual);
         for (half, norm, column) in
             [(&*residual, &block.embedding_norm, 0), (previous, &block.hidden_norm, *width)]
         {
@@ -122,107 +128,137 @@ impl<B: Backend> Mtp<B> {
         backend.project((&*joined).into(), [(&block.join, residual)]);
     }
 
+    /// Stores the block's keys and values for the model's last step, whose final residual is `output`.
     pub fn record(
         &mut self,
-        mut trunk: Trunk<'_, B>,
+        mut target: Target<'_, B>,
         output: &B::Buffer,
         spans: &mut [Span<'_>],
-        tokens: &[Token],
+        batch: &Batch,
     ) {
-        trunk.backend.normalize(output, &trunk.weights.output_norm, &mut self.hidden);
-        trunk.backend.will_read(&mut self.hidden);
+        target.backend.normalize(output, &target.weights.output_norm, &mut self.hidden);
+        target.backend.request_read(&mut self.hidden);
         let filled = || spans.iter().filter(|span| !span.tokens.is_empty());
-        let (mut carried, mut sources) = (Vec::new(), Vec::new());
+        let mut carried = Vec::new();
+        let mut sources = Vec::new();
         filled().for_each(|span| append_carried(span.sequence, self.width, &mut carried));
-        trunk.backend.write(&carried, &mut self.normed);
+        target.backend.write(&carried, &mut self.normed);
         for (index, span) in filled().enumerate() {
             let first = sources.len();
             sources.push((&self.normed, index));
             sources.extend((first..first + span.tokens.len() - 1).map(|row| (&self.hidden, row)));
         }
-        trunk.backend.gather(sources.into_iter(), 0, &mut self.previous);
-        self.join(&mut trunk, tokens);
+        target.backend.gather(sources.into_iter(), 0, &mut self.previous);
+        self.join(&mut target, &batch.tokens);
 
-        let have_first: Vec<_> =
-            spans.iter().map(|span| matches!(span.sequence.carry, Carry::NextRow)).collect();
+        // After a truncation, the keys and values of a span's first row are still in the page, and are kept.
+        let has_first_row: Vec<_> =
+            spans.iter().map(|span| matches!(span.sequence.carry, MtpCarry::NextRow)).collect();
         let mut segments = segments_of(spans);
-        self.attender.place(trunk.backend, &segments);
+        self.attention_layer.set_positions(target.backend, &batch.positions);
         for (segment, _) in
-            segments.iter_mut().zip(have_first).filter(|(segment, have)| *have && !segment.rows.is_empty())
+            segments.iter_mut().zip(has_first_row).filter(|(segment, have)| *have && !segment.rows.is_empty())
         {
             segment.rows.start += 1;
             segment.position += 1;
         }
         let attention = &self.block.attention;
-        self.attender.remember(trunk.backend, 0, attention, attention.norm.of(&self.residual), &mut segments);
+        self.attention_layer.store_kv(
+            target.backend,
+            0,
+            attention,
+            attention.norm.of(&self.residual),
+            &mut segments,
+        );
     }
 
     pub fn accept(&self, backend: &B, sequence: &mut Sequence, last_row: usize) {
-        sequence.carry = Carry::Hidden(backend.read(&self.hidden, last_row).into());
+        sequence.carry = MtpCarry::Hidden(backend.read(&self.hidden, last_row).into());
     }
 
     pub fn draft(
         &mut self,
-        mut trunk: Trunk<'_, B>,
-        asks: &mut [Ask<'_>],
+        mut target: Target<'_, B>,
+        queries: &mut [DraftQuery<'_>],
         groups: Option<&[usize]>,
-    ) -> Vec<Option<Scores>> {
-        // More than one round if another drafter has made some of the guesses.
-        while self.advance(&mut trunk, asks) {}
-        let last_outputs = asks.iter().flat_map(|ask| &ask.sequence.sketch[ask.tokens.len() - 1].hidden);
-        trunk.backend.write(&last_outputs.copied().collect::<Vec<_>>(), &mut self.normed);
-        let len = self.ends.rows;
-        let logits = self.ends.project(trunk.backend, trunk.weights, (&self.normed).into(), groups);
-        trunk.backend.rank(logits);
-        let logits: Vec<_> = (0..asks.len()).map(|row| read_best(trunk.backend, logits, row, len)).collect();
+    ) -> Vec<Option<DraftScores>> {
+        // This takes more than one pass if another drafter supplied some of the draft tokens.
+        while self.advance(&mut target, queries) {}
+        let last_outputs =
+            queries.iter().flat_map(|query| &query.sequence.draft_positions[query.tokens.len() - 1].hidden);
+        target.backend.write(&last_outputs.copied().collect::<Vec<_>>(), &mut self.normed);
+        let len = self.vocab.rows;
+        let logits = self.vocab.project(target.backend, target.weights, (&self.normed).into(), groups);
+        target.backend.select_top_logits(logits);
+        let logits: Vec<_> =
+            (0..queries.len()).map(|row| read_best(target.backend, logits, row, len)).collect();
         logits
             .into_iter()
-            .map(|logits| Some(Scores { logits: self.ends.spread(logits), confidence: None }))
+            .map(|logits| Some(DraftScores { logits: self.vocab.by_token_id(logits), confidence: None }))
             .collect()
     }
 
-    /// Runs the block on the next token of each ask that has one left, and says if any had.
-    fn advance(&mut self, trunk: &mut Trunk<'_, B>, asks: &mut [Ask<'_>]) -> bool {
-        let mut behind: Vec<_> =
-            asks.iter_mut().filter(|ask| ask.sequence.sketch.len() < ask.tokens.len()).collect();
+    /// Runs the block on the next unprocessed token of each query. Returns false if there was none.
+    fn advance(&mut self, target: &mut Target<'_, B>, queries: &mut [DraftQuery<'_>]) -> bool {
+        let mut behind: Vec<_> = queries
+            .iter_mut()
+            .filter(|query| query.sequence.draft_positions.len() < query.tokens.len())
+            .collect();
         if behind.is_empty() {
             return false;
         }
-        let (mut tokens, mut previous, mut segments) = (Vec::new(), Vec::new(), Vec::new());
-        for (row, Ask { sequence, tokens: asked, .. }) in behind.iter_mut().enumerate() {
-            assert!(!matches!(sequence.carry, Carry::NextRow), "the sequence has not run since it was cut");
-            match sequence.sketch.last() {
+        let mut batch = Batch::default();
+        let mut previous = Vec::new();
+        let mut segments = Vec::new();
+        for DraftQuery { sequence, tokens, .. } in &mut behind {
+            assert!(
+                !matches!(sequence.carry, MtpCarry::NextRow),
+                "the sequence has not run since it was cut"
+            );
+            match sequence.draft_positions.last() {
                 Some(last) => previous.extend(&last.hidden),
                 None => append_carried(sequence, self.width, &mut previous),
             }
-            tokens.push(asked[sequence.sketch.len()]);
-            segments.push(sequence.lend_to_drafter(sequence.sketch.len(), row..row + 1));
+            let offset = sequence.draft_positions.len();
+            let rows = batch.push(sequence, offset, &tokens[offset..=offset]);
+            segments.push(sequence.drafter_segment(offset, rows));
         }
-        trunk.backend.write(&previous, &mut self.previous);
-        self.join(trunk, &tokens);
+        target.backend.write(&previous, &mut self.previous);
+        self.join(target, &batch.tokens);
 
-        let (Self { block, attender, expander, normed, residual, .. }, backend) = (self, &mut *trunk.backend);
-        attender.place(backend, &segments);
+        let Self { block, attention_layer, ffn_layer, normed, residual, .. } = self;
+        let backend = &mut *target.backend;
+        attention_layer.set_positions(backend, &batch.positions);
         let input = block.attention.norm.of(residual);
-        let attended =
-            attender.attend(backend, (0, Sight::default()), &block.attention, input, &mut segments);
+        let attended = attention_layer.forward(
+            backend,
+            (0, AttentionMask::default()),
+            &block.attention,
+            input,
+            &mut segments,
+        );
         backend.project_add(attended, &block.attention.output, residual);
-        expander.add_to(backend, &block.feed_forward, residual);
-        backend.normalize(residual, block.output_norm.as_ref().unwrap_or(&trunk.weights.output_norm), normed);
-        backend.will_read(normed);
-        for (row, ask) in behind.into_iter().enumerate() {
-            ask.sequence
-                .sketch
-                .push(Sketch { hidden: backend.read(normed, row).to_vec(), logits: Vec::new() });
+        ffn_layer.add_to(backend, &block.feed_forward, residual);
+        backend.normalize(
+            residual,
+            block.output_norm.as_ref().unwrap_or(&target.weights.output_norm),
+            normed,
+        );
+        backend.request_read(normed);
+        for (row, query) in behind.into_iter().enumerate() {
+            query
+                .sequence
+                .draft_positions
+                .push(DraftPosition { hidden: backend.read(normed, row).to_vec(), logits: Vec::new() });
         }
         true
     }
 }
 
-/// The first token of all has zeros before it.
+/// Appends the hidden state that precedes the sequence's next token, or zeros if there is none.
 fn append_carried(sequence: &Sequence, width: usize, out: &mut Vec<f32>) {
     match &sequence.carry {
-        Carry::Hidden(hidden) => out.extend_from_slice(hidden),
-        Carry::Nothing | Carry::NextRow => out.resize(out.len() + width, 0.0),
+        MtpCarry::Hidden(hidden) => out.extend_from_slice(hidden),
+        MtpCarry::Nothing | MtpCarry::NextRow => out.resize(out.len() + width, 0.0),
     }
 }

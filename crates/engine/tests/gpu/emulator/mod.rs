@@ -12,7 +12,7 @@ use shohin_gpu::cuda::{self, Call, Driver, Handle};
 use shohin_gpu::{Gpu, Kernel};
 use twox_hash::XxHash3_128;
 
-/// Those of `host.cpp`.
+/// The commands that `host.cpp` understands.
 enum Order {
     Allocate,
     Free,
@@ -23,14 +23,14 @@ enum Order {
     Wait,
 }
 
-/// Kernels go by their names.
+/// A fault to inject. The strings are kernel names.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
-    /// It does not fuse its multiply-adds.
+    /// The kernel does not fuse its multiply-adds.
     Rounding(&'static str),
-    /// It does nothing.
+    /// The kernel does nothing.
     Idle(&'static str),
-    /// None can be captured.
+    /// Graph capture fails.
     Graphs,
     /// Buffers are a little short.
     Overrun,
@@ -38,9 +38,9 @@ pub enum Fault {
 
 pub struct Emulator {
     host: Mutex<Child>,
-    last_words: OnceLock<String>,
+    stderr: OnceLock<String>,
     faults: Vec<Fault>,
-    /// As the orders that they stand for.
+    /// Each captured graph, as encoded commands.
     graphs: Mutex<HashMap<Handle, Vec<u8>>>,
     pub replays: Arc<AtomicUsize>,
 }
@@ -101,7 +101,7 @@ impl Emulator {
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         Self {
             host: host.into(),
-            last_words: OnceLock::new(),
+            stderr: OnceLock::new(),
             faults: faults.to_vec(),
             graphs: Mutex::default(),
             replays: Arc::default(),
@@ -112,15 +112,13 @@ impl Emulator {
         cuda::open(self, "CUDA emulator".to_owned(), 2).unwrap()
     }
 
-    /// If the host has died, the error is its last words.
+    /// Sends commands and reads the reply. If the host process has died, the error is its stderr.
     fn exchange(&self, orders: &[u8], reply: &mut [u8]) -> Result<()> {
         let host = &mut *self.host.lock().unwrap();
         let sent = host.stdin.as_mut().unwrap().write_all(orders);
         sent.and_then(|()| host.stdout.as_mut().unwrap().read_exact(reply)).map_err(|_| {
             Error::Lost(
-                self.last_words
-                    .get_or_init(|| read_to_string(host.stderr.as_mut().unwrap()).unwrap())
-                    .clone(),
+                self.stderr.get_or_init(|| read_to_string(host.stderr.as_mut().unwrap()).unwrap()).clone(),
             )
         })
     }

@@ -9,26 +9,26 @@ use rten_onnx::onnx::{DataLocation, DataType, ModelProto, NodeProto, TensorProto
 use crate::region::Region;
 use crate::{BlockType, Error, Result, Tensor, folder, sniff};
 
-/// The nodes that may lie between an initialiser and its use: reshapes, casts and look-ups.
-const MOST_STEPS: usize = 64;
+/// The most nodes to search between an initialiser and its use, through reshapes, casts and look-ups.
+const MAX_SEARCH_STEPS: usize = 64;
 
 pub struct Graph {
     pub nodes: Vec<NodeProto>,
     initialisers: BTreeMap<String, Initialiser>,
-    /// By each output, the number of its node.
+    /// Maps each output's name to the index of the node that produces it.
     producers: HashMap<String, usize>,
 }
 
 pub struct Initialiser {
     kind: Option<DataType>,
-    /// Fastest first.
+    /// The dimensions, innermost first.
     dims: Vec<usize>,
     pub region: Region,
     pub bytes: usize,
 }
 
 /// The files of external data, each with its length.
-type Opened = HashMap<String, (Arc<std::fs::File>, u64)>;
+type ExternalFiles = HashMap<String, (Arc<std::fs::File>, u64)>;
 
 impl Graph {
     pub fn read(path: &Path) -> Result<Self> {
@@ -36,7 +36,8 @@ impl Graph {
         let model = ModelProto::parse_file(sniff::open(path)?.rewound()?)
             .map_err(|error| unreadable(error.to_string()))?;
         let graph = model.graph.ok_or_else(|| unreadable("it has no graph".to_owned()))?;
-        let (mut opened, mut initialisers) = (Opened::new(), BTreeMap::new());
+        let mut opened = ExternalFiles::new();
+        let mut initialisers = BTreeMap::new();
         for tensor in graph.initializer {
             let name = tensor.name.as_deref().unwrap_or_default().escape_debug().to_string();
             initialisers.insert(name.clone(), Initialiser::new(tensor, &name, path, &mut opened)?);
@@ -53,14 +54,14 @@ impl Graph {
         self.initialisers.keys().map(String::as_str)
     }
 
-    /// The nearest initialiser that `input` is made from, and that `is_wanted`.
+    /// Searches backwards from `input` for the nearest initialiser that `is_wanted` accepts.
     pub fn source(
         &self,
         input: &str,
         is_wanted: impl Fn(&str, &Initialiser) -> bool,
     ) -> Option<(&str, &Initialiser)> {
         let mut open = VecDeque::from([input]);
-        for _ in 0..MOST_STEPS {
+        for _ in 0..MAX_SEARCH_STEPS {
             let name = open.pop_front()?;
             if let Some((name, found)) =
                 self.initialisers.get_key_value(name).filter(|(name, found)| is_wanted(name, found))
@@ -78,15 +79,13 @@ impl Graph {
         None
     }
 
-    /// The floats that `input` is made from, in rows of so many `columns` if given.
+    /// The float initialiser that `input` is derived from, reshaped to rows of `columns` values if that is given.
     pub fn floats(&self, input: &str, columns: Option<usize>) -> Result<Tensor> {
         let missing = || Error::Malformed(format!("the graph has no floats for {input:.80?}"));
         let (name, found) =
             self.source(input, |_, found| found.float_type().is_some()).ok_or_else(missing)?;
-        let (kind, count) = (
-            found.float_type().ok_or_else(missing)?,
-            found.dims.iter().fold(1usize, |count, &dim| count.saturating_mul(dim)),
-        );
+        let kind = found.float_type().ok_or_else(missing)?;
+        let count = found.dims.iter().fold(1usize, |count, &dim| count.saturating_mul(dim));
         let dims = columns.map_or(found.dims.clone(), |columns| vec![columns, count / columns.max(1)]);
         let is_whole = count > 0 && count.checked_mul(kind.block_bytes()) == Some(found.bytes);
         if dims.is_empty() || !is_whole || dims.iter().product::<usize>() != count {
@@ -96,7 +95,8 @@ impl Graph {
     }
 }
 
-/// A link may lead only to where the graph itself really is, as in the hub's cache.
+/// The path of an external data file. A symbolic link may only lead into the graph's folder, or into the folder that
+/// the graph itself links to, as in the hub cache.
 fn external_file(graph: &Path, location: &str) -> Result<PathBuf> {
     let path = folder::inside(folder::of(graph), location, "the graph")?;
     let real =
@@ -111,11 +111,11 @@ fn external_file(graph: &Path, location: &str) -> Result<PathBuf> {
 }
 
 impl Initialiser {
-    fn new(tensor: TensorProto, name: &str, graph: &Path, opened: &mut Opened) -> Result<Self> {
-        let (kind, dims) =
-            (tensor.data_type, tensor.dims.iter().rev().map(|&dim| dim.try_into().unwrap_or(0)).collect());
+    fn new(tensor: TensorProto, name: &str, graph: &Path, opened: &mut ExternalFiles) -> Result<Self> {
+        let kind = tensor.data_type;
+        let dims = tensor.dims.iter().rev().map(|&dim| dim.try_into().unwrap_or(0)).collect();
         if tensor.data_location != Some(DataLocation::EXTERNAL) {
-            // Narrow types that are not raw take an `i32` each.
+            // Unless the data is raw, ONNX stores each value of a narrow type in an `i32`.
             let size = if matches!(kind, Some(DataType::FLOAT16 | DataType::BFLOAT16)) { 2 } else { 1 };
             let listed =
                 tensor.int32_data.iter().flat_map(|value| value.to_le_bytes().into_iter().take(size));
@@ -140,7 +140,8 @@ impl Initialiser {
             let sniff::Opened { file, length, .. } = sniff::open(&external_file(graph, location)?)?;
             opened.insert(location.to_owned(), (Arc::new(file), length));
         }
-        let ((file, length), offset) = (&opened[location], number("offset")?.unwrap_or(0));
+        let (file, length) = &opened[location];
+        let offset = number("offset")?.unwrap_or(0);
         let bytes = number("length")?.unwrap_or(length.saturating_sub(offset));
         if offset.saturating_add(bytes) > *length {
             return Err(Error::Truncated(format!(

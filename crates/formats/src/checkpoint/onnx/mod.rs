@@ -7,16 +7,16 @@ mod quantised;
 use std::path::{Path, PathBuf};
 
 use self::graph::Graph;
-use self::quantised::Quantised;
-use super::Weights;
+use self::quantised::QuantisedMatrix;
 use super::names::{EMBEDDING, HEAD};
+use super::weights::Weights;
 use crate::{Error, Result};
 
-/// Those that a repository's low-bit weights are in, the best first.
+/// The file names of low-bit graphs in published repositories, in order of preference.
 pub const ONNX_GRAPHS: [&str; 5] =
     ["model_q2f16.onnx", "model_q2.onnx", "model_q1f16.onnx", "model_q1.onnx", "model.onnx"];
 
-/// The graph that `path` is, or that its folder has for want of safetensors.
+/// The graph at `path`, or the graph in that folder if the folder has no safetensors.
 pub fn find_graph(path: &Path) -> Option<PathBuf> {
     if !path.is_dir() {
         return path.extension().is_some_and(|extension| extension == "onnx").then(|| path.to_owned());
@@ -28,27 +28,32 @@ pub fn find_graph(path: &Path) -> Option<PathBuf> {
 }
 
 pub fn read(path: &Path) -> Result<Weights> {
-    let (graph, mut weights) = (Graph::read(path)?, Weights::default());
+    let graph = Graph::read(path)?;
+    let mut weights = Weights::default();
     let mut width = None;
     for name in graph.initialiser_names() {
         if let Some(plain) = float_name(name, &graph) {
             let mut tensor = graph.floats(name, None)?;
-            (tensor.name, width) =
-                (plain, width.or((name.contains("input_layernorm")).then(|| tensor.columns())));
+            if name.contains("input_layernorm") {
+                width.get_or_insert(tensor.columns());
+            }
+            tensor.name = plain;
             weights.add(tensor)?;
         }
     }
     for node in &graph.nodes {
         let quantised = match node.op_type.as_deref() {
-            Some("MatMulNBits") => {
-                Quantised::of_product(&graph, node, &matrix_name(node.name.as_deref().unwrap_or_default())?)?
-            }
+            Some("MatMulNBits") => QuantisedMatrix::of_matmul(
+                &graph,
+                node,
+                &matrix_name(node.name.as_deref().unwrap_or_default())?,
+            )?,
             Some("GatherBlockQuantized") => {
-                Quantised::of_lookup(&graph, node, EMBEDDING, width.unwrap_or(0))?
+                QuantisedMatrix::of_gather(&graph, node, EMBEDDING, width.unwrap_or(0))?
             }
             _ => continue,
         };
-        weights.is_rounded = weights.is_rounded || quantised.has_wide_scales()?;
+        weights.is_rounded = weights.is_rounded || quantised.has_rounded_scales()?;
         weights.add(quantised.into_tensor())?;
     }
     if !weights.tensors.values().any(|tensor| tensor.block_type.is_low_bit()) {
@@ -62,7 +67,7 @@ pub fn read(path: &Path) -> Result<Weights> {
     Ok(weights)
 }
 
-/// From `/model/layers.3/attn/q_proj/MatMul_Quant`.
+/// The tensor name for a node name such as `/model/layers.3/attn/q_proj/MatMul_Quant`.
 fn matrix_name(node: &str) -> Result<String> {
     match Vec::from_iter(node.split('/').filter(|part| !part.is_empty()))[..] {
         ["lm_head", _] => Ok(HEAD.to_owned()),
@@ -76,7 +81,7 @@ fn matrix_name(node: &str) -> Result<String> {
     }
 }
 
-/// The norms, and an embedding that is not quantised.
+/// The tensor name of an initialiser that is a norm or an unquantised embedding. `None` for any other.
 fn float_name(name: &str, graph: &Graph) -> Option<String> {
     if name.ends_with(".final_norm_layernorm.weight") {
         return Some("model.norm.weight".to_owned());

@@ -10,17 +10,17 @@ use crate::region::Region;
 use crate::{BlockType, Error, Result, Tensor};
 
 const BLOCK: usize = 128;
-/// Where a node has none.
+/// The zero point of a node that specifies none.
 const DEFAULT_ZERO_POINT: u8 = 2;
 
-pub struct Quantised {
+pub struct QuantisedMatrix {
     name: String,
     /// Q1_0 if the codes are sign bits, which the graph expands through a table. Otherwise PQ2_0.
     kind: BlockType,
     codes: Region,
-    /// A row for each of the matrix's.
+    /// One row of scales for each row of the matrix.
     scales: Tensor,
-    /// With the bits of each.
+    /// The packed zero points, and the number of bits in each.
     zero_points: Option<(Region, usize)>,
 }
 
@@ -28,10 +28,10 @@ fn attribute(node: &NodeProto, name: &str) -> Option<usize> {
     node.attribute.iter().find(|attribute| attribute.name.as_deref() == Some(name))?.i?.try_into().ok()
 }
 
-impl Quantised {
-    pub fn of_product(graph: &Graph, node: &NodeProto, name: &str) -> Result<Self> {
-        let (bits, block) =
-            (attribute(node, "bits").unwrap_or(4), attribute(node, "block_size").unwrap_or(0));
+impl QuantisedMatrix {
+    pub fn of_matmul(graph: &Graph, node: &NodeProto, name: &str) -> Result<Self> {
+        let bits = attribute(node, "bits").unwrap_or(4);
+        let block = attribute(node, "block_size").unwrap_or(0);
         if (bits, block) != (2, BLOCK) || node.input.iter().skip(4).any(|input| !input.is_empty()) {
             return Err(Error::Unsupported(format!(
                 "{name} has {bits} bits in blocks of {block}, and only 2 in blocks of {BLOCK}, with no bias, are supported; use the export named model_q2 or model_q1"
@@ -44,12 +44,13 @@ impl Quantised {
         }
     }
 
-    /// The node says 4 bits, but the graph has widened its codes from the same 2 or 1.
-    pub fn of_lookup(graph: &Graph, node: &NodeProto, name: &str, columns: usize) -> Result<Self> {
+    /// Reads a quantised embedding. Its node declares 4 bits, but the graph widens them from stored codes of 1 or 2
+    /// bits.
+    pub fn of_gather(graph: &Graph, node: &NodeProto, name: &str, columns: usize) -> Result<Self> {
         Self::new(graph, node, name, columns, [0, 2, 3])
     }
 
-    /// The last argument has the numbers of the inputs.
+    /// `codes`, `scales` and `zero_points` are indices into the node's inputs.
     fn new(
         graph: &Graph,
         node: &NodeProto,
@@ -67,7 +68,8 @@ impl Quantised {
             return Err(misshapen("rows"));
         }
         let scales = graph.floats(input(scales), Some(columns / BLOCK))?;
-        let (blocks, rows) = (scales.columns(), scales.rows());
+        let blocks = scales.columns();
+        let rows = scales.rows();
         let is_data = |name: &str, found: &Initialiser| found.is_bytes() && !name.contains("_lut");
         let source = |index: usize, sizes: [usize; 2], part: &str| {
             let (_, found) = graph
@@ -76,7 +78,7 @@ impl Quantised {
             Ok((found.region.clone(), found.bytes == sizes[0]))
         };
         let (codes, are_signs) = source(codes, [rows * columns / 8, rows * columns / 4], "codes")?;
-        // Where a row's zero points fill one byte either way, the node says how wide they are.
+        // A short row's zero points fill one byte at either width, so the node's own width is tried first.
         let is_product = attribute(node, "bits") == Some(2);
         let widths = if is_product { [2, 4] } else { [4, 2] };
         let zero_points = (!input(zero_points).is_empty() && (is_product || !are_signs)).then(|| {
@@ -96,9 +98,9 @@ impl Quantised {
         })
     }
 
-    /// Whether any of its scales is not a half-precision number.
-    pub fn has_wide_scales(&self) -> Result<bool> {
-        for rows in self.scales.pieces().filter(|_| self.scales.block_type != BlockType::F16) {
+    /// Whether any scale would be rounded by storing it as f16.
+    pub fn has_rounded_scales(&self) -> Result<bool> {
+        for rows in self.scales.row_chunks().filter(|_| self.scales.block_type != BlockType::F16) {
             if self.scales.values_of(rows)?.into_iter().any(|scale| f16::from_f32(scale).to_f32() != scale) {
                 return Ok(true);
             }
@@ -112,11 +114,13 @@ impl Quantised {
     }
 
     fn read(&self, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
-        let (blocks, code_bytes) = (self.scales.columns(), self.kind.block_bytes() - 2);
+        let blocks = self.scales.columns();
+        let code_bytes = self.kind.block_bytes() - 2;
         let read = |region: &Region, row_bytes: usize| {
             region.to_vec(rows.start * row_bytes, rows.len() * row_bytes, &self.name)
         };
-        let (codes, scales) = (read(&self.codes, blocks * code_bytes)?, self.scales.values_of(rows.clone())?);
+        let codes = read(&self.codes, blocks * code_bytes)?;
+        let scales = self.scales.values_of(rows.clone())?;
         let zero_points = self
             .zero_points
             .as_ref()
@@ -153,7 +157,8 @@ fn centre(codes: &mut [u8], zero_point: u8) -> bool {
     const ONES: u8 = 0x55;
     let mut strays = 0;
     for byte in codes {
-        let (high, low) = (*byte >> 1 & ONES, *byte & ONES);
+        let high = *byte >> 1 & ONES;
+        let low = *byte & ONES;
         strays |= match zero_point {
             0 => high,
             1 => high & low,

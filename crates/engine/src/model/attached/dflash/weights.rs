@@ -3,26 +3,27 @@
 use shohin_backend::Norm;
 use shohin_formats::{Error as FileError, Tensor};
 
-use super::settings::{Dflash2Settings, Settings};
-use crate::model::attached::head::OwnEnds;
+use super::params::{Dflash2Params, DflashParams};
+use crate::model::attached::head::VocabWeights;
 use crate::model::attached::token_map::as_tokens;
-use crate::model::reader::{Reader, Store};
+use crate::model::reader::{TensorReader, TensorSink};
 use crate::model::weights::{FeedForward, SelfAttention, in_block};
 use crate::model::{Config, DrafterKind};
 use crate::{Result, Token};
 
 pub struct DflashWeights<M, V> {
     pub stack: Stack<M, V>,
-    pub ends: OwnEnds<M>,
+    pub vocab: VocabWeights<M>,
     /// The token of each of the head's rows, if it is pruned.
     pub tokens: Option<Vec<Token>>,
-    pub link: Option<Link<M>>,
+    pub rescorer: Option<RescorerWeights<M>>,
 }
 
 pub struct Stack<M, V> {
+    /// Projects the concatenated taps to one row.
     pub fuse: M,
     pub fused_norm: Norm<V>,
-    /// Added to the embedding of a block's first row, and then to those of the others. Often empty.
+    /// Two rows, or none: a bias for the embedding of a block's first token, then one for its mask tokens.
     pub row_biases: Vec<f32>,
     pub blocks: Vec<Block<M, V>>,
     pub output_norm: Norm<V>,
@@ -31,22 +32,23 @@ pub struct Stack<M, V> {
 pub struct Block<M, V> {
     pub attention: SelfAttention<M, V>,
     pub feed_forward: FeedForward<M, V>,
-    /// Around the attention, and around the feed-forward.
+    /// DFlash 2's convolutions around the attention, and around the feed-forward.
     pub convolutions: [Option<Convolutions<M, V>>; 2],
 }
 
-/// One before a layer and one after it. The weights of both are shifted by what the layer's input gives.
+/// The convolutions before and after a layer. Each kernel is its base plus a shift projected from the layer's input.
 pub struct Convolutions<M, V> {
     pub bases: [V; 2],
     pub shifts: [M; 2],
 }
 
-/// What ties a guess to the token before it, which the stack never saw.
-pub enum Link<M> {
+/// Conditions a draft token on the token before it, which the stack saw only as a mask.
+pub enum RescorerWeights<M> {
     Selector(Selector<M>),
     Markov(Markov<M>),
 }
 
+/// DFlash 2's selector, which rescores the top candidates by a low-rank product with the previous token.
 pub struct Selector<M> {
     pub predecessors: M,
     pub successors: M,
@@ -55,68 +57,56 @@ pub struct Selector<M> {
     pub candidates: usize,
 }
 
+/// DSpark's Markov head, which adds low-rank bigram logits.
 pub struct Markov<M> {
     pub table: M,
     pub head: M,
     pub rank: usize,
-    /// The weights for the stack's output and then any for the table's row, and last the bias. Or nothing.
+    /// The confidence head: weights for the stack's output, any weights for the table's row, and the bias. Empty if
+    /// there is no such head.
     pub confidence: Vec<f32>,
-}
-
-fn weight(name: &str) -> String {
-    format!("{name}.weight")
 }
 
 impl<M, V> DflashWeights<M, V> {
     pub fn take(
         config: &Config,
-        settings: &Settings,
-        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+        params: &DflashParams,
+        reader: &mut TensorReader<'_, impl TensorSink<Matrix = M, Buffer = V>>,
     ) -> Result<Self> {
-        let (width, schema) = (config.width, settings.schema);
+        let width = config.width;
         let stack = Stack {
-            fuse: reader.matrix(&weight(schema.fuse), settings.taps.len() * width, width)?,
-            fused_norm: reader.norm(&weight(schema.fused_norm), width)?,
-            row_biases: if settings.has_log_snr {
-                take_row_biases(width, schema.log_snr, reader)?
-            } else {
-                Vec::new()
-            },
+            fuse: reader.matrix("fc.weight", params.taps.len() * width, width)?,
+            fused_norm: reader.norm("enc.output_norm.weight", width)?,
+            row_biases: if params.has_log_snr { take_row_biases(width, reader)? } else { Vec::new() },
             blocks: (0..config.blocks)
-                .map(|block| Block::take(config, settings.dflash2, block, reader))
+                .map(|block| Block::take(config, params.dflash2, block, reader))
                 .collect::<Result<_>>()?,
             output_norm: reader.norm("output_norm.weight", width)?,
         };
-        let [embedding, head] = ["token_embd.weight", "output.weight"];
-        let ends = if schema.copies_ends {
-            reader.skip(|name| name == embedding || name == head);
-            OwnEnds::take(config, &[], &[], reader)?
-        } else {
-            OwnEnds::take(config, &[embedding], &[head], reader)?
-        };
-        let link = match settings.dflash2 {
-            Some(dflash2) => Some(Link::Selector(Selector::take(config, dflash2, reader)?)),
-            None if settings.kind == DrafterKind::Dspark => {
-                Some(Link::Markov(Markov::take(config, settings, ends.head_rows, reader)?))
+        let vocab = VocabWeights::take(config, &["token_embd.weight"], &["output.weight"], reader)?;
+        let rescorer = match params.dflash2 {
+            Some(dflash2) => Some(RescorerWeights::Selector(Selector::take(config, dflash2, reader)?)),
+            None if params.kind == DrafterKind::Dspark => {
+                Some(RescorerWeights::Markov(Markov::take(config, params, vocab.head_rows, reader)?))
             }
             None => None,
         };
-        Ok(Self { stack, tokens: take_tokens(config, ends.head_rows, reader)?, ends, link })
+        Ok(Self { stack, tokens: take_tokens(config, vocab.head_rows, reader)?, vocab, rescorer })
     }
 }
 
 impl<M, V> Block<M, V> {
     fn take(
         config: &Config,
-        dflash2: Option<Dflash2Settings>,
+        dflash2: Option<Dflash2Params>,
         block: usize,
-        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+        reader: &mut TensorReader<'_, impl TensorSink<Matrix = M, Buffer = V>>,
     ) -> Result<Self> {
-        let mut around = |layer| {
+        let mut convolutions = |layer| {
             dflash2.map(|dflash2| Convolutions::take(config.width, dflash2, block, layer, reader)).transpose()
         };
         Ok(Self {
-            convolutions: [around("attn")?, around("ffn")?],
+            convolutions: [convolutions("attn")?, convolutions("ffn")?],
             attention: SelfAttention::take(config, block, reader)?,
             feed_forward: FeedForward::take(config, block, reader)?,
         })
@@ -126,12 +116,13 @@ impl<M, V> Block<M, V> {
 impl<M, V> Convolutions<M, V> {
     fn take(
         width: usize,
-        dflash2: Dflash2Settings,
+        dflash2: Dflash2Params,
         block: usize,
         layer: &str,
-        reader: &mut Reader<'_, impl Store<Matrix = M, Buffer = V>>,
+        reader: &mut TensorReader<'_, impl TensorSink<Matrix = M, Buffer = V>>,
     ) -> Result<Self> {
-        let (taps, each) = (dflash2.convolution_taps, dflash2.convolution_taps * dflash2.convolution_groups);
+        let taps = dflash2.convolution_taps;
+        let each = dflash2.convolution_taps * dflash2.convolution_groups;
         let bases = reader.claim(&format!("blk.{block}.{layer}_conv_base"), &[width, taps, 2])?;
         let shifts = reader.claim(&in_block(block, &format!("{layer}_conv_proj")), &[width, 2 * each])?;
         let half = |tensor: &Tensor, side: usize, rows: usize| {
@@ -148,8 +139,8 @@ impl<M, V> Convolutions<M, V> {
 impl<M> Selector<M> {
     fn take(
         config: &Config,
-        dflash2: Dflash2Settings,
-        reader: &mut Reader<'_, impl Store<Matrix = M>>,
+        dflash2: Dflash2Params,
+        reader: &mut TensorReader<'_, impl TensorSink<Matrix = M>>,
     ) -> Result<Self> {
         let rank = dflash2.selector_rank;
         Ok(Self {
@@ -165,32 +156,35 @@ impl<M> Selector<M> {
 impl<M> Markov<M> {
     fn take(
         config: &Config,
-        settings: &Settings,
+        params: &DflashParams,
         head_rows: usize,
-        reader: &mut Reader<'_, impl Store<Matrix = M>>,
+        reader: &mut TensorReader<'_, impl TensorSink<Matrix = M>>,
     ) -> Result<Self> {
-        let ([table, head], confidence) = (settings.schema.markov.map(weight), settings.schema.confidence);
-        let rank = reader.file.tensors.get(&table).map_or(1, Tensor::columns);
-        let (mut values, bias) = (Vec::new(), format!("{confidence}.bias"));
-        if reader.has(&weight(confidence)) {
-            let inputs = config.width + if settings.confidence_reads_markov { rank } else { 0 };
-            values = reader.claim(&weight(confidence), &[inputs, 1])?.read_values()?;
-            values.push(if reader.has(&bias) { reader.claim(&bias, &[1])?.read_values()?[0] } else { 0.0 });
+        const TABLE: &str = "markov_w1.weight";
+        const CONFIDENCE: &str = "conf_proj.weight";
+        const BIAS: &str = "conf_proj.bias";
+        let rank = reader.file.tensors.get(TABLE).map_or(1, Tensor::columns);
+        let mut confidence = Vec::new();
+        if reader.has(CONFIDENCE) {
+            let inputs = config.width + if params.confidence_reads_markov { rank } else { 0 };
+            confidence = reader.claim(CONFIDENCE, &[inputs, 1])?.read_values()?;
+            confidence.push(if reader.has(BIAS) { reader.claim(BIAS, &[1])?.read_values()?[0] } else { 0.0 });
         }
         Ok(Self {
-            table: reader.matrix(&table, rank, config.vocabulary)?,
-            head: reader.matrix(&head, rank, head_rows)?,
+            table: reader.matrix(TABLE, rank, config.vocabulary)?,
+            head: reader.matrix("markov_w2.weight", rank, head_rows)?,
             rank,
-            confidence: values,
+            confidence,
         })
     }
 }
 
-/// These heads are trained, so their rows cannot vouch for the map as an MTP head's do.
+/// Reads the token map of a pruned head. These heads are trained, so the map cannot be checked against the model's
+/// rows as an MTP head's can.
 fn take_tokens(
     config: &Config,
     head_rows: usize,
-    reader: &mut Reader<'_, impl Store>,
+    reader: &mut TensorReader<'_, impl TensorSink>,
 ) -> Result<Option<Vec<Token>>> {
     const MAP: &str = "d2t";
     let fault = || {
@@ -206,17 +200,19 @@ fn take_tokens(
     Ok(Some(as_tokens(ids.into_iter(), head_rows, config.vocabulary).ok_or_else(fault)?))
 }
 
-/// PrismML's drafters embed a noise level, which at inference is one of two constants.
-fn take_row_biases(width: usize, names: [&str; 2], reader: &mut Reader<'_, impl Store>) -> Result<Vec<f32>> {
+/// Computes [`Stack::row_biases`]. PrismML's drafters embed a noise level, which at inference is one of two
+/// constants.
+fn take_row_biases(width: usize, reader: &mut TensorReader<'_, impl TensorSink>) -> Result<Vec<f32>> {
     const FREQUENCIES: usize = 64;
     const LEVELS: [f64; 2] = [1000.0, 0.0];
     let mut claim = |name: &str, columns: usize| -> Result<_> {
         Ok((
-            reader.claim(&weight(name), &[columns, width])?,
+            reader.claim(&format!("{name}.weight"), &[columns, width])?,
             reader.claim(&format!("{name}.bias"), &[width])?,
         ))
     };
-    let (first, second) = (claim(names[0], 2 * FREQUENCIES)?, claim(names[1], width)?);
+    let first = claim("log_snr_fc1", 2 * FREQUENCIES)?;
+    let second = claim("log_snr_fc2", width)?;
     let linear = |(matrix, bias): (&Tensor, &Tensor), input: Vec<f32>| -> Result<Vec<f32>> {
         let mut sums = bias.read_values()?;
         for (row, sum) in sums.iter_mut().enumerate() {

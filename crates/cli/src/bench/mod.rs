@@ -1,0 +1,103 @@
+//! `shohin bench`: llama-bench's tests, each compared with this machine's bandwidth and arithmetic limits.
+
+mod case;
+mod report;
+
+use std::io::{self, Write};
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use shohin_runtime::Runtime;
+
+use self::case::TestCase;
+use self::report::Row;
+use crate::model_args::{ModelArgs, thread_count};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Prompt tokens to read; 0 skips the test. This and the next four take lists, as in 128,512
+    #[arg(short = 'p', long, value_name = "N", value_delimiter = ',', default_value = "512")]
+    n_prompt: Vec<u32>,
+    /// Decoding steps to take; 0 skips the test
+    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128")]
+    n_gen: Vec<u32>,
+    /// Tokens already in the context
+    #[arg(short = 'd', long, value_name = "N", value_delimiter = ',', default_value = "0")]
+    n_depth: Vec<u32>,
+    /// Rows in a decoding step, each with logits, as when drafts are verified
+    #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
+    rows: Vec<u32>,
+    /// Threads; -1 is one for each physical performance core
+    #[arg(short, long, value_name = "N", value_delimiter = ',', default_value = "-1")]
+    threads: Vec<i64>,
+    /// Times to repeat each test
+    #[arg(short, long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    repetitions: u32,
+    /// How to print the results
+    #[arg(short, long, value_name = "FORMAT", default_value = "md")]
+    output: Format,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Md,
+    Json,
+    Jsonl,
+}
+
+impl Args {
+    fn cases(&self) -> Vec<TestCase> {
+        let sizes = |list: &[u32]| list.iter().map(|&size| size as usize).collect::<Vec<_>>();
+        let mut cases = Vec::new();
+        for depth in sizes(&self.n_depth) {
+            cases.extend(sizes(&self.n_prompt).into_iter().map(|prompt| TestCase {
+                prompt,
+                steps: 0,
+                rows: 1,
+                depth,
+            }));
+            for steps in sizes(&self.n_gen) {
+                cases.extend(sizes(&self.rows).into_iter().map(|rows| TestCase {
+                    prompt: 0,
+                    steps,
+                    rows,
+                    depth,
+                }));
+            }
+        }
+        cases.retain(|case| case.prompt + case.steps > 0);
+        cases
+    }
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let cases = args.cases();
+    ensure!(!cases.is_empty(), "there is nothing to time; give -p or -n above 0");
+    let source = args.model.source.resolve()?;
+
+    let mut rows = Vec::new();
+    for &threads in &args.threads {
+        let mut loaded = args.model.load(&Runtime::default(), &source, threads, 0)?;
+        for (case, timings) in cases.iter().zip(case::time_all(&mut *loaded.model, &cases, args.repetitions)?)
+        {
+            rows.push(Row::new(
+                &source.path,
+                loaded.packing.clone(),
+                loaded.model.info(),
+                thread_count(threads),
+                *case,
+                timings,
+            ));
+        }
+    }
+
+    let mut out = io::stdout().lock();
+    match args.output {
+        Format::Md => report::write_table(&mut out, &rows)?,
+        Format::Json => writeln!(out, "{}", serde_json::to_string_pretty(&rows)?)?,
+        Format::Jsonl => rows.iter().try_for_each(|row| writeln!(out, "{}", serde_json::to_string(row)?))?,
+    }
+    Ok(())
+}

@@ -1,0 +1,35 @@
+//! Stands in for the GPUs in a build without the `gpu` feature.
+
+use std::convert::Infallible;
+
+use shohin_backend::Error;
+use shohin_engine::{Model, ModelLoader};
+
+use crate::Device;
+
+/// There is no value of this type.
+#[derive(Clone)]
+pub(crate) struct SharedGpu(Infallible);
+
+impl SharedGpu {
+    pub fn open(device: &Device, _threads: usize) -> Result<Option<Self>, Error> {
+        let Device::Gpu(name) = device else { return Ok(None) };
+        Err(Error::Unavailable(format!("cannot use {name}: shohin was built without its `gpu` feature")))
+    }
+
+    pub fn name(&self) -> String {
+        match self.0 {}
+    }
+
+    pub fn is_lost(&self) -> bool {
+        match self.0 {}
+    }
+
+    pub fn free_bytes(&self) -> Option<usize> {
+        match self.0 {}
+    }
+
+    pub fn load(&self, _: ModelLoader<'_>, _: usize, _: usize) -> shohin_engine::Result<Box<dyn Model>> {
+        match self.0 {}
+    }
+}

@@ -1,0 +1,9 @@
+//! llama-server's own routes.
+
+mod completion;
+mod infill;
+pub mod status;
+pub mod text;
+
+pub use self::completion::CompletionRequest;
+pub use self::infill::InfillRequest;

@@ -1,0 +1,11 @@
+//! OpenAI's three APIs.
+
+mod chat;
+mod completions;
+mod envelope;
+pub mod responses;
+mod settings;
+
+pub use self::chat::ChatRequest;
+pub use self::completions::CompletionsRequest;
+pub use self::responses::ResponsesRequest;

@@ -1,0 +1,15 @@
+//! What several APIs have in common, in their requests and in their answers.
+
+pub mod content;
+mod fields;
+pub mod fim;
+mod format;
+mod logit_bias;
+pub mod prompts;
+pub mod report;
+mod sampling;
+pub mod tokenizing;
+pub mod tools;
+mod unsupported;
+
+pub use self::fields::{Choices, CommonFields, MAX_CHOICES, TopTokens};
