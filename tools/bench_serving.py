@@ -23,7 +23,7 @@ from typing import Any
 Json = dict[str, Any]
 
 # Those of `shohin draft eval`, twelve of each kind.
-PROMPT_FILE = Path(__file__).parent.parent / "crates/shohin/src/cli/draft/prompts.jsonl"
+PROMPT_FILE = Path(__file__).parent.parent / "crates/cli/src/draft/prompts.jsonl"
 PROMPTS: dict[str, list[str]] = {}
 for entry in map(json.loads, PROMPT_FILE.read_text("utf-8").splitlines()):
     PROMPTS.setdefault(entry["kind"], []).append(entry["prompt"])

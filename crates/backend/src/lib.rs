@@ -7,6 +7,7 @@
 mod attention;
 mod candidate;
 mod kv;
+mod profile;
 mod recurrence;
 
 use std::any::Any;
@@ -20,6 +21,7 @@ pub use self::attention::{
 };
 pub use self::candidate::Candidate;
 pub use self::kv::{KV_TYPES, KvSide, KvType, KvTypes, Panels, Scaling};
+pub use self::profile::{Operation, TimedJob, TimedOperation};
 pub use self::recurrence::{Readout, Recurrence, RecurrenceShape, RecurrenceWeights, RecurrentSegment};
 
 /// The rows in a group that [`Backend::project_groups`] computes or skips.
@@ -123,6 +125,9 @@ pub trait Backend: Sized + Send + 'static {
     type State: Persistent;
     /// A Hadamard rotation, in whose basis some matrices are stored.
     type Rotation;
+
+    /// Whether [`read`](Self::read) must copy a row from another memory.
+    const COPIES_TO_READ: bool = true;
 
     /// Identifies the kind of device and the version of its arithmetic. Two back ends with the same string give the
     /// same bits in the same layout, so it keys the caches on disk.
@@ -275,4 +280,12 @@ pub trait Backend: Sized + Send + 'static {
 
     /// Measures the device's limits. Bandwidth is measured by streaming `matrices`.
     fn measure_limits(&mut self, matrices: &[&Self::Matrix]) -> Limits;
+
+    /// Starts to time each operation. They are cut up as for `threads` threads, but run on one. Only the CPU does this.
+    fn start_profile(&mut self, _threads: usize) {}
+
+    /// Ends the profile, and returns its operations in order.
+    fn take_profile(&mut self) -> Vec<TimedOperation> {
+        Vec::new()
+    }
 }

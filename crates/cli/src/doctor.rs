@@ -12,7 +12,7 @@ use shohin_runtime::gpu::{self, SpeedComparison};
 
 pub fn list_devices() -> Result<()> {
     let mut out = io::stdout().lock();
-    writeln!(out, "CPU: {}", Isa::available()[0])?;
+    writeln!(out, "CPU: {}", Isa::preferred())?;
     Ok(Adapter::all(&Api::ALL).iter().try_for_each(|adapter| writeln!(out, "{}", heading(adapter)))?)
 }
 

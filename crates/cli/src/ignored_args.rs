@@ -48,9 +48,6 @@ pub struct IgnoredArgs {
     /// Weights are never locked in memory
     #[arg(long)]
     mlock: bool,
-    /// [-tb] Prompts are read on the threads of -t
-    #[arg(long, alias = "tb", value_name = "N")]
-    threads_batch: Option<i64>,
     /// There is no warm-up
     #[arg(long)]
     no_warmup: bool,

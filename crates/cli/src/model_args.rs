@@ -119,9 +119,12 @@ pub struct ModelArgs {
     pub kv: KvArgs,
     #[command(flatten)]
     pub device: DeviceArgs,
-    /// Force a set of the CPU's kernels, and the CPU unless --device is given: avx512, avxvnni, avx512bw, avx2 or portable
+    /// Force a set of the CPU's kernels, and the CPU unless --device is given: amx, avx512, avxvnni, avx512bw, avx2 or portable
     #[arg(long)]
     isa: Option<Isa>,
+    /// [-tb] Threads for prompts, and other steps of over 8 tokens [default: those of -t]
+    #[arg(long, alias = "tb", value_name = "N")]
+    threads_batch: Option<i64>,
     /// [-ub] The most prompt tokens in one step [default: 256]
     #[arg(long, alias = "ub", value_name = "N")]
     ubatch_size: Option<usize>,
@@ -138,6 +141,7 @@ impl ModelArgs {
         options.tokenizer = self.source.tokenizer()?;
         options.context = (context > 0).then_some(context);
         options.threads = Some(thread_count(threads));
+        options.batch_threads = self.threads_batch.map(thread_count);
         options.isa = self.isa;
         options.step_tokens = self.ubatch_size;
         options.weight_type = self.weight_type;
@@ -181,6 +185,7 @@ impl ModelArgs {
             kv: self.kv.with_defaults_from(&base.kv),
             device: self.device.with_defaults_from(&base.device),
             isa: self.isa.or(base.isa),
+            threads_batch: self.threads_batch.or(base.threads_batch),
             ubatch_size: self.ubatch_size.or(base.ubatch_size),
             ignored: self.ignored,
         }

@@ -4,7 +4,6 @@
 //! reads it once for all of that head's queries, and writes a [partial result](partial_len) for each. A query's partial
 //! results are then merged in order. Splits run in *waves*, which bounds the memory for partial results.
 
-use std::iter::repeat_n;
 use std::ops::Range;
 
 use shohin_backend::{Attention, AttentionMask, AttentionShape, KvSide, OpenPage, PAGE_TOKENS, Segment};
@@ -26,7 +25,10 @@ const SPLIT_TOKENS: usize = 4 * PAGE_TOKENS;
 const WAVE_BYTES: usize = 2 << 20;
 /// Fewer queries or merges than this are not worth handing to another thread.
 const MIN_CHUNK: usize = 64;
-const MIN_ROWS_PER_THREAD: usize = 16;
+/// A split is cut into this many pieces for each thread, as long as each keeps [`MIN_PIECE_QUERIES`]. A prompt's later
+/// queries see more keys than its earlier ones, so one piece each would leave most threads waiting.
+const PIECES_PER_THREAD: usize = 4;
+const MIN_PIECE_QUERIES: usize = 32;
 
 /// Queries are numbered by KV head, then by row, and then through the heads that share the KV head.
 #[derive(Default)]
@@ -67,32 +69,52 @@ impl Scratch {
             parts: aligned(&mut self.parts, (1 + wave_len) * split_len),
         };
 
-        pool.split(count, MIN_CHUNK, |queries| {
-            // SAFETY: the pool gives each query to one thread.
-            queries.for_each(|query| unsafe { step.begin(query, key_rotation) })
-        });
+        // With one split, each query is in one piece. Its thread then does all for it, which saves two barriers.
+        let is_one_job = max_splits == 1;
+        // SAFETY: it is called on each query by the one thread that has it.
+        let begin =
+            |queries: Range<usize>| queries.for_each(|query| unsafe { step.begin(query, key_rotation) });
+        if !is_one_job {
+            pool.split(count, MIN_CHUNK, begin);
+        }
         for first in (0..max_splits).step_by(wave_len) {
             let wave = first..max_splits.min(first + wave_len);
-            // A short prompt has too few splits for many threads, so its rows are divided too.
+            let merge = |queries: Range<usize>| {
+                // SAFETY: it is called on each query by the one thread that has it.
+                queries.for_each(|query| unsafe { step.merge(query, wave.clone(), value_rotation, out) });
+            };
             let head_splits = kv_heads * segments.len() * wave.len();
-            let shares = pool.threads().div_ceil(head_splits).min(rows.div_ceil(MIN_ROWS_PER_THREAD));
-            pool.split(head_splits * shares, 1, |units| {
-                for (unit, share) in units.map(|unit| (unit / shares, unit % shares)) {
+            let pieces = piece_count(pool.threads(), head_splits, count.div_ceil(kv_heads * segments.len()));
+            pool.split(head_splits * pieces, 1, |units| {
+                for (unit, piece) in units.map(|unit| (unit / pieces, unit % pieces)) {
                     let (run, offset) = (unit / wave.len(), unit % wave.len());
                     let kv_head = run / segments.len();
                     let segment = &segments[run % segments.len()];
-                    let own_rows =
-                        segment.rows.len() * share / shares..segment.rows.len() * (share + 1) / shares;
+                    let queries = segment.rows.len() * step.group;
+                    let own = queries * piece / pieces..queries * (piece + 1) / pieces;
+                    let numbers = step.query_numbers(kv_head, segment, &own);
+                    if is_one_job {
+                        begin(numbers.clone());
+                    }
                     // SAFETY: the pool gives each unit to one thread, and no two have a part in common.
-                    unsafe { step.attend_split(kv_head, segment, own_rows, first + offset, 1 + offset) };
+                    unsafe { step.attend_split(kv_head, segment, own, first + offset, 1 + offset) };
+                    if is_one_job {
+                        merge(numbers);
+                    }
                 }
             });
-            pool.split(count, MIN_CHUNK.div_ceil(wave.len()), |queries| {
-                // SAFETY: the pool gives each query to one thread.
-                queries.for_each(|query| unsafe { step.merge(query, wave.clone(), value_rotation, out) });
-            });
+            if !is_one_job {
+                pool.split(count, MIN_CHUNK.div_ceil(wave.len()), merge);
+            }
         }
     }
+}
+
+/// How many pieces to cut the `queries` of each split into. A short context has too few splits for many threads.
+fn piece_count(threads: usize, splits: usize, queries: usize) -> usize {
+    let to_occupy = threads.div_ceil(splits).min(queries);
+    let to_balance = (PIECES_PER_THREAD * threads).div_ceil(splits).min(queries / MIN_PIECE_QUERIES);
+    to_occupy.max(to_balance)
 }
 
 fn aligned(values: &mut Vec<f32>, len: usize) -> Shared<'_, f32> {
@@ -116,6 +138,12 @@ struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
+    /// The numbers of some of a KV head's queries, which `own` counts from the segment's first.
+    fn query_numbers(&self, kv_head: usize, segment: &Segment<'_, Cpu>, own: &Range<usize>) -> Range<usize> {
+        let first = (kv_head * self.attention.queries.rows() + segment.rows.start) * self.group;
+        first + own.start..first + own.end
+    }
+
     /// The row and the column of a query in the step's buffers.
     fn place(&self, query: usize) -> (usize, usize) {
         let rows = self.attention.queries.rows();
@@ -147,15 +175,15 @@ impl<'a> Step<'a> {
         Partial::new(total).clear();
     }
 
-    /// Computes the partial results over one split for some `rows`, counted from the segment's first.
+    /// Computes the partial results over one split for some of a KV head's queries, counted from the segment's first.
     ///
     /// # Safety
-    /// Nothing else may use this head's and these rows' parts on this `level` meanwhile, nor write any query.
+    /// Nothing else may use these queries' parts on this `level` meanwhile, nor write the queries.
     unsafe fn attend_split(
         &self,
         kv_head: usize,
         segment: &Segment<'_, Cpu>,
-        rows: Range<usize>,
+        own: Range<usize>,
         split: usize,
         level: usize,
     ) {
@@ -166,9 +194,8 @@ impl<'a> Step<'a> {
         let group = self.group;
         let size = shape.head_size;
         let len = partial_len(shape.head_size);
-        let first = (kv_head * self.attention.queries.rows() + segment.rows.start + rows.start) * group;
-        let count = rows.len() * group;
-        let own = segment.position + rows.start..segment.position + rows.end;
+        let first = self.query_numbers(kv_head, segment, &own).start;
+        let count = own.len();
         // SAFETY: the caller guarantees that the queries are not written and that these parts are not shared.
         let (queries, parts) = unsafe {
             (self.queries.read(first * size, count * size), self.parts(level, first..first + count))
@@ -181,21 +208,22 @@ impl<'a> Step<'a> {
                 page_versions(segment, if start + PAGE_TOKENS < end { start + PAGE_TOKENS } else { start });
             let next = next.matrix(layer, kv_head, KvSide::Keys).bytes.as_ptr();
             // Rows inside the page read its open version, and later rows read its sealed version.
-            let edge = (start + PAGE_TOKENS).clamp(own.start, own.end);
-            for (page, positions) in
+            let edge =
+                ((start + PAGE_TOKENS).saturating_sub(segment.position) * group).clamp(own.start, own.end);
+            for (page, readers) in
                 page_versions(segment, start).into_iter().zip([own.start..edge, edge..own.end])
             {
-                let seen = positions.map(|position| (position, visible_slots(mask, position, end, start)));
+                let seen = readers
+                    .map(|query| (query, visible_slots(mask, segment.position + query / group, end, start)));
                 let mut seen = seen.filter(|(_, slots)| !slots.is_empty()).peekable();
-                let Some(&(position, _)) = seen.peek() else { continue };
+                let Some(&(query, _)) = seen.peek() else { continue };
                 let head =
                     [page.matrix(layer, kv_head, KvSide::Keys), page.matrix(layer, kv_head, KvSide::Values)];
-                let mut first = (position - own.start) * group;
-                let mut seen = seen.flat_map(|(_, slots)| repeat_n(slots, group));
+                let mut first = query - own.start;
                 loop {
                     let mut tile = [const { 0..0 }; TILE_QUERIES];
                     let mut count = 0;
-                    for slots in seen.by_ref().take(TILE_QUERIES) {
+                    for (_, slots) in seen.by_ref().take(TILE_QUERIES) {
                         (tile[count], count) = (slots, count + 1);
                     }
                     if count == 0 {

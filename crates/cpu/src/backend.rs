@@ -1,8 +1,9 @@
 //! The [`Backend`] operations on the CPU.
 
 use shohin_backend::{
-    Attention, AttentionShape, Backend, Convolution, Error, GROUP_ROWS, Input, KvEntries, Limits, Norm,
-    Readout, Recurrence, RecurrenceShape, RecurrentSegment, Result, RotaryPairs, Segment,
+    Attention, AttentionShape, Backend, Candidate, Convolution, Error, GROUP_ROWS, Input, KvEntries, Limits,
+    Norm, Readout, Recurrence, RecurrenceShape, RecurrentSegment, Result, RotaryPairs, Segment,
+    TimedOperation,
 };
 use shohin_formats::Tensor;
 use shohin_tiles::Layout;
@@ -16,13 +17,13 @@ use crate::kernels::norm::RmsNorm;
 use crate::kernels::product::{Epilogue, Target};
 use crate::kernels::rope::Rope;
 use crate::matmul::{Matmul, Outputs};
-use crate::matrix::{BAND_STRIPS, Matrix, matrix_bytes};
+use crate::matrix::{Matrix, matrix_bytes};
 use crate::memory::Arena;
 use crate::page::{self, HeadRotations, Page};
-use crate::pool::Pool;
+use crate::pool::{Pool, Threads};
 use crate::recurrence::{Scratch, State};
 use crate::simd::LANES;
-use crate::{limits, loader, plan};
+use crate::{limits, loader, plan, top_logits};
 
 /// The CPU back end's [name](Backend::name).
 pub const NAME: &str = "CPU";
@@ -46,25 +47,18 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// A back end on `threads` threads, with the given kernels or else the fastest that can run.
-    pub fn new(isa: Option<Isa>, threads: usize) -> Result<Self> {
-        let available = Isa::available();
-        let isa = isa.unwrap_or(available[0]);
-        let tier = Tier::new(isa).ok_or_else(|| {
-            let names: Vec<_> = available.iter().map(Isa::to_string).collect();
-            Error::Unavailable(format!(
-                "this processor lacks {}; --isa can be {}",
-                isa.title(),
-                names.join(", ")
-            ))
-        })?;
-        if !(1..=MAX_THREADS).contains(&threads) {
-            return Err(Error::Unavailable(format!(
-                "cannot use {threads} threads; choose 1 to {MAX_THREADS}"
-            )));
+    /// A back end on some threads, with the given kernels or else the [preferred](Isa::preferred) ones.
+    pub fn new(isa: Option<Isa>, threads: impl Into<Threads>) -> Result<Self> {
+        let isa = isa.unwrap_or_else(Isa::preferred);
+        let tier = Tier::new(isa).ok_or_else(|| unavailable(isa))?;
+        let threads: Threads = threads.into();
+        let counts = [threads.decoding, threads.batch];
+        if let Some(count) = counts.into_iter().find(|count| !(1..=MAX_THREADS).contains(count)) {
+            return Err(Error::Unavailable(format!("cannot use {count} threads; choose 1 to {MAX_THREADS}")));
         }
         let pool = Pool::new(threads).map_err(|error| {
-            Error::Unavailable(format!("cannot start {threads} threads ({error}); use fewer"))
+            let count = threads.decoding.max(threads.batch);
+            Error::Unavailable(format!("cannot start {count} threads ({error}); use fewer"))
         })?;
         Self::with_pool(isa, tier, pool)
     }
@@ -109,13 +103,30 @@ impl Cpu {
     }
 
     /// Resizes `out` to `rows` rows, and calls `job` in parallel on each padded row.
-    fn for_each_row(&mut self, out: &mut Buffer, rows: usize, job: impl Fn(usize, &mut [f32]) + Sync) {
+    fn for_each_row(
+        &mut self,
+        operation: &'static str,
+        out: &mut Buffer,
+        rows: usize,
+        job: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
         let out = out.share(rows);
-        self.pool.split(rows, MIN_CHUNK_ROWS, |chunk| {
-            // SAFETY: the pool gives each row to one thread.
-            chunk.for_each(|row| job(row, unsafe { out.part(row, 0, out.stride) }));
+        self.pool.operation(operation, rows, |pool| {
+            pool.split(rows, MIN_CHUNK_ROWS, |chunk| {
+                // SAFETY: the pool gives each row to one thread.
+                chunk.for_each(|row| job(row, unsafe { out.part(row, 0, out.stride) }));
+            });
         });
     }
+}
+
+fn unavailable(isa: Isa) -> Error {
+    let mut others = Isa::available();
+    let cause =
+        if others.contains(&isa) { "the system refuses this process" } else { "this processor lacks" };
+    others.retain(|&other| other != isa);
+    let names: Vec<_> = others.iter().map(Isa::to_string).collect();
+    Error::Unavailable(format!("{cause} {}; --isa can be {}", isa.title(), names.join(", ")))
 }
 
 fn target<'a>(matrix: &'a Matrix, input: &Buffer, out: &'a mut Buffer, epilogue: Epilogue) -> Target<'a> {
@@ -130,6 +141,8 @@ impl Backend for Cpu {
     type State = State;
     type Rotation = Rotation;
 
+    const COPIES_TO_READ: bool = false;
+
     fn arithmetic(&self) -> String {
         ARITHMETIC.to_owned()
     }
@@ -139,8 +152,10 @@ impl Backend for Cpu {
     }
 
     fn describe(&self) -> String {
-        let threads = self.pool.threads();
-        format!("CPU, {} kernels, {threads} thread{}", self.isa.title(), if threads == 1 { "" } else { "s" })
+        let Threads { decoding, batch } = self.pool.counts();
+        let plural = if decoding == 1 { "" } else { "s" };
+        let for_batches = if batch == decoding { String::new() } else { format!(" ({batch} for prompts)") };
+        format!("CPU, {} kernels, {decoding} thread{plural}{for_batches}", self.isa.title())
     }
 
     fn new_rotation(&mut self, block: usize, signs: &[f32]) -> Result<Rotation> {
@@ -192,6 +207,16 @@ impl Backend for Cpu {
         buffer.row(row)
     }
 
+    fn select_top_logits(&mut self, logits: &mut Buffer) {
+        self.pool.operation("top logits", logits.rows(), |pool| {
+            logits.top_logits = top_logits::select(self.tier, pool, logits);
+        });
+    }
+
+    fn top_logits<'a>(&'a self, logits: &'a Buffer, row: usize) -> Option<&'a [Candidate]> {
+        logits.top_logits.get(row).map(Vec::as_slice).filter(|best| !best.is_empty())
+    }
+
     fn gather<'a>(
         &mut self,
         rows: impl ExactSizeIterator<Item = (&'a Buffer, usize)>,
@@ -206,7 +231,7 @@ impl Backend for Cpu {
     fn embed(&mut self, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
         let tier = self.tier;
         let width = out.width();
-        self.for_each_row(out, tokens.len(), |row, values| {
+        self.for_each_row("embedding", out, tokens.len(), |row, values| {
             table.decode_row(tokens[row] as usize, &mut values[..width]);
             if let Some(rotation) = &table.rotation {
                 tier.run(Hadamard { values, rotation, inverse: true });
@@ -217,7 +242,7 @@ impl Backend for Cpu {
     fn normalize(&mut self, input: &Buffer, norm: &Norm<Buffer>, out: &mut Buffer) {
         assert_eq!(input.width(), norm.weight.width());
         let tier = self.tier;
-        self.for_each_row(out, input.rows(), |row, values| {
+        self.for_each_row("norms and quantising", out, input.rows(), |row, values| {
             values.copy_from_slice(input.padded_row(row));
             tier.run(RmsNorm {
                 values,
@@ -243,10 +268,7 @@ impl Backend for Cpu {
         const { assert!(GROUP_ROWS == LANES) };
         assert!(groups.is_sorted_by(|a, b| a < b));
         out.rows_mut(input.rows.rows()).for_each(|row| row.fill(f32::NEG_INFINITY));
-        // Pad the last band by repeating its last strip. One thread has the whole band, so the repeats do not race.
-        let mut strips = groups.to_vec();
-        strips.resize(groups.len().next_multiple_of(BAND_STRIPS), groups.last().copied().unwrap_or(0));
-        let target = Target { strips: Some(&strips), ..target(matrix, input.rows, out, Epilogue::Store) };
+        let target = Target { strips: Some(groups), ..target(matrix, input.rows, out, Epilogue::Store) };
         self.multiply(&input, &[target], Outputs::Separate);
     }
 
@@ -275,7 +297,7 @@ impl Backend for Cpu {
     ) {
         let tier = self.tier;
         let width = heads.width();
-        self.for_each_row(heads, heads.rows(), |row, values| {
+        self.for_each_row("rotary positions", heads, heads.rows(), |row, values| {
             let values = &mut values[..width];
             if let Some(norm) = norm {
                 tier.run(RmsNorm {
@@ -290,12 +312,17 @@ impl Backend for Cpu {
     }
 
     fn store_kv(&mut self, entries: &KvEntries<'_, Self>, segments: &mut [Segment<'_, Self>]) {
-        page::store(self.tier, &mut self.pool, self.head_rotations.of(entries.shape), entries, segments);
+        let rotations = self.head_rotations.of(entries.shape);
+        self.pool.operation("storing KV", entries.keys.rows(), |pool| {
+            page::store(self.tier, pool, rotations, entries, segments);
+        });
     }
 
     fn attend(&mut self, attention: &Attention<'_, Self>, segments: &[Segment<'_, Self>], out: &mut Buffer) {
         let rotations = self.head_rotations.of(attention.shape);
-        self.attention.attend(self.tier, &mut self.pool, rotations, attention, segments, out);
+        self.pool.operation("attention", attention.queries.rows(), |pool| {
+            self.attention.attend(self.tier, pool, rotations, attention, segments, out);
+        });
     }
 
     fn delta_net(
@@ -304,16 +331,31 @@ impl Backend for Cpu {
         segments: &mut [RecurrentSegment<'_, Self>],
         readout: Option<Readout<'_, Self>>,
     ) {
-        self.scratch.convolve(self.tier, &mut self.pool, recurrence, segments);
-        self.scratch.advance(self.tier, &mut self.pool, recurrence, segments, readout);
+        let rows = recurrence.qkv.rows();
+        self.pool.operation("convolution", rows, |pool| {
+            self.scratch.convolve(self.tier, pool, recurrence, segments)
+        });
+        self.pool.operation("DeltaNet", rows, |pool| {
+            self.scratch.advance(self.tier, pool, recurrence, segments, readout)
+        });
     }
 
     fn convolve(&mut self, convolution: &Convolution<'_, Self>, input: &Buffer, out: &mut Buffer) {
         assert_eq!(input.width(), out.width());
-        self.for_each_row(out, input.rows(), |row, out| convolve_row(convolution, input, row, out));
+        self.for_each_row("convolution", out, input.rows(), |row, out| {
+            convolve_row(convolution, input, row, out)
+        });
     }
 
     fn measure_limits(&mut self, matrices: &[&Matrix]) -> Limits {
         limits::measure(self.tier, &mut self.pool, matrices)
+    }
+
+    fn start_profile(&mut self, threads: usize) {
+        self.pool.start_profile(threads);
+    }
+
+    fn take_profile(&mut self) -> Vec<TimedOperation> {
+        self.pool.take_profile()
     }
 }

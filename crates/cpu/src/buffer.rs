@@ -1,6 +1,6 @@
 //! Rows of activations.
 
-use shohin_backend::Result;
+use shohin_backend::{Candidate, Result};
 
 use crate::matrix::BAND_ROWS;
 use crate::memory::{Block, Shared};
@@ -10,11 +10,18 @@ pub struct Buffer {
     values: Block,
     rows: usize,
     width: usize,
+    /// Each row's [top logits](crate::top_logits), from when they are selected until the buffer is next written.
+    pub(crate) top_logits: Vec<Vec<Candidate>>,
 }
 
 impl Buffer {
     pub(crate) fn new(capacity: usize, width: usize) -> Result<Self> {
-        Ok(Self { values: Block::new(padded_bytes(capacity, width))?, rows: 0, width })
+        Ok(Self {
+            values: Block::new(padded_bytes(capacity, width))?,
+            rows: 0,
+            width,
+            top_logits: Vec::new(),
+        })
     }
 
     /// Whether the allocation is large enough for this shape.
@@ -39,11 +46,13 @@ impl Buffer {
         self.width.next_multiple_of(BAND_ROWS)
     }
 
+    #[inline]
     pub(crate) fn padded_row(&self, row: usize) -> &[f32] {
         assert!(row < self.rows, "row {row} of {}", self.rows);
         &self.values.as_slice()[row * self.stride()..][..self.stride()]
     }
 
+    #[inline]
     pub(crate) fn row(&self, row: usize) -> &[f32] {
         &self.padded_row(row)[..self.width]
     }
@@ -62,6 +71,7 @@ impl Buffer {
     fn resize(&mut self, rows: usize) -> &mut [f32] {
         let len = rows * self.stride();
         self.rows = rows;
+        self.top_logits.clear();
         &mut self.values.as_mut_slice()[..len]
     }
 }
@@ -78,6 +88,12 @@ pub struct SharedRows<'a> {
 }
 
 impl<'a> SharedRows<'a> {
+    /// Where a value lies, for prefetching.
+    #[inline(always)]
+    pub fn address(&self, row: usize, column: usize) -> *const u8 {
+        self.values.address(row * self.stride + column)
+    }
+
     /// # Safety
     /// Nothing else may use these `len` values while the result lives.
     #[inline(always)]

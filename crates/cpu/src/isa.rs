@@ -10,6 +10,8 @@ use crate::simd::{self, Kernel, Simd};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Isa {
+    /// AMX: Intel servers since Sapphire Rapids. It is never the default, since it has not yet run on such a processor.
+    Amx,
     /// AVX-512 with VNNI: Intel servers since Cascade Lake, AMD since Zen 4.
     Avx512,
     /// AVX2 with AVX-VNNI: Intel Core since Alder Lake.
@@ -32,7 +34,8 @@ pub enum Isa {
 
 impl Isa {
     /// Each instruction set with its `--isa` name and its name in the log, fastest first.
-    const NAMES: [(Self, &str, &str); 9] = [
+    const NAMES: [(Self, &str, &str); 10] = [
+        (Self::Amx, "amx", "AMX"),
         (Self::Avx512, "avx512", "AVX-512 VNNI"),
         (Self::AvxVnni, "avxvnni", "AVX-VNNI"),
         (Self::Avx512Bw, "avx512bw", "AVX-512 BW"),
@@ -46,7 +49,21 @@ impl Isa {
 
     /// The instruction sets that this processor supports, fastest first.
     pub fn available() -> Vec<Self> {
-        Self::NAMES.into_iter().map(|(isa, ..)| isa).filter(|&isa| Tier::new(isa).is_some()).collect()
+        Self::NAMES.into_iter().map(|(isa, ..)| isa).filter(|isa| isa.is_supported()).collect()
+    }
+
+    /// The instruction set that is used unless another is asked for.
+    pub fn preferred() -> Self {
+        Self::available().into_iter().find(|&isa| isa != Self::Amx).unwrap_or(Self::Portable)
+    }
+
+    fn is_supported(self) -> bool {
+        match self {
+            // Making its tier would change the process's signal frames.
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx => simd::Amx::is_present(),
+            _ => Tier::new(self).is_some(),
+        }
     }
 
     pub(crate) fn title(self) -> &'static str {
@@ -106,6 +123,7 @@ macro_rules! tiers {
 }
 
 tiers! {
+    #[cfg(target_arch = "x86_64")] Amx(simd::Amx),
     #[cfg(target_arch = "x86_64")] Avx512(simd::Avx512<true>),
     #[cfg(target_arch = "x86_64")] AvxVnni(simd::Avx2<true>),
     #[cfg(target_arch = "x86_64")] Avx512Bw(simd::Avx512<false>),

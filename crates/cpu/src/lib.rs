@@ -25,6 +25,9 @@ mod pool;
 mod records;
 mod recurrence;
 mod simd;
+mod top_logits;
 
 pub use backend::{Cpu, NAME};
 pub use isa::Isa;
+pub use limits::barrier_seconds;
+pub use pool::Threads;

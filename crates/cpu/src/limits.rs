@@ -1,4 +1,4 @@
-//! Measures memory bandwidth and int8 throughput, which bound the speed of inference.
+//! Measures memory bandwidth, int8 throughput and the cost of a barrier, which bound the speed of inference.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -46,4 +46,22 @@ fn rate(pool: &mut Pool, units: usize, work: impl Fn(usize) -> usize + Sync) -> 
     let start = Instant::now();
     pool.split(units, 1, |range| _ = done.fetch_add(range.map(&work).sum(), Relaxed));
     done.into_inner() as f64 / start.elapsed().as_secs_f64()
+}
+
+/// The median time that it takes to hand a job to a second thread and to learn that it is done.
+pub fn barrier_seconds() -> std::io::Result<f64> {
+    /// Long enough that the second thread takes its unit before the first is free to.
+    const UNIT: Duration = Duration::from_micros(3);
+    let mut pool = Pool::new(2.into())?;
+    let mut time_job = |units: usize| {
+        let start = Instant::now();
+        pool.split(units, 1, |_| {
+            let start = Instant::now();
+            while start.elapsed() < UNIT {}
+        });
+        start.elapsed().as_secs_f64()
+    };
+    let mut extras: Vec<f64> = (0..2001).map(|_| time_job(2) - time_job(1)).collect();
+    extras.sort_by(f64::total_cmp);
+    Ok(extras[extras.len() / 2].max(0.0))
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use shohin_backend::{Input, Result};
+use shohin_backend::{Input, Norm, Operation, Result};
 use shohin_tiles::Layout;
 
 use crate::buffer::Buffer;
@@ -10,10 +10,10 @@ use crate::isa::Tier;
 use crate::kernels::hadamard::Hadamard;
 use crate::kernels::norm::RmsNorm;
 use crate::kernels::product::{Product, Target};
-use crate::kernels::quantize::{Quantize, interleave_pairs};
+use crate::kernels::quantize::{Quantize, interleave_pair};
 use crate::matrix::Matrix;
 use crate::memory::{Block, Shared};
-use crate::plan::{Blocking, Plan, prefill_block};
+use crate::plan::{Blocking, Plan};
 use crate::pool::Pool;
 use crate::records::{PANEL_TOKENS, RecordFormat};
 
@@ -63,8 +63,18 @@ impl Matmul {
         let records = |matrix: &Matrix| Plan::new(tier, matrix, input.rows.rows()).records;
         let are_alike = |a: &Matrix, b: &Matrix| records(a) == records(b) && a.rotation == b.rotation;
         for targets in targets.chunk_by(|a, b| are_alike(a.matrix, b.matrix)) {
-            self.prepare(tier, pool, input, targets[0].matrix);
-            multiply_prepared(tier, pool, &self.transformed, self.records.as_slice(), targets, outputs);
+            let tokens = input.rows.rows();
+            pool.operation("norms and quantising", tokens, |pool| {
+                self.prepare(tier, pool, input, targets[0].matrix)
+            });
+            let product = Operation::Product {
+                rows: targets.iter().map(|target| target.matrix.rows).sum(),
+                columns: input.rows.width(),
+                bytes: targets.iter().map(|target| target.bands() * target.matrix.band_bytes()).sum(),
+            };
+            pool.operation(product, tokens, |pool| {
+                multiply_prepared(tier, pool, &self.transformed, self.records.as_slice(), targets, outputs);
+            });
         }
     }
 
@@ -77,38 +87,44 @@ impl Matmul {
         self.transformed.reshape(width);
         let transformed = self.transformed.share(tokens);
         let records = Shared::new(self.records.as_mut_slice());
-        pool.split(tokens.div_ceil(PANEL_TOKENS), 1, |panels| {
-            let chunk = panels.start * PANEL_TOKENS..tokens.min(panels.end * PANEL_TOKENS);
+        let is_transformed = norm.is_some() || matrix.rotation.is_some() || format.is_none();
+        pool.split(tokens.div_ceil(2), 1, |pairs| {
+            let chunk = 2 * pairs.start..tokens.min(2 * pairs.end);
             for token in chunk.clone() {
-                // Only float matrices read these rows again. For the others, one scratch row serves the whole chunk.
-                let row = if format.is_none() { token } else { chunk.start };
-                // SAFETY: the pool gives each panel, and so each token, to one thread.
-                let values = unsafe { transformed.part(row, 0, transformed.stride) };
-                values.copy_from_slice(rows.padded_row(token));
-                if let Some(norm) = norm {
-                    tier.run(RmsNorm {
-                        values,
-                        weight: norm.weight.padded_row(0),
-                        width,
-                        epsilon: norm.epsilon,
-                    });
-                }
-                if let Some(rotation) = &matrix.rotation {
-                    tier.run(Hadamard { values, rotation, inverse: false });
+                let mut values = rows.padded_row(token);
+                if is_transformed {
+                    // Only float matrices read these rows again. For the others, one row serves the whole chunk.
+                    let row = if format.is_none() { token } else { chunk.start };
+                    // SAFETY: the pool gives each token to one thread.
+                    let copy = unsafe { transformed.part(row, 0, transformed.stride) };
+                    copy.copy_from_slice(values);
+                    transform(tier, norm, matrix, copy);
+                    values = copy;
                 }
                 if let Some(format) = format {
-                    // SAFETY: the pool gives each panel, and so its records, to one thread.
+                    // SAFETY: the pool gives each token, and so its records, to one thread.
                     tier.run(unsafe { Quantize::new(&values[..width], token, format, records) });
                 }
             }
             if interleaves_tokens && let Some(format) = format {
-                // SAFETY: the pool gives each panel, and so its records, to one thread.
-                let panels = unsafe {
-                    records.part(format.bytes(chunk.start, width), format.bytes(chunk.len(), width))
-                };
-                interleave_pairs(format, chunk.len(), width, panels);
+                // A token that is alone in its panel is read as it is. Any other odd one is paired with stale bytes.
+                let is_alone = |token: usize| token.is_multiple_of(PANEL_TOKENS) && token + 1 == tokens;
+                for token in chunk.step_by(2).filter(|&token| !is_alone(token)) {
+                    // SAFETY: the pool gives each pair of tokens to one thread.
+                    unsafe { interleave_pair(format, token, width, records) };
+                }
             }
         });
+    }
+}
+
+/// Normalises one padded row, and rotates it into the basis of `matrix`.
+fn transform(tier: Tier, norm: Option<&Norm<Buffer>>, matrix: &Matrix, values: &mut [f32]) {
+    if let Some(Norm { weight, epsilon }) = norm {
+        tier.run(RmsNorm { values, weight: weight.padded_row(0), width: matrix.columns, epsilon: *epsilon });
+    }
+    if let Some(rotation) = &matrix.rotation {
+        tier.run(Hadamard { values, rotation, inverse: false });
     }
 }
 
@@ -135,7 +151,9 @@ fn multiply_prepared(
             let product = unsafe {
                 Product::new(target, own(block.start)..own(block.end), tokens.clone(), input, records)
             };
-            (Plan::new(tier, target.matrix, input.rows()).kernel)(product);
+            if product.bands() > 0 {
+                Plan::new(tier, target.matrix, input.rows()).run(tier, &product);
+            }
             if let Outputs::Separate = outputs {
                 first += target.bands();
             }
@@ -147,20 +165,20 @@ fn multiply_prepared(
                 multiply(start..chunk.end.min(start.saturating_add(block)), 0..tokens);
             }
         }),
-        Blocking::ByRowsAndTokens { max_block } => {
-            // A unit of work is one block of bands times one panel.
-            let panels = tokens.div_ceil(PANEL_TOKENS);
-            let block = prefill_block(max_block, bands, panels, pool.threads());
-            pool.split(bands.div_ceil(block) * panels, 1, |units| {
+        Blocking::ByRowsAndTokens(grid) => {
+            let group_tokens = grid.group_tokens;
+            let groups = tokens.div_ceil(group_tokens);
+            let blocks = grid.blocks(bands, groups, pool.threads());
+            pool.split(blocks * groups, 1, |units| {
                 let mut unit = units.start;
                 while unit < units.end {
-                    let (start, panel) = (unit / panels * block, unit % panels);
-                    let end = panels.min(panel + units.end - unit);
+                    let (block, group) = (unit / groups, unit % groups);
+                    let end = groups.min(group + units.end - unit);
                     multiply(
-                        start..bands.min(start + block),
-                        panel * PANEL_TOKENS..tokens.min(end * PANEL_TOKENS),
+                        bands * block / blocks..bands * (block + 1) / blocks,
+                        group * group_tokens..tokens.min(end * group_tokens),
                     );
-                    unit += end - panel;
+                    unit += end - group;
                 }
             });
         }

@@ -16,15 +16,14 @@ pub struct Matrix {
     pub(crate) columns: usize,
     pub(crate) strip_bytes: usize,
     pub(crate) tiles: Block,
+    /// Whether it has two-bit codes, of which some stand for +2.
+    pub(crate) has_twos: bool,
     pub(crate) rotation: Option<Rotation>,
 }
 
 impl Matrix {
-    pub(crate) fn bands(&self) -> usize {
-        self.rows.div_ceil(BAND_ROWS)
-    }
-
     /// The number of strips that hold real rows.
+    #[inline(always)]
     pub(crate) fn strips(&self) -> usize {
         self.rows.div_ceil(STRIP_ROWS)
     }
@@ -41,7 +40,7 @@ impl Matrix {
     }
 }
 
-/// The size of a matrix, with its rows padded to whole bands.
+/// The size of a matrix, with its rows padded to whole strips.
 pub const fn matrix_bytes(layout: Layout, rows: usize, columns: usize) -> usize {
-    rows.div_ceil(BAND_ROWS) * BAND_STRIPS * layout.strip_bytes(columns)
+    rows.div_ceil(STRIP_ROWS) * layout.strip_bytes(columns)
 }

@@ -5,11 +5,19 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use shohin_backend::{Error, Result};
 use shohin_platform::Pages;
 
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
+
+/// A value that starts on a cache line, so that no vector in it straddles two.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub struct Aligned<T>(pub T);
+
+// SAFETY: it has one field, for which zeros are valid.
+unsafe impl<T: Zeroable> Zeroable for Aligned<T> {}
 
 /// Memory with one owner, aligned to a cache line.
 pub struct Block {
@@ -29,7 +37,7 @@ impl Block {
         let mapping = map(bytes + page)?;
         let start = mapping.start().align_offset(page);
         // The remainder stays in ordinary pages, since it would not fill a huge one.
-        mapping.prefer_huge(start..start + bytes / page * page);
+        mapping.advise_streaming(start..start + bytes / page * page);
         Ok(Self { mapping: Arc::new(mapping), range: start..start + bytes })
     }
 
@@ -109,6 +117,12 @@ unsafe impl<T: Send> Sync for Shared<'_, T> {}
 impl<'a, T> Shared<'a, T> {
     pub fn new(slice: &'a mut [T]) -> Self {
         Self { slice: slice.into(), borrow: PhantomData }
+    }
+
+    /// Where an element lies, for prefetching.
+    #[inline(always)]
+    pub fn address(&self, index: usize) -> *const u8 {
+        self.slice.cast::<T>().as_ptr().wrapping_add(index).cast()
     }
 
     /// # Safety

@@ -8,20 +8,28 @@ use shohin_tiles::{Layout, Packing};
 use crate::isa::Tier;
 use crate::kernels::int_dots::SpanSums;
 use crate::kernels::product::Product;
+use crate::kernels::token_tables::{self, TABLE_STRIPS, TABLE_TOKENS};
 use crate::matrix::{BAND_STRIPS, Matrix};
 use crate::records::{PANEL_TOKENS, RecordFormat};
-use crate::simd;
+use crate::simd::{self, Simd};
 
 /// The weights that stay in the L2 cache while every token passes over them.
 const CACHED_WEIGHT_BYTES: usize = 256 << 10;
 /// Less work than this, in bytes of weights times tokens, is not worth handing to another thread.
-const MIN_CHUNK_BYTES: usize = 32 << 10;
+const MIN_CHUNK_BYTES: usize = 16 << 10;
 /// Up to this many tokens share a single pass over the weights, on every tier.
 const SINGLE_PASS_TOKENS: usize = 4;
-/// Each thread gets at least this many units of prefill work, so that a slow one delays the others little.
-const MIN_UNITS_PER_THREAD: usize = 4;
+/// With this many units of work for each thread, it matters little if they do not divide evenly.
+const AMPLE_UNITS_PER_THREAD: usize = 4;
 /// The strips that share one span's look-up tables.
 const LOOKUP_STRIPS: usize = 32;
+/// Token tables cost the same for any number of tokens up to 32. From this many on, they beat the other kernels.
+const MIN_TABLE_TOKENS: usize = 22;
+/// Fewer strips than this do not repay the making of a token table.
+const MIN_TABLE_STRIPS: usize = 8;
+
+const BINARY: usize = Layout::Binary as usize;
+const TERNARY: usize = Layout::Ternary as usize;
 
 /// The fastest packing on `tier` for weights that `layout` can hold. If their values turn out not to fit it, the
 /// loader falls back to the plain layout that the packer names.
@@ -32,7 +40,7 @@ pub fn packing(tier: Tier, layout: Layout) -> Packing {
         (Tier::Avx512Bw(_) | Tier::Avx2(_), Layout::Binary) => Packing { layout, transposed: true },
         // With VBMI, five weights to a byte unpack quickly enough to be worth the memory traffic that they save.
         #[cfg(target_arch = "x86_64")]
-        (Tier::Avx512(_), Layout::Ternary) if <simd::Avx512Vbmi as simd::Simd>::detect().is_some() => {
+        (Tier::Amx(_) | Tier::Avx512(_), Layout::Ternary) if simd::Avx512Vbmi::detect().is_some() => {
             Layout::Trits.into()
         }
         _ => layout.into(),
@@ -41,7 +49,9 @@ pub fn packing(tier: Tier, layout: Layout) -> Packing {
 
 /// How to multiply one matrix by some number of tokens.
 pub struct Plan {
-    pub kernel: MatmulKernel,
+    /// The kernel for a few tokens, and for any part of the product that is too small for `wide`.
+    narrow: MatmulKernel,
+    wide: Option<WideKernel>,
     /// How the input is quantised. Float matrices read the input as it is.
     pub records: Option<RecordFormat>,
     /// Whether the kernel reads the records of each two tokens interleaved.
@@ -49,44 +59,150 @@ pub struct Plan {
     pub blocking: Blocking,
 }
 
-pub type MatmulKernel = fn(Product<'_>);
+type MatmulKernel = fn(&Product<'_>);
+
+/// A kernel that first does some work for many rows or tokens to share.
+#[derive(Clone, Copy)]
+struct WideKernel {
+    kernel: fn(Tier, &Product<'_>),
+    /// The tokens that it takes at a time: the fewest for which it pays, and the most.
+    tokens: [usize; 2],
+    /// Likewise for bands.
+    bands: [usize; 2],
+}
 
 /// How a product is divided among the threads. Sizes are in bands of rows.
 pub enum Blocking {
     /// For decoding: a thread takes at least `min_chunk` bands, and runs all the tokens over `block` at a time.
     ByRows { min_chunk: usize, block: usize },
-    /// For prefill: a thread takes a block of up to `max_block` bands, for one or more panels of tokens.
-    ByRowsAndTokens { max_block: usize },
+    /// For prefill.
+    ByRowsAndTokens(Grid),
+}
+
+/// A unit of work is a block of bands times a group of tokens.
+pub struct Grid {
+    pub group_tokens: usize,
+    /// The fewest bands in a block, and the most.
+    block: [usize; 2],
+    /// More units let a fast thread make up for a slow one, but mean smaller blocks.
+    min_units_per_thread: usize,
+}
+
+impl Grid {
+    /// How many blocks to cut `bands` into. Large ones are the most efficient, so it is the fewest that keep every thread
+    /// equally busy.
+    pub fn blocks(&self, bands: usize, groups: usize, threads: usize) -> usize {
+        let [smallest, largest] = self.block;
+        let fewest = bands.div_ceil(largest);
+        let most = (bands / smallest).max(fewest);
+        let is_enough = |units: usize| {
+            let per_thread = if units.is_multiple_of(threads) {
+                self.min_units_per_thread
+            } else {
+                AMPLE_UNITS_PER_THREAD
+            };
+            units >= per_thread * threads
+        };
+        (fewest..most).find(|blocks| is_enough(blocks * groups)).unwrap_or(most)
+    }
 }
 
 impl Plan {
     #[inline]
     pub fn new(tier: Tier, matrix: &Matrix, tokens: usize) -> Self {
         let Packing { layout, transposed } = matrix.packing;
+        let wide = wide_kernel(tier, matrix).filter(|wide| tokens >= wide.tokens[0]);
         let cached_bands = (CACHED_WEIGHT_BYTES / matrix.band_bytes()).max(1);
         let min_chunk = MIN_CHUNK_BYTES.div_ceil(matrix.band_bytes() * tokens.max(1));
-        let blocking = match (transposed, tokens) {
-            (true, _) => Blocking::ByRowsAndTokens { max_block: LOOKUP_STRIPS / BAND_STRIPS },
-            // Each weight is read once, so nothing is gained from the cache, and long streams prefetch best.
+        let by_panels = |bands| {
+            Blocking::ByRowsAndTokens(Grid {
+                group_tokens: PANEL_TOKENS,
+                block: [1, bands],
+                min_units_per_thread: AMPLE_UNITS_PER_THREAD,
+            })
+        };
+        let blocking = match (wide, tokens) {
+            (Some(wide), _) => Blocking::ByRowsAndTokens(Grid {
+                group_tokens: wide.tokens[1],
+                block: wide.bands,
+                min_units_per_thread: 1,
+            }),
+            _ if transposed => by_panels(LOOKUP_STRIPS / BAND_STRIPS),
+            // Each weight is read once, so nothing is gained from the cache.
             (_, ..=SINGLE_PASS_TOKENS) => Blocking::ByRows { min_chunk, block: usize::MAX },
             (_, ..=PANEL_TOKENS) => Blocking::ByRows { min_chunk, block: cached_bands },
-            _ => Blocking::ByRowsAndTokens { max_block: cached_bands },
+            _ => by_panels(cached_bands),
         };
-        let (kernel, interleaves_tokens) = kernel(tier, layout);
+        let (narrow, interleaves_tokens) = narrow_kernel(tier, layout);
         let records = (!layout.is_float()).then(|| RecordFormat::of(layout));
-        Self { kernel, records, interleaves_tokens, blocking }
+        Self { narrow, wide, records, interleaves_tokens, blocking }
+    }
+
+    pub fn run(&self, tier: Tier, product: &Product<'_>) {
+        let Some(WideKernel { kernel, tokens, bands }) = self.wide else { return (self.narrow)(product) };
+        for part in product.in_parts(bands[1], tokens[1]) {
+            if part.tokens().len() >= tokens[0] && part.bands() >= bands[0] {
+                kernel(tier, &part);
+            } else {
+                (self.narrow)(&part);
+            }
+        }
     }
 }
 
-/// The bands of a block under [`Blocking::ByRowsAndTokens`]. Small matrices get smaller blocks, to occupy every thread.
-pub fn prefill_block(max_block: usize, bands: usize, panels: usize, threads: usize) -> usize {
-    (bands * panels / (MIN_UNITS_PER_THREAD * threads)).clamp(1, max_block)
+/// The kernel for many tokens, if the tier has one for this matrix that is faster than its dot products.
+fn wide_kernel(tier: Tier, matrix: &Matrix) -> Option<WideKernel> {
+    let layout = matrix.packing.layout;
+    let kernel = match (tier, layout) {
+        #[cfg(target_arch = "x86_64")]
+        (Tier::Amx(_), _) => return amx::kernel(layout),
+        // A table has no entry for a weight of +2.
+        _ if matrix.has_twos => return None,
+        // These multiply faster than they can load table entries.
+        #[cfg(target_arch = "x86_64")]
+        (Tier::Avx512(_), Layout::Ternary) => return None,
+        #[cfg(target_arch = "aarch64")]
+        (Tier::I8mm(_), _) => return None,
+        // The reference stays plain.
+        (Tier::Portable(_), _) => return None,
+        (_, Layout::Binary) => token_tables::multiply::<BINARY>,
+        (_, Layout::Ternary) => token_tables::multiply::<TERNARY>,
+        _ => return None,
+    };
+    let bands = [MIN_TABLE_STRIPS, TABLE_STRIPS].map(|strips| strips / BAND_STRIPS);
+    Some(WideKernel { kernel, tokens: [MIN_TABLE_TOKENS, TABLE_TOKENS], bands })
 }
 
-/// The kernel for a layout, and whether it reads tokens interleaved. Only the kernels named here are compiled.
-fn kernel(tier: Tier, layout: Layout) -> (MatmulKernel, bool) {
-    const BINARY: usize = Layout::Binary as usize;
+#[cfg(target_arch = "x86_64")]
+mod amx {
+    use super::*;
+    use crate::kernels::amx_product::{AMX_TOKENS, UnpackTile, multiply};
+
+    /// AMX takes as long for one token as for 16, and needs the weights stored as bytes. With fewer than four tokens,
+    /// VNNI is quicker.
+    const TOKENS: [usize; 2] = [4, AMX_TOKENS];
+
+    pub(super) fn kernel(layout: Layout) -> Option<WideKernel> {
+        let kernel = match layout {
+            Layout::Binary => run::<simd::Avx512<true>, BINARY>,
+            Layout::Ternary => run::<simd::Avx512<true>, TERNARY>,
+            Layout::Trits => run::<simd::Avx512Vbmi, { Layout::Trits as usize }>,
+            _ => return None,
+        };
+        Some(WideKernel { kernel, tokens: TOKENS, bands: [1, 1] })
+    }
+
+    fn run<S: UnpackTile, const L: usize>(tier: Tier, product: &Product<'_>) {
+        let (Tier::Amx(amx), Some(s)) = (tier, S::detect()) else { unreachable!("the plan is for AMX") };
+        multiply::<S, L>(s, amx.registers(), product);
+    }
+}
+
+/// The kernel for a few tokens, and whether it reads them interleaved. Only the kernels named here are compiled.
+fn narrow_kernel(tier: Tier, layout: Layout) -> (MatmulKernel, bool) {
     match tier {
+        #[cfg(target_arch = "x86_64")]
+        Tier::Amx(amx) => narrow_kernel(Tier::Avx512(amx.vectors()), layout),
         #[cfg(target_arch = "x86_64")]
         Tier::Avx512(_) if layout == Layout::Trits => {
             (dots::<simd::Avx512Vbmi, { Layout::Trits as usize }>, false)
@@ -111,7 +227,7 @@ fn kernel(tier: Tier, layout: Layout) -> (MatmulKernel, bool) {
     }
 }
 
-/// One row of the table in [`kernel`]: `binary` for binary weights, and dot products for all others.
+/// One row of the table in [`narrow_kernel`]: `binary` for binary weights, and dot products for all others.
 fn by_layout<S: SpanSums<FloatTier: SpanSums>>(
     _: S,
     layout: Layout,
@@ -120,7 +236,7 @@ fn by_layout<S: SpanSums<FloatTier: SpanSums>>(
     use Layout::*;
     let kernel = match layout {
         Binary => binary,
-        Ternary => dots::<S, { Ternary as usize }>,
+        Ternary => dots::<S, TERNARY>,
         Ternary64 => dots::<S, { Ternary64 as usize }>,
         Nibble => dots::<S, { Nibble as usize }>,
         NibbleWithMinimum => dots::<S, { NibbleWithMinimum as usize }>,
@@ -138,13 +254,13 @@ fn by_layout<S: SpanSums<FloatTier: SpanSums>>(
 /// The blocking of the look-up kernel. One token is bound by memory, which is slower with more streams, so it takes
 /// half as many strips.
 #[cfg(target_arch = "x86_64")]
-fn lookups<S: simd::ByteShuffle>(product: Product<'_>) {
+fn lookups<S: simd::ByteShuffle>(product: &Product<'_>) {
     crate::kernels::lookups::multiply::<S, { LOOKUP_STRIPS / 2 }, LOOKUP_STRIPS>(product);
 }
 
 /// The register blocking of the dot-product kernels. Each pass takes `R` strips by `N` tokens, with as many tokens
 /// as the registers hold, since they share the unpacking. Wide passes come first, so that none straddles two panels.
-fn dots<S: SpanSums, const L: usize>(product: Product<'_>) {
+fn dots<S: SpanSums, const L: usize>(product: &Product<'_>) {
     let s = S::detect().expect("the plan is for this processor");
     let mut token = product.tokens().start;
     while token < product.tokens().end {

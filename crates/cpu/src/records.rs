@@ -4,9 +4,21 @@
 //! cancels the weights' zero point, the `f32` scale, and for layouts with minimums the `f32` sum of the values.
 //! Records are stored in **panels** of 8 tokens, span by span.
 
+use bytemuck::{Pod, Zeroable};
 use shohin_tiles::Layout;
 
 pub const PANEL_TOKENS: usize = 8;
+/// The columns of a span of binary or ternary weights.
+pub const SPAN_COLUMNS: usize = Layout::Ternary.span();
+
+/// A record for a span of [`SPAN_COLUMNS`].
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Record {
+    pub codes: [u8; SPAN_COLUMNS],
+    pub offset: i32,
+    pub scale: f32,
+}
 
 /// How activations are quantised for a product with weights of some layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +52,7 @@ impl RecordFormat {
         PANEL_TOKENS * self.record_bytes()
     }
 
-    /// Where the `unit`th group of sixteen codes starts in two [interleaved](crate::kernels::quantize::interleave_pairs)
+    /// Where the `unit`th group of sixteen codes starts in two [interleaved](crate::kernels::quantize::interleave_pair)
     /// records.
     pub const fn paired_offset(self, unit: usize) -> usize {
         let units = self.span / 16;

@@ -7,10 +7,14 @@ use shohin_backend::{Persistent, Readout, Recurrence, RecurrenceShape, Recurrent
 
 use crate::Cpu;
 use crate::isa::Tier;
-use crate::kernels::delta::{Delta, Gates, Head, HeadOutput, StateCopy};
+use crate::kernels::delta::{Delta, GatedNorm, Gates, Head, HeadOutput, STRIPS_AT_ONCE, StateCopy};
 use crate::kernels::short_convolution::ShortConvolution;
 use crate::memory::{Block, Shared};
 use crate::pool::Pool;
+use crate::simd::LANES;
+
+/// Fewer heads of output than this are not worth handing to another thread.
+const MIN_CHUNK_OUTPUTS: usize = 64;
 
 /// A sequence's recurrent state. Each layer has every value head's matrix, and then every head's convolution history.
 /// Heads are numbered through the queries, the keys and the values.
@@ -58,7 +62,7 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// Runs the short convolution of every head.
+    /// Runs the short convolution of every head, and computes the value heads' gates.
     pub fn convolve(
         &mut self,
         tier: Tier,
@@ -66,7 +70,7 @@ impl Scratch {
         recurrence: &Recurrence<'_, Cpu>,
         segments: &mut [RecurrentSegment<'_, Cpu>],
     ) {
-        let Recurrence { shape, weights, qkv, .. } = *recurrence;
+        let Recurrence { shape, weights, qkv, alphas, betas, .. } = *recurrence;
         let size = shape.head_size;
         let segments = &*segments;
         assert!(
@@ -75,8 +79,10 @@ impl Scratch {
         );
         self.convolved.resize(self.convolved.len().max(qkv.rows() * shape.channels()), 0.0);
         let convolved = Shared::new(&mut self.convolved);
+        self.gates.resize(self.gates.len().max(qkv.rows() * shape.value_heads), Gates::default());
+        let all_gates = Shared::new(&mut self.gates);
         let lengths = [1.0 / (size as f32).sqrt(), 1.0];
-        pool.split(shape.channels() / size, 2, |heads| {
+        pool.split(shape.channels() / size, 1, |heads| {
             for (head, segment) in heads.flat_map(|head| segments.iter().map(move |segment| (head, segment)))
             {
                 assert!(segment.rows.end <= qkv.rows());
@@ -98,6 +104,14 @@ impl Scratch {
                     length: lengths.get(head / shape.key_heads).map(|&length| (length, weights.epsilon)),
                     out,
                 });
+                let Some(head) = head.checked_sub(2 * shape.key_heads) else { continue };
+                // SAFETY: the pool gives each head to one thread.
+                let gates =
+                    unsafe { all_gates.part(head * qkv.rows() + segment.rows.start, segment.rows.len()) };
+                let (rate, bias) = (weights.decay_rates.row(0)[head], weights.decay_biases.row(0)[head]);
+                for (gates, row) in gates.iter_mut().zip(segment.rows.clone()) {
+                    *gates = Gates::new(rate, alphas.row(row)[head] + bias, betas.row(row)[head]);
+                }
             }
         });
     }
@@ -111,54 +125,51 @@ impl Scratch {
         segments: &mut [RecurrentSegment<'_, Cpu>],
         readout: Option<Readout<'_, Cpu>>,
     ) {
-        let Recurrence { shape, weights, qkv, alphas, betas, .. } = *recurrence;
-        let RecurrenceShape { key_heads, value_heads, head_size: size, .. } = shape;
-        let rows = qkv.rows();
+        let RecurrenceShape { key_heads, value_heads, head_size: size, .. } = recurrence.shape;
+        let rows = recurrence.qkv.rows();
         let segments = &*segments;
-        self.gates.resize(self.gates.len().max(rows * value_heads), Gates::default());
-        let all_gates = Shared::new(&mut self.gates);
-        let convolved = &self.convolved;
         let readout = readout.map(|Readout { norm, gates, grouped, out }| {
-            assert_eq!(out.width(), shape.value_width());
-            (
-                HeadOutput { norm, gates, gate_column: 0, out: out.share(rows), first_row: 0, column: 0 },
-                grouped,
-            )
+            assert_eq!(out.width(), recurrence.shape.value_width());
+            (out.share(rows), norm, gates, grouped)
         });
-        pool.split(value_heads, 1, |heads| {
+        let column = |head: usize| match readout {
+            Some((.., true)) => (head % key_heads * (value_heads / key_heads) + head / key_heads) * size,
+            _ => head * size,
+        };
+
+        // A head's strips do not affect one another, so threads can share a head.
+        let piece_len = STRIPS_AT_ONCE * LANES * size;
+        let pieces = (size * size).div_ceil(piece_len);
+        pool.split(value_heads * pieces, 1, |units| {
             let mut copy = segments.iter().any(|segment| segment.tentative).then(StateCopy::default);
-            for (head, segment) in heads.flat_map(|head| segments.iter().map(move |segment| (head, segment)))
+            for (unit, segment) in units.flat_map(|unit| segments.iter().map(move |segment| (unit, segment)))
             {
-                // SAFETY: we hold the states exclusively, and the pool gives each head to one thread.
-                let (matrix, gates) = unsafe {
-                    (
-                        segment.state.0.part_mut(matrix_range(recurrence, head)),
-                        all_gates.part(head * rows + segment.rows.start, segment.rows.len()),
-                    )
-                };
-                let (rate, bias) = (weights.decay_rates.row(0)[head], weights.decay_biases.row(0)[head]);
-                for (gates, row) in gates.iter_mut().zip(segment.rows.clone()) {
-                    *gates = Gates::new(rate, alphas.row(row)[head] + bias, betas.row(row)[head]);
-                }
+                let (head, piece) = (unit / pieces, unit % pieces);
+                let matrix = matrix_range(recurrence, head);
+                let start = matrix.start + piece * piece_len;
+                // SAFETY: we hold the states exclusively, and the pool gives each piece of a head to one thread.
+                let strips = unsafe { segment.state.0.part_mut(start..matrix.end.min(start + piece_len)) };
+                let first_row = segment.rows.start;
                 let key_head = head % key_heads;
                 let [queries, keys, values] =
                     [key_head, key_heads + key_head, 2 * key_heads + head].map(|head| {
-                        &convolved[(head * rows + segment.rows.start) * size..][..segment.rows.len() * size]
+                        &self.convolved[(head * rows + first_row) * size..][..segment.rows.len() * size]
                     });
-                let output = readout.map(|(output, grouped)| {
-                    let place =
-                        if grouped { key_head * (value_heads / key_heads) + head / key_heads } else { head };
-                    HeadOutput {
-                        gate_column: head * size,
-                        first_row: segment.rows.start,
-                        column: place * size,
-                        ..output
-                    }
-                });
+                let gates = &self.gates[head * rows..][segment.rows.clone()];
+                let output = readout.map(|(out, ..)| HeadOutput { out, first_row, column: column(head) });
                 let head = Head { size, queries, keys, values, gates };
                 let copy = copy.as_mut().filter(|_| segment.tentative);
-                // SAFETY: each head has a place of its own in the output.
-                tier.run(unsafe { Delta::new(head, matrix, copy, output) });
+                // SAFETY: each piece has a place of its own in the output.
+                tier.run(unsafe { Delta::new(head, piece * STRIPS_AT_ONCE, strips, copy, output) });
+            }
+        });
+
+        let Some((out, norm, gates, _)) = readout else { return };
+        pool.split(rows * value_heads, MIN_CHUNK_OUTPUTS, |units| {
+            for (row, head) in units.map(|unit| (unit / value_heads, unit % value_heads)) {
+                // SAFETY: the pool gives each head of each row to one thread.
+                let values = unsafe { out.part(row, column(head), size) };
+                tier.run(GatedNorm { values, norm, gates: &gates.row(row)[head * size..] });
             }
         });
     }

@@ -91,11 +91,12 @@ fn explore(threads: usize, jobs: usize, preemptions: usize) {
     model.preemption_bound = Some(preemptions);
     model.check(move || {
         let mut workers = workers::Workers::new(threads).unwrap();
-        let counters = Vec::from_iter((0..workers.threads()).map(|_| Counter(sync::UnsafeCell::new(0))));
+        let counters = Vec::from_iter((0..threads).map(|_| Counter(sync::UnsafeCell::new(0))));
         for job in 0..jobs {
             counters.iter().for_each(|counter| assert_eq!(counter.add_one(), 2 * job));
-            workers
-                .split(threads, 1, &|units| counters[units].iter().for_each(|counter| _ = counter.add_one()));
+            workers.split(threads, threads, 1, &|units| {
+                counters[units].iter().for_each(|counter| _ = counter.add_one())
+            });
         }
         counters.iter().for_each(|counter| assert_eq!(counter.add_one(), 2 * jobs));
     });

@@ -172,7 +172,7 @@ fn weights_that_are_all_trits_follow_the_formula() {
     let of_trits = bytes(&codes);
     *codes.last_mut().unwrap() = 2;
     #[cfg(target_arch = "x86_64")]
-    let uses_trits = Isa::available()[0] == Isa::Avx512 && is_x86_feature_detected!("avx512vbmi");
+    let uses_trits = Isa::preferred() == Isa::Avx512 && is_x86_feature_detected!("avx512vbmi");
     #[cfg(not(target_arch = "x86_64"))]
     let uses_trits = false;
     assert_eq!(of_trits * 34, bytes(&codes) * if uses_trits { 28 } else { 34 });
@@ -187,33 +187,62 @@ fn rows_need_not_be_whole_groups() {
     }
 }
 
-#[test]
-fn binary_matrices_follow_the_formula_over_many_blocks_of_strips() {
-    let rows = 1100;
-    let tokens = 11;
-    let mut random = Random::new(11);
-    let data = random_blocks(Q1_0, rows * COLUMNS, 0.05, &mut random);
-    let tensor = tensor(Q1_0, COLUMNS, &data);
-    let inputs = random.floats(tokens * COLUMNS, -3.0, 3.0);
-    for isa in Isa::available() {
-        // One thread, so that a chunk is the whole matrix.
-        let mut cpu = Cpu::new(Some(isa), 1).unwrap();
+/// Large enough for several blocks of every kernel. The token counts give whole groups of each, and remainders on both
+/// sides of what the token tables take.
+fn check_many_rows_and_tokens(block_type: BlockType, data: &[u8], random: &mut Random) {
+    const TOKENS: [usize; 8] = [1, 3, 11, 22, 32, 45, 60, 75];
+    let tensor = tensor(block_type, COLUMNS, data);
+    let mut inputs = [inputs(COLUMNS, random), random.floats(56 * COLUMNS, -3.0, 3.0)].concat();
+    inputs.rotate_right(9 * COLUMNS);
+    let products = |input| {
+        data.chunks(tensor.row_bytes()).map(move |row| reference_product(block_type, row, input, 128))
+    };
+    let expected = Vec::from_iter(inputs.chunks(COLUMNS).map(|input| Vec::from_iter(products(input))));
+    for (isa, threads) in Isa::available().into_iter().flat_map(|isa| [(isa, 1), (isa, 3)]) {
+        let mut cpu = Cpu::new(Some(isa), threads).unwrap();
         let matrix = cpu.load_matrix(&tensor, None).unwrap();
-        let [mut input, mut out] = [COLUMNS, rows].map(|width| cpu.new_buffer(tokens, width).unwrap());
-        for tokens in [1, 3, tokens] {
+        let [mut input, mut first, mut second] =
+            [COLUMNS, tensor.rows(), tensor.rows()].map(|width| cpu.new_buffer(75, width).unwrap());
+        for tokens in TOKENS {
             cpu.write(&inputs[..tokens * COLUMNS], &mut input);
-            cpu.project((&input).into(), [(&matrix, &mut out)]);
-            for (token, input) in inputs.chunks(COLUMNS).take(tokens).enumerate() {
-                let expected =
-                    data.chunks(tensor.row_bytes()).map(|row| reference_product(Q1_0, row, input, 128));
-                assert_eq!(
-                    bits(cpu.read(&out, token)),
-                    bits(&Vec::from_iter(expected)),
-                    "{isa}, {tokens} tokens"
+            // Some blocks span both matrices.
+            cpu.project((&input).into(), [(&matrix, &mut first), (&matrix, &mut second)]);
+            cpu.project_add(&input, &matrix, &mut second);
+            for (token, expected) in expected[..tokens].iter().enumerate() {
+                let doubled = Vec::from_iter(expected.iter().map(|product| product + product));
+                assert!(
+                    bits(cpu.read(&first, token)) == bits(expected)
+                        && bits(cpu.read(&second, token)) == bits(&doubled),
+                    "{block_type} on {isa} and {threads} threads, token {token} of {tokens}"
                 );
             }
         }
     }
+}
+
+const MANY_ROWS: usize = 1100;
+
+#[test]
+fn binary_matrices_follow_the_formula_over_many_rows_and_tokens() {
+    let mut random = Random::new(11);
+    let mut data = random_blocks(Q1_0, MANY_ROWS * COLUMNS, 0.05, &mut random);
+    for (row, byte) in data.chunks_mut(Q1_0.bytes(COLUMNS)).zip([0x00, 0xff]) {
+        row.chunks_mut(Q1_0.block_bytes()).for_each(|block| block[2..].fill(byte));
+    }
+    check_many_rows_and_tokens(Q1_0, &data, &mut random);
+}
+
+/// The token tables have no entry for a weight of +2, so one such weight must keep the whole matrix from them.
+#[test]
+fn ternary_matrices_follow_the_formula_over_many_rows_and_tokens_with_or_without_a_two() {
+    let mut random = Random::new(13);
+    let mut codes: Vec<_> = (0..MANY_ROWS * COLUMNS).map(|_| random.below(3) as i8 - 1).collect();
+    codes[..COLUMNS].fill(1);
+    codes[COLUMNS..2 * COLUMNS].fill(-1);
+    let scales = random.floats(codes.len() / 128, 0.01, 0.04);
+    check_many_rows_and_tokens(Q2_0, &pack_ternary(Q2_0, &codes, &scales, 128), &mut random);
+    codes[700 * COLUMNS + 301] = 2;
+    check_many_rows_and_tokens(Q2_0, &pack_ternary(Q2_0, &codes, &scales, 128), &mut random);
 }
 
 #[test]

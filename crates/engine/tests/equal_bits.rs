@@ -169,6 +169,8 @@ fn assert_equal_bits(models: Vec<(TinyModel, KvTypes)>, lengths: [usize; 2]) {
 /// Tiers and threads, which a GPU does not have. The portable kernels are too slow to be tried three times.
 fn variants() -> Vec<(Isa, usize)> {
     let all = Isa::available().into_iter().flat_map(|isa| [1, 2, 5].map(|threads| (isa, threads)));
+    // So many threads cut every job into its smallest pieces.
+    let all = all.chain([(Isa::preferred(), 24)]);
     let all = all.filter(|&(isa, threads)| isa != Isa::Portable || threads == 2);
     all.take(if device::is_gpu() { 1 } else { usize::MAX }).collect()
 }
@@ -190,8 +192,8 @@ fn every_packing_of_one_model_gives_the_same_bits() {
 /// Under an emulator each processor is asked for its best alone.
 fn tiers() -> Vec<Isa> {
     let Ok(name) = std::env::var("SHOHIN_TEST_BEST_ISA") else { return Isa::available() };
-    assert_eq!(Isa::available()[0].to_string(), name);
-    vec![Isa::available()[0]]
+    assert_eq!(Isa::preferred().to_string(), name);
+    vec![Isa::preferred()]
 }
 
 /// Pinned hashes compare machines that can never run a test side by side. They change only when the arithmetic is

@@ -11,20 +11,32 @@ pub fn default_threads() -> usize {
 }
 
 fn performance_cores() -> Option<usize> {
-    // Only Apple Silicon has this key.
     #[cfg(target_os = "macos")]
-    if let Ok(sysctl::CtlValue::Int(cores)) =
-        <sysctl::Ctl as sysctl::Sysctl>::new("hw.perflevel0.physicalcpu")
-            .and_then(|key| sysctl::Sysctl::value(&key))
-    {
-        return cores.try_into().ok();
+    if let Some(cores) = apple_cores(|key| {
+        <sysctl::Ctl as sysctl::Sysctl>::new(key).and_then(|key| sysctl::Sysctl::value_string(&key)).ok()
+    }) {
+        return Some(cores);
     }
     linux_cores(|path| std::fs::read_to_string(path).ok()).or_else(sysinfo::System::physical_core_count)
 }
 
+/// Apple Silicon sorts its cores into levels, fastest first. The M5 Pro and Max have "Super" and then "Performance"
+/// cores, and the others end with "Efficiency" cores. `None` on an Intel Mac.
+#[cfg(any(target_os = "macos", test))]
+fn apple_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
+    let about = |level: usize, key: &str| read(&format!("hw.perflevel{level}.{key}"));
+    let is_fast =
+        |&level: &usize| level == 0 || about(level, "name").is_some_and(|name| name != "Efficiency");
+    (0..).take_while(is_fast).map(|level| about(level, "physicalcpu")?.parse::<usize>().ok()).sum()
+}
+
+/// The logical processors that this process may run on.
+pub(crate) fn allowed_cpus(read: impl Fn(&str) -> Option<String>) -> Option<BTreeSet<usize>> {
+    cpu_list(read("/proc/self/status")?.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?)
+}
+
 fn linux_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
-    let status = read("/proc/self/status")?;
-    let mut cpus = cpu_list(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?)?;
+    let mut cpus = allowed_cpus(&read)?;
     // Only Intel's hybrid processors have this file.
     let fast = read("/sys/devices/cpu_core/cpus").and_then(|list| cpu_list(&list));
     if let Some(fast) = fast.filter(|fast| !fast.is_disjoint(&cpus)) {
@@ -42,7 +54,7 @@ fn linux_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
 }
 
 /// Parses a list such as `0-3,8`.
-fn cpu_list(list: &str) -> Option<BTreeSet<usize>> {
+pub(crate) fn cpu_list(list: &str) -> Option<BTreeSet<usize>> {
     let mut cpus = BTreeSet::new();
     for part in list.trim().split(',') {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
@@ -75,6 +87,21 @@ mod tests {
         assert_eq!(hybrid_cores("0,1,4,9-12"), Some(2));
         assert_eq!(hybrid_cores("10-12"), Some(3));
         assert_eq!(linux_cores(|_| None), None);
+    }
+
+    #[test]
+    fn counts_every_level_of_apple_cores_but_the_efficiency_cores() {
+        let cores = |levels: &[(&str, usize)]| {
+            apple_cores(|key| {
+                let (level, key) = key.strip_prefix("hw.perflevel")?.split_once('.')?;
+                let (name, cores) = levels.get(level.parse::<usize>().ok()?)?;
+                Some(if key == "name" { name.to_string() } else { cores.to_string() })
+            })
+        };
+        assert_eq!(cores(&[("Performance", 8), ("Efficiency", 2)]), Some(8));
+        assert_eq!(cores(&[("Super", 4), ("Efficiency", 6)]), Some(4));
+        assert_eq!(cores(&[("Super", 6), ("Performance", 12)]), Some(18));
+        assert_eq!(cores(&[]), None);
     }
 
     #[test]

@@ -23,14 +23,19 @@ mod system {
         }
 
         /// A pointer to the first byte. The caller must prevent data races.
+        #[inline]
         pub fn start(&self) -> *mut u8 {
             self.0.as_mut_ptr()
         }
 
-        /// Asks for huge pages in a range. It is only a hint: without them, memory streams a little slower.
-        pub fn prefer_huge(&self, _bytes: Range<usize>) {
+        /// Says that all threads will stream through a range, which should therefore have huge pages, spread over the
+        /// NUMA nodes. It is only a hint: without it, memory streams slower.
+        pub fn advise_streaming(&self, _bytes: Range<usize>) {
             #[cfg(target_os = "linux")]
-            let _ = self.0.advise_range(memmap2::Advice::HugePage, _bytes.start, _bytes.len());
+            {
+                let _ = self.0.advise_range(memmap2::Advice::HugePage, _bytes.start, _bytes.len());
+                crate::numa::interleave(self.start().wrapping_add(_bytes.start), _bytes.len());
+            }
         }
     }
 }
@@ -67,7 +72,7 @@ mod system {
         }
 
         /// Does nothing.
-        pub fn prefer_huge(&self, _bytes: Range<usize>) {}
+        pub fn advise_streaming(&self, _bytes: Range<usize>) {}
     }
 
     impl Drop for Pages {

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use shohin_backend::Error as BackendError;
-use shohin_cpu::{Cpu, Isa};
+use shohin_cpu::{Cpu, Isa, Threads};
 use shohin_engine::{Budget, Error, Model, ModelLoader, Result};
 
 use crate::error::unusable_device;
@@ -16,7 +16,7 @@ const KV_SHARE: f64 = 0.6;
 const FALLBACK_KV_BYTES: usize = 4 << 30;
 
 /// The instruction set and the number of threads that were asked for.
-type CpuKey = (Option<Isa>, usize);
+type CpuKey = (Option<Isa>, Threads);
 
 /// Each device is opened when a model first asks for it.
 pub struct Devices {
@@ -35,7 +35,8 @@ impl Devices {
     /// The devices that `options` ask for.
     pub fn place(&self, options: &Options) -> Result<Placement> {
         let threads = options.threads.unwrap_or_else(shohin_platform::default_threads);
-        let cpu = self.cpu(options.isa, threads)?;
+        let batch = options.batch_threads.unwrap_or(threads);
+        let cpu = self.cpu(options.isa, Threads { decoding: threads, batch })?;
         let wants_cpu =
             options.device == Device::Cpu || options.device == Device::Auto && options.isa.is_some();
         Ok(Placement {
@@ -47,7 +48,7 @@ impl Devices {
         })
     }
 
-    fn cpu(&self, isa: Option<Isa>, threads: usize) -> Result<Cpu> {
+    fn cpu(&self, isa: Option<Isa>, threads: Threads) -> Result<Cpu> {
         let mut cpus = lock(&self.cpus);
         if let Some((_, cpu)) = cpus.iter().find(|(key, _)| *key == (isa, threads)) {
             return Ok(cpu.sibling()?);

@@ -18,7 +18,9 @@ pub struct Options {
     /// The CPU's threads: by default, one for each physical performance core that the process may use. Models that ask
     /// for the same number share one pool.
     pub threads: Option<usize>,
-    /// The CPU's instruction set: by default, the fastest that it has. Naming one makes [`Device::Auto`] take the CPU.
+    /// The threads for a step of more than eight tokens, such as part of a prompt: by default, as many as `threads`.
+    pub batch_threads: Option<usize>,
+    /// The CPU's instruction set: by default, the fastest that it has, other than AMX. Naming one makes [`Device::Auto`] take the CPU.
     pub isa: Option<Isa>,
     /// The most prompt tokens to read in one step.
     pub step_tokens: Option<usize>,
@@ -74,6 +76,7 @@ impl Default for Options {
             context: None,
             device: Device::Auto,
             threads: None,
+            batch_threads: None,
             isa: None,
             step_tokens: None,
             weight_type: None,

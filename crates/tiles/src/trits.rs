@@ -52,13 +52,21 @@ fn decode(byte: u8) -> [u8; 5] {
     [first[index], second[index], triple & 3, triple >> 2 & 3, triple >> 4]
 }
 
-/// Converts [`Layout::Ternary`] tiles to trits. Returns false if any weight is +2, which a trit cannot hold.
+/// Whether any weight in some [`Layout::Ternary`] tiles is +2, which two bits can hold and a trit cannot.
+pub fn has_twos(tiles: &[u8]) -> bool {
+    tiles.as_chunks::<{ Layout::Ternary.tile_bytes() }>().0.iter().any(|tile| {
+        let codes = &tile[..Layout::Ternary.code_bytes()];
+        codes.iter().fold(0, |twos, byte| twos | byte & byte >> 1) & 0x55 != 0
+    })
+}
+
+/// Converts [`Layout::Ternary`] tiles to trits. Returns false if they [have twos](has_twos).
 #[must_use]
 pub(crate) fn pack_from_ternary(tiles: &[u8], out: &mut [u8]) -> bool {
     let pairs = tiles.as_chunks::<{ Layout::Ternary.tile_bytes() }>().0.iter();
     for (tile, out) in pairs.zip(out.as_chunks_mut::<{ Layout::Trits.tile_bytes() }>().0) {
         let (words, scales) = tile.as_chunks::<WORD_BYTES>();
-        if words.as_flattened().iter().fold(0, |twos, byte| twos | byte & byte >> 1) & 0x55 != 0 {
+        if has_twos(tile) {
             return false;
         }
         let (out, rest) = out.split_at_mut(TRIT_WORDS * WORD_BYTES);

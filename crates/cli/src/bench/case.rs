@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use shohin_backend::PAGE_TOKENS;
 use shohin_engine::{Model, ModelInfo, Sequence, Span, Token};
 
+use super::profile::{Machine, Profile, profile};
 use crate::statistics::Samples;
 
 /// One test: a prefill of `prompt` tokens, or `steps` decoding steps of `rows` rows, after `depth` tokens of context.
@@ -17,12 +18,13 @@ pub struct TestCase {
     pub depth: usize,
 }
 
-/// Each field has one sample for each repetition.
+/// What was measured, with a sample for each repetition.
 #[derive(Default)]
 pub struct Timings {
     pub seconds: Samples,
     pub bytes_per_second: Samples,
     pub multiply_adds_per_second: Samples,
+    pub profile: Option<Profile>,
 }
 
 impl TestCase {
@@ -48,10 +50,17 @@ impl TestCase {
     }
 
     /// Each step accepts only one of its rows, so that all tests see the same context lengths.
-    fn run(self, model: &mut dyn Model, sequence: &mut Sequence, tokens: &[Token]) -> Result<()> {
+    pub fn run(
+        self,
+        model: &mut dyn Model,
+        sequence: &mut Sequence,
+        tokens: &[Token],
+        mut after_step: impl FnMut(&dyn Model) -> Result<()>,
+    ) -> Result<()> {
         model.extend(sequence, &tokens[..self.prompt])?;
         for tokens in tokens.windows(self.rows).take(self.steps) {
             model.run(&mut [Span { sequence, tokens, logits: self.rows, tentative: self.rows > 1 }])?;
+            after_step(model)?;
             model.accept(sequence, 1);
         }
         Ok(())
@@ -72,8 +81,13 @@ fn fill(model: &mut dyn Model, tokens: &[Token]) -> Result<Sequence> {
 }
 
 /// Times every test. The tests at one depth are interleaved with each other and with the measurement of the limits,
-/// so that drift in the machine's speed affects all of them alike.
-pub fn time_all(model: &mut dyn Model, cases: &[TestCase], repetitions: u32) -> Result<Vec<Timings>> {
+/// so that drift in the machine's speed affects all of them alike. With a `machine` to project for, each is then profiled.
+pub fn time_all(
+    model: &mut dyn Model,
+    cases: &[TestCase],
+    repetitions: u32,
+    machine: Option<Machine>,
+) -> Result<Vec<Timings>> {
     let ModelInfo { context, step_rows, ref config, .. } = *model.info();
     let longest =
         cases.iter().map(|case| case.depth + case.prompt + case.steps + case.rows - 1).max().unwrap_or(0);
@@ -101,11 +115,16 @@ pub fn time_all(model: &mut dyn Model, cases: &[TestCase], repetitions: u32) -> 
                 let mut sequence = context.fork(context.len());
                 model.reserve(&mut sequence, 1)?;
                 let start = Instant::now();
-                case.run(model, &mut sequence, &tokens)?;
+                case.run(model, &mut sequence, &tokens, |_| Ok(()))?;
                 timings.seconds.0.push(start.elapsed().as_secs_f64());
             }
         }
-        all.extend(timings);
+        for (&case, mut timings) in cases.iter().zip(timings) {
+            let profile =
+                machine.map(|machine| profile(model, (case, &timings), (&context, &tokens), machine));
+            timings.profile = profile.transpose()?;
+            all.push(timings);
+        }
     }
     Ok(all)
 }

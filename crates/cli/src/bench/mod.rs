@@ -1,6 +1,7 @@
 //! `shohin bench`: llama-bench's tests, each compared with this machine's bandwidth and arithmetic limits.
 
 mod case;
+mod profile;
 mod report;
 
 use std::io::{self, Write};
@@ -10,6 +11,7 @@ use clap::ValueEnum;
 use shohin_runtime::Runtime;
 
 use self::case::TestCase;
+use self::profile::Machine;
 use self::report::Row;
 use crate::model_args::{ModelArgs, thread_count};
 
@@ -33,6 +35,12 @@ pub struct Args {
     /// Times to repeat each test
     #[arg(short, long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     repetitions: u32,
+    /// Also time each operation on one thread, and project the speed of 8, 16 and 64 threads
+    #[arg(long)]
+    profile: bool,
+    /// The memory bandwidth, in GB/s, of the machine to project for [default: it grows with the threads]
+    #[arg(long, value_name = "GBS", requires = "profile", value_parser = clap::value_parser!(u32).range(1..))]
+    bandwidth: Option<u32>,
     /// How to print the results
     #[arg(short, long, value_name = "FORMAT", default_value = "md")]
     output: Format,
@@ -77,11 +85,19 @@ pub fn main(args: &Args) -> Result<()> {
     ensure!(!cases.is_empty(), "there is nothing to time; give -p or -n above 0");
     let source = args.model.source.resolve()?;
 
+    let barrier_seconds = args.profile.then(shohin_cpu::barrier_seconds).transpose()?;
+    let bandwidth = args.bandwidth.map(|gigabytes| 1e9 * f64::from(gigabytes));
+
     let mut rows = Vec::new();
     for &threads in &args.threads {
         let mut loaded = args.model.load(&Runtime::default(), &source, threads, 0)?;
-        for (case, timings) in cases.iter().zip(case::time_all(&mut *loaded.model, &cases, args.repetitions)?)
-        {
+        let machine = barrier_seconds.map(|barrier_seconds| Machine {
+            threads: thread_count(threads),
+            barrier_seconds,
+            bandwidth,
+        });
+        let timings = case::time_all(&mut *loaded.model, &cases, args.repetitions, machine)?;
+        for (case, timings) in cases.iter().zip(timings) {
             rows.push(Row::new(
                 &source.path,
                 loaded.packing.clone(),
@@ -95,7 +111,7 @@ pub fn main(args: &Args) -> Result<()> {
 
     let mut out = io::stdout().lock();
     match args.output {
-        Format::Md => report::write_table(&mut out, &rows)?,
+        Format::Md => report::write_tables(&mut out, &rows)?,
         Format::Json => writeln!(out, "{}", serde_json::to_string_pretty(&rows)?)?,
         Format::Jsonl => rows.iter().try_for_each(|row| writeln!(out, "{}", serde_json::to_string(row)?))?,
     }

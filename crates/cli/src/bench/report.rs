@@ -7,6 +7,7 @@ use serde::Serialize;
 use shohin_engine::ModelInfo;
 
 use super::case::{TestCase, Timings};
+use super::profile::{OperationTime, Profile, Projection, TABLE_THREADS};
 use crate::statistics::Samples;
 
 /// One result. The fields up to `samples_ts` have the names that llama-bench gives them.
@@ -39,6 +40,8 @@ pub struct Row {
     /// Tokens a second at the tighter of the two limits.
     limit_ts: f64,
     limit_share: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<Profile>,
 }
 
 impl Row {
@@ -85,10 +88,11 @@ impl Row {
             limit_ts,
             limit_share: rates.mean() / limit_ts,
             samples_ts: rates.0,
+            profile: timings.profile,
         }
     }
 
-    fn cells(&self) -> [String; 6] {
+    fn test(&self) -> String {
         let mut test =
             if self.n_prompt > 0 { format!("pp{}", self.n_prompt) } else { format!("tg{}", self.n_gen) };
         if self.n_rows > 1 {
@@ -97,6 +101,10 @@ impl Row {
         if self.n_depth > 0 {
             test += &format!(" @ d{}", self.n_depth);
         }
+        test
+    }
+
+    fn cells(&self) -> [String; 6] {
         let limit = if self.bandwidth_share > self.int8_share {
             format!("{:.1} GB/s", self.bandwidth_gbs)
         } else {
@@ -105,7 +113,7 @@ impl Row {
         [
             self.model_type.clone(),
             self.n_threads.to_string(),
-            test,
+            self.test(),
             format!("{:.2} ± {:.2}", self.avg_ts, self.stddev_ts),
             format!("{:.1}", self.limit_ts),
             format!("{:.0}% of {limit}", 100.0 * self.limit_share),
@@ -113,11 +121,50 @@ impl Row {
     }
 }
 
-pub fn write_table(out: &mut impl Write, rows: &[Row]) -> io::Result<()> {
-    let mut lines =
-        vec![["model", "threads", "test", "t/s", "limit t/s", "share of the limit"].map(str::to_owned)];
-    lines.extend(rows.iter().map(Row::cells));
-    let widths: [usize; 6] = std::array::from_fn(|column| {
+pub fn write_tables(out: &mut impl Write, rows: &[Row]) -> io::Result<()> {
+    let headings = ["model", "threads", "test", "t/s", "limit t/s", "share of the limit"];
+    write_table(out, headings, rows.iter().map(Row::cells))?;
+    rows.iter()
+        .try_for_each(|row| row.profile.as_ref().map_or(Ok(()), |profile| write_profile(out, row, profile)))
+}
+
+fn write_profile(out: &mut impl Write, row: &Row, profile: &Profile) -> io::Result<()> {
+    let Profile { one_thread_ms, serial_share, barriers, barrier_us, .. } = profile;
+    let unit = if row.n_prompt > 0 { "the prompt" } else { "a step" };
+    writeln!(
+        out,
+        "\n{}: on one thread {unit} takes {one_thread_ms:.2} ms, of which {:.1}% is serial. \
+         Cut up for {TABLE_THREADS} threads it has {barriers} barriers. One between two threads takes {barrier_us:.2} µs.\n",
+        row.test(),
+        100.0 * serial_share
+    )?;
+    let operation = |OperationTime { name, ms, serial_ms, jobs, pieces }: &OperationTime| {
+        let pieces = pieces.map_or(String::new(), |[fewest, most]| {
+            if fewest == most { fewest.to_string() } else { format!("{fewest} to {most}") }
+        });
+        let share = format!("{:.1}%", 100.0 * ms / one_thread_ms);
+        [name.clone(), format!("{ms:.3}"), share, format!("{serial_ms:.3}"), jobs.to_string(), pieces]
+    };
+    let headings = ["operation", "ms", "share", "serial ms", "jobs", "pieces in a job"];
+    write_table(out, headings, profile.operations.iter().map(operation))?;
+    writeln!(out)?;
+    let projection = |&Projection { n_threads, projected_ts, limit_ts }: &Projection| {
+        let measured = if n_threads == row.n_threads { format!("{:.1}", row.avg_ts) } else { String::new() };
+        let share = format!("{:.0}%", 100.0 * projected_ts / limit_ts);
+        [n_threads.to_string(), format!("{projected_ts:.1}"), measured, format!("{limit_ts:.1}"), share]
+    };
+    let headings = ["threads", "projected t/s", "measured t/s", "limit t/s", "share of the limit"];
+    write_table(out, headings, profile.projections.iter().map(projection))
+}
+
+fn write_table<const N: usize>(
+    out: &mut impl Write,
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut lines = vec![headings.map(str::to_owned)];
+    lines.extend(rows);
+    let widths: [usize; N] = std::array::from_fn(|column| {
         lines.iter().map(|line| line[column].chars().count()).fold(0, usize::max)
     });
     lines.insert(1, widths.map(|width| "-".repeat(width)));

@@ -64,7 +64,7 @@ unsafe fn in_halves<S: Simd<Ints = Ints>, const L: usize, const R: usize, const 
 /// so the words of a tile's first half are zipped with those of its second, as the records were.
 ///
 /// # Safety
-/// As for [`span_sums`], with the records [interleaved](super::quantize::interleave_pairs); and the processor must have i8mm.
+/// As for [`span_sums`], with the records [interleaved](super::quantize::interleave_pair); and the processor must have i8mm.
 #[inline(always)]
 unsafe fn in_pairs<S: Simd<Ints = Ints>, const L: usize, const R: usize, const N: usize>(
     s: S,

@@ -11,6 +11,7 @@ use shohin_backend::PAGE_TOKENS;
 use super::math::exp;
 use super::merge::{Partial, partial_len};
 use super::panel_dots::{KvMatrix, PanelDots};
+use crate::memory::Aligned;
 use crate::simd::{Kernel, LANES, Simd};
 
 /// The queries that share each load of a key or value.
@@ -73,9 +74,6 @@ impl Attend<'_> {
         });
     }
 }
-
-#[repr(align(64))]
-struct Aligned<T>(T);
 
 /// Turns the visible scores into softmax weights, and rescales `part` if they raise its maximum.
 #[inline(always)]

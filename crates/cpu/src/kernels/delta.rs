@@ -9,7 +9,7 @@ use std::array::from_fn;
 use shohin_backend::{Norm, RecurrenceShape};
 use shohin_tiles::Layout;
 
-use super::PREFETCH_BYTES;
+use super::ROWS_AHEAD;
 use super::float_dots::float_dots;
 use super::math::{dot, silu};
 use super::norm::RmsNorm;
@@ -17,7 +17,7 @@ use crate::buffer::{Buffer, SharedRows};
 use crate::simd::{Kernel, LANES, Simd};
 
 const F32: usize = Layout::F32 as usize;
-const STRIPS_AT_ONCE: usize = 2;
+pub const STRIPS_AT_ONCE: usize = 2;
 
 /// A scratch copy of some strips, so that a tentative segment leaves the real state unchanged.
 #[repr(align(64))]
@@ -29,32 +29,24 @@ impl Default for StateCopy {
     }
 }
 
-/// One token's decay, write strength and `k·q` for one head.
+/// One token's decay and write strength for one head.
 #[derive(Clone, Copy, Default)]
 pub struct Gates {
     decay: f32,
     strength: f32,
-    key_dot_query: f32,
 }
 
 impl Gates {
     pub fn new(rate: f32, biased_alpha: f32, beta: f32) -> Self {
         let softplus =
             if biased_alpha > 20.0 { biased_alpha } else { libm::log1pf(libm::expf(biased_alpha)) };
-        Self {
-            decay: libm::expf(rate * softplus),
-            strength: 1.0 / (1.0 + libm::expf(-beta)),
-            key_dot_query: 0.0,
-        }
+        Self { decay: libm::expf(rate * softplus), strength: 1.0 / (1.0 + libm::expf(-beta)) }
     }
 }
 
 /// Where a head's outputs go.
 #[derive(Clone, Copy)]
 pub struct HeadOutput<'a> {
-    pub norm: &'a Norm<Buffer>,
-    pub gates: &'a Buffer,
-    pub gate_column: usize,
     pub out: SharedRows<'a>,
     pub first_row: usize,
     pub column: usize,
@@ -66,29 +58,31 @@ pub struct Head<'a> {
     pub queries: &'a [f32],
     pub keys: &'a [f32],
     pub values: &'a [f32],
-    pub gates: &'a mut [Gates],
+    pub gates: &'a [Gates],
 }
 
 pub struct Delta<'a> {
     head: Head<'a>,
-    matrix: &'a mut [f32],
+    first_strip: usize,
+    strips: &'a mut [f32],
     copy: Option<&'a mut StateCopy>,
     output: Option<HeadOutput<'a>>,
 }
 
 impl<'a> Delta<'a> {
-    /// With a `copy` to work in, the matrix is left unchanged.
+    /// `strips` are up to [`STRIPS_AT_ONCE`] of the head's matrix, from `first_strip` on. With a `copy` to work in, they are left unchanged.
     ///
     /// # Safety
-    /// Nothing else may use this head's part of the output until the kernel has run.
+    /// Nothing else may use these strips' part of the output until the kernel has run.
     pub unsafe fn new(
         head: Head<'a>,
-        matrix: &'a mut [f32],
+        first_strip: usize,
+        strips: &'a mut [f32],
         copy: Option<&'a mut StateCopy>,
         output: Option<HeadOutput<'a>>,
     ) -> Self {
-        assert!(matrix.len() == head.size * head.size && head.size.is_multiple_of(LANES));
-        Self { head, matrix, copy, output }
+        assert!(strips.len().is_multiple_of(LANES * head.size) && head.size.is_multiple_of(LANES));
+        Self { head, first_strip, strips, copy, output }
     }
 }
 
@@ -97,42 +91,28 @@ impl Kernel for Delta<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { head, matrix, mut copy, output } = self;
-        let size = head.size;
-        for (token, gates) in head.gates.iter_mut().enumerate() {
-            gates.key_dot_query =
-                dot(s, &head.keys[token * size..][..size], &head.queries[token * size..][..size]);
+        let Self { head, first_strip, strips: stored, copy, output } = self;
+        if head.gates.is_empty() {
+            return;
         }
-        for (index, stored) in matrix.chunks_mut(STRIPS_AT_ONCE * LANES * size).enumerate() {
-            let strips = match &mut copy {
-                Some(StateCopy(copy)) => {
-                    copy[..stored.len()].copy_from_slice(stored);
-                    &mut copy[..stored.len()]
-                }
-                None => stored,
-            };
-            if strips.len() == LANES * size {
-                advance::<S, 1>(s, &head, strips, index * STRIPS_AT_ONCE, output);
-            } else {
-                advance::<S, STRIPS_AT_ONCE>(s, &head, strips, index * STRIPS_AT_ONCE, output);
+        let strips = match copy {
+            Some(StateCopy(copy)) => {
+                copy[..stored.len()].copy_from_slice(stored);
+                &mut copy[..stored.len()]
             }
-        }
-        let Some(HeadOutput { norm, gates, gate_column, out, first_row, column }) = output else { return };
-        for row in first_row..first_row + head.gates.len() {
-            // SAFETY: the caller of `new` guaranteed exclusive use of this part.
-            let values = unsafe { out.part(row, column, size) };
-            RmsNorm { values, weight: norm.weight.row(0), width: size, epsilon: norm.epsilon }.run(s);
-            for (values, gates) in
-                values.as_chunks_mut().0.iter_mut().zip(gates.row(row)[gate_column..].as_chunks().0)
-            {
-                s.store(s.mul(s.load(values), silu(s, s.load(gates))), values);
-            }
+            None => stored,
+        };
+        if strips.len() == LANES * head.size {
+            advance::<S, 1>(s, &head, strips, first_strip, output);
+        } else {
+            advance::<S, STRIPS_AT_ONCE>(s, &head, strips, first_strip, output);
         }
     }
 }
 
 /// Takes `R` strips, from number `first` on, through every token. The new matrix times the query is
-/// `decay * M·q + (k·q) * delta`, so one pass over the old one gives both products.
+/// `decay * M·q + (k·q) * delta`, so a token needs only the old one's products with its key and its query. The pass that
+/// updates the matrix for one token computes those for the next.
 #[inline(always)]
 fn advance<S: Simd, const R: usize>(
     s: S,
@@ -142,36 +122,72 @@ fn advance<S: Simd, const R: usize>(
     output: Option<HeadOutput<'_>>,
 ) {
     let size = head.size;
-    assert_eq!(strips.len(), R * LANES * size);
+    let strips = strips.as_chunks_mut::<LANES>().0;
+    assert_eq!(strips.len(), R * size);
+    let mut products = [[s.splat(0.0); R]; 2];
+    let vectors = from_fn(|r| strips[r * size..].as_ptr().cast());
+    let factors = [head.keys[..size].as_ptr(), head.queries[..size].as_ptr()];
+    let next_strips = size_of_val(strips) as isize;
+    // SAFETY: each strip has a vector, and the key and the query a factor, for every dimension.
+    unsafe { float_dots::<S, F32, R, 2>(s, &mut products, vectors, next_strips, factors, 0..size) };
+
     for (token, gates) in head.gates.iter().enumerate() {
         let [query, key, value] =
             [head.queries, head.keys, head.values].map(|all| &all[token * size..][..size]);
-        let vectors = from_fn(|r| strips[r * LANES * size..].as_ptr().cast());
-        let mut products = [[s.splat(0.0); R]; 2];
-        // SAFETY: each strip has a vector, and the key and the query a factor, for every dimension.
-        unsafe {
-            float_dots::<S, F32, R, 2>(
-                s,
-                &mut products,
-                vectors,
-                PREFETCH_BYTES as isize,
-                [key.as_ptr(), query.as_ptr()],
-                0..size,
-            );
-        }
         let decay = s.splat(gates.decay);
+        let mut deltas = products[0];
         for r in 0..R {
             let missing = s.sub(s.load(&value.as_chunks().0[first + r]), s.mul(decay, products[0][r]));
-            let delta = s.mul(s.splat(gates.strength), missing);
-            for (stored, &key) in strips[r * LANES * size..].as_chunks_mut().0.iter_mut().zip(key) {
-                s.store(s.fma(s.splat(key), delta, s.mul(decay, s.load(stored))), stored);
-            }
-            if let Some(HeadOutput { out, first_row, column, .. }) = output {
+            deltas[r] = s.mul(s.splat(gates.strength), missing);
+        }
+        if let Some(HeadOutput { out, first_row, column }) = output {
+            let key_dot_query = s.splat(dot(s, key, query));
+            for r in 0..R {
+                let column = column + (first + r) * LANES;
+                s.prefetch(out.address(first_row + token + ROWS_AHEAD, column));
                 // SAFETY: the caller of `Delta::new` guaranteed exclusive use of this part.
-                let out = unsafe { out.part(first_row + token, column + (first + r) * LANES, LANES) };
-                let result = s.fma(s.splat(gates.key_dot_query), delta, s.mul(decay, products[1][r]));
-                s.store(result, &mut out.as_chunks_mut().0[0]);
+                let out = unsafe { out.part(first_row + token, column, LANES) };
+                s.store(
+                    s.fma(key_dot_query, deltas[r], s.mul(decay, products[1][r])),
+                    &mut out.as_chunks_mut().0[0],
+                );
             }
+        }
+
+        // The last token's products are not used.
+        let next = (token + 1).min(head.gates.len() - 1);
+        let next_factors = [head.keys, head.queries].map(|all| &all[next * size..][..size]);
+        products = [[s.splat(0.0); R]; 2];
+        for i in 0..size {
+            for r in 0..R {
+                let stored = &mut strips[r * size + i];
+                let updated = s.fma(s.splat(key[i]), deltas[r], s.mul(decay, s.load(stored)));
+                s.store(updated, stored);
+                for n in 0..2 {
+                    products[n][r] = s.fma(updated, s.splat(next_factors[n][i]), products[n][r]);
+                }
+            }
+        }
+    }
+}
+
+/// Normalises one head's output for one token in place, and multiplies it by the SiLU of its gates.
+pub struct GatedNorm<'a> {
+    pub values: &'a mut [f32],
+    pub norm: &'a Norm<Buffer>,
+    pub gates: &'a [f32],
+}
+
+impl Kernel for GatedNorm<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Self { values, norm, gates } = self;
+        let width = values.len();
+        RmsNorm { values, weight: norm.weight.row(0), width, epsilon: norm.epsilon }.run(s);
+        for (values, gates) in values.as_chunks_mut().0.iter_mut().zip(gates.as_chunks().0) {
+            s.store(s.mul(s.load(values), silu(s, s.load(gates))), values);
         }
     }
 }

@@ -4,6 +4,7 @@ use half::f16;
 use shohin_backend::{KvSide, KvTypes, Panels, Scaling};
 
 use super::hadamard::{Hadamard, Rotation};
+use super::prefetch;
 use crate::panel::{CodePacking, parts_mut, strip_bytes};
 use crate::simd::{Kernel, LANES, Simd};
 
@@ -44,6 +45,9 @@ impl Kernel for Encode<'_> {
         let lane = slot % LANES;
         if panels.scaling == Scaling::None {
             let out = bytemuck::cast_slice_mut::<u8, u16>(bytes).as_chunks_mut::<LANES>().0;
+            if panels.side == KvSide::Keys {
+                prefetch(s, &out[slot / LANES * panels.terms..][..panels.terms]);
+            }
             for (index, vector) in vectors.iter().enumerate() {
                 let mut bits = [0; LANES];
                 s.store_f16(saturate(s, s.load(vector)), &mut bits);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::prefetch;
 use crate::simd::{Kernel, LANES, Simd};
 
 /// A signed Hadamard rotation. Clones compare equal, so the matrices that hold them share one rotated input.
@@ -46,6 +47,7 @@ impl Kernel for Hadamard<'_> {
     fn run<S: Simd>(self, s: S) {
         let Rotation { block, ref factors } = *self.rotation;
         let vectors = self.values[..factors.len()].as_chunks_mut().0;
+        prefetch(s, &**factors);
         let run = block.div_ceil(LANES);
         for (vectors, factors) in vectors.chunks_exact_mut(run).zip(factors.as_chunks().0.chunks_exact(run)) {
             for (values, factors) in vectors.iter_mut().zip(factors) {

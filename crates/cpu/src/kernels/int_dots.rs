@@ -19,7 +19,6 @@ macro_rules! unrolled {
         }
     )*}};
 }
-#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
 pub(super) use unrolled;
 
 /// Lets an instruction set replace the generic [`span_sums`] with a faster version.
@@ -27,7 +26,7 @@ pub trait SpanSums: Simd {
     /// Without [32 vector registers](Simd::HAS_32_VECTORS): the widest codes for which passes of eight tokens beat
     /// passes of four.
     const EIGHT_TOKEN_BITS: usize = 0;
-    /// Whether passes of several tokens read their records [interleaved](super::quantize::interleave_pairs). A pass of
+    /// Whether passes of several tokens read their records [interleaved](super::quantize::interleave_pair). A pass of
     /// one token must then be a panel of one, so codes of every width need passes of eight.
     const INTERLEAVES_TOKENS: bool = false;
 

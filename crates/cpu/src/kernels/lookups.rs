@@ -6,11 +6,14 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice;
 use shohin_tiles::{Layout, Packing, WORD_BYTES};
 
 use super::int_dots::unrolled;
 use super::product::Product;
-use crate::records::{PANEL_TOKENS, RecordFormat};
+use crate::matrix::BAND_STRIPS;
+use crate::memory::Aligned;
+use crate::records::{PANEL_TOKENS, Record, RecordFormat};
 use crate::simd::{ByteShuffle, Kernel, Simd};
 
 const FORMAT: RecordFormat = RecordFormat::of(Layout::Binary);
@@ -19,18 +22,20 @@ const TILE_BYTES: usize = Layout::Binary.tile_bytes();
 const NIBBLES: usize = FORMAT.span / 16;
 /// Every table entry is raised by 512 to make it positive. This is the total that adds to a row's sum.
 const BIAS: i32 = 2 * 512 * (FORMAT.span as i32 / 4);
+/// How far ahead in each strip to prefetch.
+const TILES_AHEAD: usize = 2;
 /// Strips that share each load of a table. A band is whole pairs.
 const PAIR: usize = 2;
 
 /// A product with a [transposed](shohin_tiles::Packing::transposed) matrix. Each span's tables are shared by
 /// `DECODE` strips if there is one token, and by `PREFILL` strips otherwise.
-pub fn multiply<Q: ByteShuffle, const DECODE: usize, const PREFILL: usize>(product: Product<'_>) {
+pub fn multiply<Q: ByteShuffle, const DECODE: usize, const PREFILL: usize>(product: &Product<'_>) {
     assert_eq!(product.packing(), Packing { layout: Layout::Binary, transposed: true });
     let s = Q::detect().expect("the plan is for this processor");
     s.enter(Lookups::<Q, DECODE, PREFILL>(s, product));
 }
 
-struct Lookups<'a, Q, const DECODE: usize, const PREFILL: usize>(Q, Product<'a>);
+struct Lookups<'a, Q, const DECODE: usize, const PREFILL: usize>(Q, &'a Product<'a>);
 
 impl<Q: ByteShuffle, const DECODE: usize, const PREFILL: usize> Kernel for Lookups<'_, Q, DECODE, PREFILL> {
     type Output = ();
@@ -39,8 +44,8 @@ impl<Q: ByteShuffle, const DECODE: usize, const PREFILL: usize> Kernel for Looku
     fn run<S: Simd>(self, _: S) {
         let Self(s, product) = self;
         match product.tokens.len() {
-            1 => blocks::<Q, DECODE, 1>(s, &product),
-            _ => blocks::<Q, PREFILL, PANEL_TOKENS>(s, &product),
+            1 => blocks::<Q, DECODE, 1>(s, product),
+            _ => blocks::<Q, PREFILL, PANEL_TOKENS>(s, product),
         }
     }
 }
@@ -71,20 +76,22 @@ fn block<Q: ByteShuffle, const R: usize, const N: usize>(
     for (start, strip) in starts.iter_mut().zip(strips.clone()) {
         *start = product.target.tiles(strip).as_ptr();
     }
-    let (mut totals, mut tables) = ([[s.splat(0.0); N]; R], [[[s.splat_int(0); 2]; NIBBLES]; N]);
+    let Aligned(totals) = &mut Aligned([[s.splat(0.0); N]; R]);
+    let Aligned(tables) = &mut Aligned([[[s.splat_int(0); 2]; NIBBLES]; N]);
+    let start = FORMAT.token_offset(tokens.start, columns);
+    let records: &[Record] = cast_slice(&product.records[start..][..FORMAT.bytes(1, columns)]);
     let mut tails = [(0, 0.0); N];
     for span in 0..spans {
-        let records =
-            &product.records[FORMAT.token_offset(tokens.start, columns) + span * FORMAT.span_stride()..];
-        for (n, record) in records.as_chunks::<{ FORMAT.record_bytes() }>().0[..count].iter().enumerate() {
+        let panel = &records[span * PANEL_TOKENS..][..count];
+        for (n, Record { codes, offset, scale }) in panel.iter().enumerate() {
             unrolled!(nibble below NIBBLES => {
-                tables[n][nibble] = s.subset_sums(&record.as_chunks().0[nibble]);
+                tables[n][nibble] = s.subset_sums(&codes.as_chunks().0[nibble]);
             });
-            let tail = record[FORMAT.span..].as_chunks().0;
-            tails[n] = (i32::from_ne_bytes(tail[0]) - BIAS, f32::from_ne_bytes(tail[1]));
+            tails[n] = (offset - BIAS, *scale);
         }
         // After a strip's last tile comes the first of its successor in the next block.
-        let ahead = TILE_BYTES + if span + 1 == spans { (strips.len() - 1) * strip_bytes } else { 0 };
+        let skipped = if span + TILES_AHEAD >= spans { strips.len() / BAND_STRIPS - 1 } else { 0 };
+        let ahead = TILES_AHEAD * TILE_BYTES + skipped * strip_bytes;
         let pairs = starts[..strips.len()].as_chunks::<PAIR>().0.iter().zip(totals.as_chunks_mut::<PAIR>().0);
         for (starts, totals) in pairs {
             let (mut indices, mut scales) = ([[s.splat_int(0); NIBBLES]; PAIR], [s.splat(0.0); PAIR]);

@@ -1,6 +1,7 @@
 //! The RMS norm.
 
 use super::math::dot;
+use super::prefetch;
 use crate::simd::{Kernel, Simd};
 
 /// Normalises each run of `weight.len()` values, in place. Only the first `width` of a run count
@@ -17,6 +18,7 @@ impl Kernel for RmsNorm<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
+        prefetch(s, self.weight);
         for run in self.values.chunks_exact_mut(self.weight.len()) {
             let mean = dot(s, run, run) / self.width as f32;
             // On overflow the scale would be zero and hide the fault, so give NaN instead.

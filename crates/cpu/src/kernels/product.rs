@@ -1,6 +1,7 @@
 //! Some bands of a matrix times some rows of an input, cut into blocks that fit the registers.
 
 use std::array::from_fn;
+use std::hint::black_box;
 use std::ops::Range;
 
 use shohin_tiles::{Layout, Packing};
@@ -11,7 +12,8 @@ use super::int_dots::{SpanSums, int_dots};
 use super::math::silu;
 use crate::buffer::{Buffer, SharedRows};
 use crate::matrix::{BAND_STRIPS, Matrix};
-use crate::records::{PANEL_TOKENS, RecordFormat};
+use crate::memory::Aligned;
+use crate::records::{PANEL_TOKENS, Record, RecordFormat};
 use crate::simd::{Kernel, LANES, Simd};
 
 /// How a product is combined with the output.
@@ -29,27 +31,38 @@ pub enum Epilogue {
 #[derive(Clone, Copy)]
 pub struct Target<'a> {
     pub matrix: &'a Matrix,
-    /// The strips to compute, or `None` for all. No strip may appear in two bands.
+    /// The strips to compute, in rising order, or `None` for all.
     pub strips: Option<&'a [usize]>,
     pub out: SharedRows<'a>,
     pub epilogue: Epilogue,
 }
 
 impl Target<'_> {
-    pub fn bands(&self) -> usize {
-        self.strips.map_or(self.matrix.bands(), |strips| strips.len() / BAND_STRIPS)
-    }
-
-    /// Maps an index among the selected strips to the matrix's strip number.
     #[inline(always)]
-    fn number(&self, strip: usize) -> usize {
-        self.strips.map_or(strip, |chosen| chosen[strip])
+    fn strip_count(&self) -> usize {
+        self.strips.map_or(self.matrix.strips(), <[usize]>::len)
     }
 
+    #[inline(always)]
+    pub fn bands(&self) -> usize {
+        self.strip_count().div_ceil(BAND_STRIPS)
+    }
+
+    /// The matrix's number for a strip, which kernels count band by band. `None` if it only pads a band.
+    ///
+    /// A band has one strip from each quarter of the matrix. So a thread that takes one band after another reads four
+    /// long streams, which memory delivers faster than one.
+    #[inline(always)]
+    fn number(&self, strip: usize) -> Option<usize> {
+        let index = strip % BAND_STRIPS * self.bands() + strip / BAND_STRIPS;
+        (index < self.strip_count()).then(|| self.strips.map_or(index, |chosen| chosen[index]))
+    }
+
+    /// A strip's tiles. Padding reads those of the matrix's first strip, and its product is dropped.
     #[inline(always)]
     pub(super) fn tiles(&self, strip: usize) -> &[u8] {
         let strip_bytes = self.matrix.strip_bytes;
-        &self.matrix.tiles.as_slice()[self.number(strip) * strip_bytes..][..strip_bytes]
+        &self.matrix.tiles.as_slice()[self.number(strip).unwrap_or(0) * strip_bytes..][..strip_bytes]
     }
 }
 
@@ -93,12 +106,45 @@ impl<'a> Product<'a> {
         &self.tokens
     }
 
+    pub fn bands(&self) -> usize {
+        self.strips.len() / BAND_STRIPS
+    }
+
+    /// This product, cut into parts of up to so many bands and tokens. The tokens must be whole panels.
+    pub fn in_parts(&self, bands: usize, tokens: usize) -> impl Iterator<Item = Self> {
+        assert!(tokens.is_multiple_of(PANEL_TOKENS));
+        let cut = |range: &Range<usize>, size: usize| {
+            let end = range.end;
+            range.clone().step_by(size).map(move |first| first..end.min(first + size))
+        };
+        cut(&self.strips, bands * BAND_STRIPS).flat_map(move |strips| {
+            cut(&self.tokens, tokens).map(move |tokens| Self { strips: strips.clone(), tokens, ..*self })
+        })
+    }
+
+    /// A token's record for one span of a binary or ternary matrix.
+    #[inline(always)]
+    pub(super) fn record(&self, token: usize, span: usize) -> &'a Record {
+        let format = RecordFormat::of(Layout::Ternary);
+        let start = format.token_offset(token, self.input.width()) + span * format.span_stride();
+        bytemuck::from_bytes(&self.records[start..][..size_of::<Record>()])
+    }
+
+    /// Asks for the part of the output that [`epilogue`](Self::epilogue) will need. A prompt's outgrows the L2 cache.
+    #[inline(always)]
+    pub(super) fn prefetch_output<S: Simd>(&self, s: S, token: usize, strip: usize) {
+        if let Some(number) = self.target.number(strip) {
+            s.prefetch(self.target.out.address(token, number * LANES));
+        }
+    }
+
     /// Combines one token's `product` with one strip into the output.
     #[inline(always)]
     pub(super) fn epilogue<S: Simd>(&self, s: S, token: usize, strip: usize, product: S::Floats) {
         assert!(self.strips.contains(&strip) && self.tokens.contains(&token));
+        let Some(number) = self.target.number(strip) else { return };
         // SAFETY: the caller of `new` guaranteed exclusive use of this strip for this token.
-        let out = unsafe { self.target.out.part(token, self.target.number(strip) * LANES, LANES) };
+        let out = unsafe { self.target.out.part(token, number * LANES, LANES) };
         let out = &mut out.as_chunks_mut().0[0];
         let result = match self.target.epilogue {
             Epilogue::Store => product,
@@ -137,17 +183,18 @@ impl<S: SpanSums, const L: usize, const R: usize, const N: usize> Kernel for Pas
     fn run<Same: Simd>(self, _: Same) {
         let s = self.simd;
         let Product { ref target, ref strips, input, records, .. } = *self.product;
-        let Target { matrix, strips: chosen, .. } = *target;
         let layout = const { Layout::ALL[L] };
-        let columns = matrix.columns;
-        let end =
-            if chosen.is_some() { strips.end } else { strips.end.min(matrix.strips().next_multiple_of(R)) };
-        // The `R` strips lie far apart, so that each is part of one long stream for the prefetcher.
-        let apart = end.saturating_sub(strips.start) / R;
-        for first in strips.start..strips.start + apart {
+        let columns = target.matrix.columns;
+        for first in strips.clone().step_by(R) {
+            if target.number(first).is_none() {
+                continue;
+            }
             let mut tiles = [std::ptr::null(); R];
             for r in 0..R {
-                tiles[r] = target.tiles(first + r * apart).as_ptr();
+                tiles[r] = target.tiles(first + r).as_ptr();
+                for n in 0..N {
+                    self.product.prefetch_output(s, self.first_token + n, first + r);
+                }
             }
             let mut totals = [[s.splat(0.0); R]; N];
             if const { Layout::ALL[L].is_float() } {
@@ -162,20 +209,17 @@ impl<S: SpanSums, const L: usize, const R: usize, const N: usize> Kernel for Pas
                 // SAFETY: `Product::new` checked the records, and `pass` that the tokens are in one panel.
                 totals = unsafe { int_dots::<S, L, R, N>(s, tiles, records, columns / layout.span()) };
             }
-            // Spill to memory, so that the epilogue is compiled once and not for every register.
-            let mut products = [[[0.0; LANES]; R]; N];
+            // Spill to memory, so that the epilogue is compiled once and not for every register. Aligning this aligns
+            // the stack, and so the compiler's own spills too.
+            let mut products = Aligned([[[0.0; LANES]; R]; N]);
+            let Aligned(products) = black_box(&mut products);
             for n in 0..N {
                 for r in 0..R {
                     s.store(totals[n][r], &mut products[n][r]);
                 }
             }
             for (index, product) in products.as_flattened().iter().enumerate() {
-                self.product.epilogue(
-                    s,
-                    self.first_token + index / R,
-                    first + index % R * apart,
-                    s.load(product),
-                );
+                self.product.epilogue(s, self.first_token + index / R, first + index % R, s.load(product));
             }
         }
     }

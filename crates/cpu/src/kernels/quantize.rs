@@ -3,7 +3,7 @@
 use shohin_tiles::Layout;
 
 use crate::memory::Shared;
-use crate::records::{PANEL_TOKENS, RecordFormat};
+use crate::records::RecordFormat;
 use crate::simd::{Kernel, LANES, Simd};
 
 /// A group whose magnitudes are all below this becomes zeros, since dividing 127 by it could overflow.
@@ -71,24 +71,23 @@ impl Kernel for Quantize<'_> {
     }
 }
 
-/// Interleaves the codes of each pair of tokens, for kernels that multiply two tokens at once. Each sixteen codes
-/// become four from the span's first half and four from its second, of the first token and then of the second. A token
-/// that is alone in its panel is unchanged; any other odd last token is paired with stale bytes.
-pub fn interleave_pairs(format: RecordFormat, tokens: usize, columns: usize, panels: &mut [u8]) {
+/// Interleaves the codes of an even `token` with those of the next, for kernels that multiply two tokens at once. Each
+/// sixteen codes become four from the span's first half and four from its second, of the first token and then of the
+/// second.
+///
+/// # Safety
+/// Nothing else may use these two tokens' records meanwhile.
+pub unsafe fn interleave_pair(format: RecordFormat, token: usize, columns: usize, records: Shared<'_, u8>) {
     let (half, second) = (format.span / 8, format.record_bytes() / 4);
-    let is_alone = |token: usize| token.is_multiple_of(PANEL_TOKENS) && token + 1 == tokens;
-    for token in (0..tokens).step_by(2).filter(|&token| !is_alone(token)) {
-        for records in panels[format.token_offset(token, columns)..]
-            .chunks_mut(format.span_stride())
-            .take(columns / format.span)
-        {
-            let words = &mut records.as_chunks_mut().0[..2 * second];
-            let mut plain = [[0; 4]; PAIR_WORDS];
-            plain[..words.len()].copy_from_slice(words);
-            for unit in 0..half {
-                let woven = [unit, unit + half, second + unit, second + unit + half].map(|word| plain[word]);
-                words[format.paired_offset(unit) / 4..][..4].copy_from_slice(&woven);
-            }
+    for span in 0..columns / format.span {
+        let start = format.token_offset(token, columns) + span * format.span_stride();
+        // SAFETY: these are the two tokens' records for one span.
+        let words = unsafe { records.part(start, 2 * format.record_bytes()) }.as_chunks_mut().0;
+        let mut plain = [[0; 4]; PAIR_WORDS];
+        plain[..words.len()].copy_from_slice(words);
+        for unit in 0..half {
+            let woven = [unit, unit + half, second + unit, second + unit + half].map(|word| plain[word]);
+            words[format.paired_offset(unit) / 4..][..4].copy_from_slice(&woven);
         }
     }
 }

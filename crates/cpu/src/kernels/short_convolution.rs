@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::math::{dot, silu};
+use super::{ROWS_AHEAD, prefetch};
 use crate::buffer::Buffer;
 use crate::simd::{Kernel, Simd};
 
@@ -30,7 +31,12 @@ impl Kernel for ShortConvolution<'_> {
         let Self { qkv, rows, channels, weights, history, advances, length, out } = self;
         let size = channels.len();
         let earlier = weights.rows() - 1;
+        prefetch(s, history);
+        for tap in 0..=earlier {
+            prefetch(s, &weights.row(tap)[channels.clone()]);
+        }
         for (index, out) in out.chunks_exact_mut(size).enumerate() {
+            prefetch(s, &qkv.row((rows.start + index + ROWS_AHEAD).min(rows.end - 1))[channels.clone()]);
             out.fill(0.0);
             for tap in 0..=earlier {
                 let inputs = match (index + tap).checked_sub(earlier) {

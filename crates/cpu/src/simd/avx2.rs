@@ -125,6 +125,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn splat_int(value: i32) -> Ints { [_mm256_set1_epi32(value); 2] }
         fn load_bytes(bytes: &[u8; 4 * LANES]) -> Ints { halves!(|h| _mm256_loadu_si256(bytes.as_ptr().add(32 * h).cast())) }
         fn to_floats(a: Ints) -> Floats { halves!(|h| _mm256_cvtepi32_ps(a[h])) }
+        fn store_bytes(a: Ints, out: &mut [u8; 4 * LANES]) {
+            halves!(|h| _mm256_storeu_si256(out.as_mut_ptr().add(32 * h).cast(), a[h]));
+        }
+        fn add_halves(a: Ints, b: Ints) -> Ints { halves!(|h| _mm256_add_epi16(a[h], b[h])) }
+        fn split_halves(a: Ints) -> [Ints; 2] {
+            [halves!(|h| _mm256_madd_epi16(a[h], _mm256_set1_epi32(1))), halves!(|h| _mm256_srai_epi32::<16>(a[h]))]
+        }
         fn and(a: Ints, b: Ints) -> Ints { halves!(|h| _mm256_and_si256(a[h], b[h])) }
         fn field(bytes: Ints, shift: i32, mask: u8) -> Ints {
             let shifted = match shift {

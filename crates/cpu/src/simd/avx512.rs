@@ -119,6 +119,9 @@ impl<const VNNI: bool, const VBMI: bool> Simd for Avx512<VNNI, VBMI> {
         fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
         fn load_bytes(bytes: &[u8; 4 * LANES]) -> __m512i { _mm512_loadu_si512(bytes.as_ptr().cast()) }
         fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        fn store_bytes(a: __m512i, out: &mut [u8; 4 * LANES]) { _mm512_storeu_si512(out.as_mut_ptr().cast(), a) }
+        fn add_halves(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi16(a, b) }
+        fn split_halves(a: __m512i) -> [__m512i; 2] { [_mm512_madd_epi16(a, _mm512_set1_epi32(1)), _mm512_srai_epi32::<16>(a)] }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn field(bytes: __m512i, shift: i32, mask: u8) -> __m512i {
             let shifted = match shift {

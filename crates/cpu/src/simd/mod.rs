@@ -49,6 +49,8 @@ macro_rules! quarters {
 }
 
 #[cfg(target_arch = "x86_64")]
+pub mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -66,7 +68,7 @@ pub use self::portable::Portable;
 #[cfg(target_feature = "simd128")]
 pub use self::simd128::Simd128;
 #[cfg(target_arch = "x86_64")]
-pub use self::{avx2::Avx2, avx512::Avx512, avx512::Avx512Vbmi, shuffles::ByteShuffle};
+pub use self::{amx::Amx, avx2::Avx2, avx512::Avx512, avx512::Avx512Vbmi, shuffles::ByteShuffle};
 
 /// Each row of a strip of weights owns one lane.
 pub const LANES: usize = shohin_tiles::STRIP_ROWS;
@@ -84,7 +86,7 @@ pub trait Kernel {
 pub trait Simd: Copy {
     /// Sixteen `f32`.
     type Floats: Copy;
-    /// Sixteen lanes of 32 bits, each an `i32` or four bytes.
+    /// Sixteen lanes of 32 bits, each an `i32`, two 16-bit halves or four bytes.
     type Ints: Copy;
     /// Sixteen running sums of [`dot`](Self::dot)s.
     type Sums: Copy;
@@ -139,7 +141,12 @@ pub trait Simd: Copy {
 
     fn splat_int(self, value: i32) -> Self::Ints;
     fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::Ints;
+    fn store_bytes(self, a: Self::Ints, out: &mut [u8; 4 * LANES]);
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
+    /// Adds the two 16-bit halves of each lane apart, wrapping.
+    fn add_halves(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// The low half of each lane and the high half, each extended by its sign.
+    fn split_halves(self, a: Self::Ints) -> [Self::Ints; 2];
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Each byte shifted right by `shift` (left by one for -1), then masked. The mask must drop the
     /// bits that the shift brings in.

@@ -186,6 +186,15 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         fn splat_int(value: i32) -> Ints { [vdupq_n_s32(value); 4] }
         fn load_bytes(bytes: &[u8; 4 * LANES]) -> Ints { quarters!(|q| vreinterpretq_s32_u8(vld1q_u8(bytes.as_ptr().add(16 * q)))) }
         fn to_floats(a: Ints) -> Floats { quarters!(|q| vcvtq_f32_s32(a[q])) }
+        fn store_bytes(a: Ints, out: &mut [u8; 4 * LANES]) {
+            quarters!(|q| vst1q_u8(out.as_mut_ptr().add(16 * q), vreinterpretq_u8_s32(a[q])));
+        }
+        fn add_halves(a: Ints, b: Ints) -> Ints {
+            quarters!(|q| vreinterpretq_s32_s16(vaddq_s16(vreinterpretq_s16_s32(a[q]), vreinterpretq_s16_s32(b[q]))))
+        }
+        fn split_halves(a: Ints) -> [Ints; 2] {
+            [quarters!(|q| vshrq_n_s32::<16>(vshlq_n_s32::<16>(a[q]))), quarters!(|q| vshrq_n_s32::<16>(a[q]))]
+        }
         fn and(a: Ints, b: Ints) -> Ints { quarters!(|q| vandq_s32(a[q], b[q])) }
         fn field(bytes: Ints, shift: i32, mask: u8) -> Ints {
             let shifted = quarters!(|q| vshlq_u8(vreinterpretq_u8_s32(bytes[q]), vdupq_n_s8(-shift as i8)));

@@ -128,6 +128,18 @@ impl Simd for Portable {
         a.map(|a| a as f32)
     }
 
+    fn store_bytes(self, a: Ints, out: &mut [u8; 4 * LANES]) {
+        out.copy_from_slice(a.map(i32::to_le_bytes).as_flattened());
+    }
+
+    fn add_halves(self, a: Ints, b: Ints) -> Ints {
+        from_fn(|i| a[i].wrapping_add(b[i]) & 0xffff | ((a[i] >> 16) + (b[i] >> 16)) << 16)
+    }
+
+    fn split_halves(self, a: Ints) -> [Ints; 2] {
+        [a.map(|a| a << 16 >> 16), a.map(|a| a >> 16)]
+    }
+
     fn and(self, a: Ints, b: Ints) -> Ints {
         from_fn(|i| a[i] & b[i])
     }

@@ -110,6 +110,11 @@ impl Simd for Simd128 {
         fn splat_int(value: i32) -> Lanes { [i32x4_splat(value); 4] }
         fn load_bytes(bytes: &[u8; 4 * LANES]) -> Lanes { cast(*bytes) }
         fn to_floats(a: Lanes) -> Lanes { quarters!(|q| f32x4_convert_i32x4(a[q])) }
+        fn store_bytes(a: Lanes, out: &mut [u8; 4 * LANES]) { *out = cast(a) }
+        fn add_halves(a: Lanes, b: Lanes) -> Lanes { quarters!(|q| i16x8_add(a[q], b[q])) }
+        fn split_halves(a: Lanes) -> [Lanes; 2] {
+            [quarters!(|q| i32x4_shr(i32x4_shl(a[q], 16), 16)), quarters!(|q| i32x4_shr(a[q], 16))]
+        }
         fn and(a: Lanes, b: Lanes) -> Lanes { quarters!(|q| v128_and(a[q], b[q])) }
         fn field(bytes: Lanes, shift: i32, mask: u8) -> Lanes {
             let shifted = quarters!(|q| if shift < 0 { i16x8_shl(bytes[q], 1) } else { u16x8_shr(bytes[q], shift as u32) });

@@ -180,6 +180,14 @@ pub trait Model: Send {
     /// Times the device on this model's weights.
     fn measure_limits(&mut self) -> Limits;
 
+    /// See [`Backend::start_profile`](shohin_backend::Backend::start_profile).
+    fn start_profile(&mut self, _threads: usize) {}
+
+    /// Ends the profile, and returns its operations in order.
+    fn take_profile(&mut self) -> Vec<shohin_backend::TimedOperation> {
+        Vec::new()
+    }
+
     /// Runs and accepts any number of tokens, in as many steps as that takes. Row 0 of the logits is
     /// then the last token's.
     fn extend(&mut self, sequence: &mut Sequence, tokens: &[Token]) -> Result<()> {
@@ -195,15 +203,6 @@ pub trait Model: Send {
         }
         Ok(())
     }
-}
-
-/// Expands the top logits to a row of `len`, with negative infinity for the rest. A drafter needs no more.
-pub(crate) fn scatter_top_logits(best: &[Candidate], len: usize) -> Vec<f32> {
-    let mut logits = vec![f32::NEG_INFINITY; len];
-    for candidate in best.iter().filter(|candidate| (candidate.token as usize) < len) {
-        logits[candidate.token as usize] = candidate.logit;
-    }
-    logits
 }
 
 /// Negative infinity does not count, since pruned logits have it.

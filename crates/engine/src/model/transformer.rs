@@ -1,6 +1,6 @@
 //! The forward pass. Prefill, decoding and verification are all this one, with more or fewer rows.
 
-use shohin_backend::{AttentionMask, Backend, Candidate, Limits, RecurrentSegment};
+use shohin_backend::{AttentionMask, Backend, Candidate, Limits, RecurrentSegment, TimedOperation};
 
 use super::attached::{Attached, Target};
 use super::batch::Batch;
@@ -287,5 +287,13 @@ impl<B: Backend> Model for Transformer<B> {
 
     fn measure_limits(&mut self) -> Limits {
         self.backend.measure_limits(&self.weights.streamed())
+    }
+
+    fn start_profile(&mut self, threads: usize) {
+        self.backend.start_profile(threads);
+    }
+
+    fn take_profile(&mut self) -> Vec<TimedOperation> {
+        self.backend.take_profile()
     }
 }

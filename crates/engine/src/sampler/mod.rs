@@ -27,6 +27,9 @@ pub(crate) use self::ranking::best;
 pub use self::ranking::{LogProbabilities, log_sum_exp};
 use crate::{Token, Vocabulary};
 
+/// The candidates among which a prediction's probability is taken.
+const RIVALS: usize = 10;
+
 /// Chooses tokens for one request.
 pub struct Sampler {
     settings: Sampling,
@@ -94,22 +97,27 @@ impl Sampler {
     /// What [`sample`](Self::sample) would choose, if the top logits are enough to tell. `best` must be sorted, best
     /// first.
     pub fn sample_from_best(&self, best: &[Candidate], history: &[Token]) -> Option<Token> {
+        let top_k = self.plan.top_k?;
+        let mut candidates = self.adjust_best(best.to_vec(), history)?;
+        let is_enough = candidates.get(top_k - 1)? <= best.last()?;
+        candidates.truncate(top_k);
+        is_enough.then(|| self.choose(candidates, history))
+    }
+
+    /// Applies the bias and the plan's first penalties to a row's top logits, and sorts them again. `None` if one of the
+    /// other logits could rise above them.
+    fn adjust_best(&self, mut candidates: Vec<Candidate>, history: &[Token]) -> Option<Vec<Candidate>> {
         let Sampling { repeat_penalty, presence_penalty, frequency_penalty, ref logit_bias, .. } =
             self.settings;
-        let top_k = self.plan.top_k?;
         // Each candidate is looked for among the biases, so with many the whole row is quicker.
         const MAX_BIASES: usize = 1024;
-        if logit_bias.len() > MAX_BIASES {
-            return None;
-        }
-        // A logit that is not among the best must not be able to rise. DRY only ever lowers one.
+        // DRY only ever lowers a logit.
         let recent_only_lowers = repeat_penalty >= 1.0 && presence_penalty.min(frequency_penalty) >= 0.0;
         let only_lowers = (recent_only_lowers || !self.plan.penalties.contains(&Penalty::Recent))
             && logit_bias.iter().all(|&(_, bias)| bias <= 0.0);
-        if !only_lowers {
+        if logit_bias.len() > MAX_BIASES || !only_lowers {
             return None;
         }
-        let mut candidates = best.to_vec();
         for candidate in &mut candidates {
             let biases = logit_bias.iter().filter(|&&(token, _)| token == candidate.token);
             *candidate = Candidate::new(
@@ -121,21 +129,14 @@ impl Sampler {
             self.penalise_candidates(penalty, &mut candidates, history);
         }
         candidates.sort_unstable();
-        let is_enough = candidates.get(top_k - 1)? <= best.last()?;
-        candidates.truncate(top_k);
-        is_enough.then(|| self.choose(candidates, history))
+        Some(candidates)
     }
 
     /// Predicts what [`sample`](Self::sample) will choose, from a drafter's logits with the same settings and noise.
     /// Also returns that token's probability among its closest rivals, which at temperature 0 is what llama.cpp
     /// compares with its p-min.
     pub(crate) fn predict(&mut self, logits: &[f32], history: &[Token]) -> (Token, f64) {
-        const RIVALS: usize = 10;
-        /// A draw from further down is not going to be predicted anyway.
-        const MAX_CANDIDATES: usize = 64;
-        let count = self.plan.top_k.map_or(MAX_CANDIDATES, |count| count.min(MAX_CANDIDATES));
-        // The deviation of the best few logits says nothing about that of the row.
-        let needs_row = self.plan.top_k.is_none() && self.plan.steps.first() == Some(&Step::TopNSigma);
+        let (count, needs_row) = (self.predicted_candidates(), self.prediction_needs_row());
         let logits = self.adjust(logits, history);
         let ranked = best(logits, count.max(RIVALS));
         let candidates = if needs_row {
@@ -143,11 +144,32 @@ impl Sampler {
         } else {
             ranked.iter().copied().take(count).collect()
         };
-        let token = self.choose(candidates, history);
+        self.with_confidence(self.choose(candidates, history), &ranked, history.len())
+    }
+
+    /// As [`predict`](Self::predict), from the drafter's top logits, if they are enough.
+    pub(crate) fn predict_from_best(&self, best: Vec<Candidate>, history: &[Token]) -> Option<(Token, f64)> {
+        let ranked = self.adjust_best(best, history).filter(|_| !self.prediction_needs_row())?;
+        let token = self.choose(ranked.get(..self.predicted_candidates())?.to_vec(), history);
+        Some(self.with_confidence(token, &ranked, history.len()))
+    }
+
+    fn predicted_candidates(&self) -> usize {
+        /// A draw from further down is not going to be predicted anyway.
+        const MAX_CANDIDATES: usize = 64;
+        self.plan.top_k.map_or(MAX_CANDIDATES, |count| count.min(MAX_CANDIDATES))
+    }
+
+    /// The deviation of the best few logits says nothing about that of the row.
+    fn prediction_needs_row(&self) -> bool {
+        self.plan.top_k.is_none() && self.plan.steps.first() == Some(&Step::TopNSigma)
+    }
+
+    fn with_confidence(&self, token: Token, ranked: &[Candidate], position: usize) -> (Token, f64) {
         let Some(&winner) = ranked.iter().find(|candidate| candidate.token == token) else {
             return (token, 0.0);
         };
-        let score = |candidate| self.score(candidate, history.len());
+        let score = |candidate| self.score(candidate, position);
         let rivals = ranked.iter().filter(|&&rival| rival != winner).take(RIVALS - 1);
         let odds_against: f64 = rivals.map(|&rival| libm::exp(score(rival) - score(winner))).sum();
         (token, if odds_against.is_nan() { 0.0 } else { 1.0 / (1.0 + odds_against) })

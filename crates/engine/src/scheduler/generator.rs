@@ -81,7 +81,7 @@ impl Generator {
                 Some(Constraint { allowed, may_stop, .. }) => (allowed, may_stop),
                 None => (None, true),
             };
-        // A GPU can send only the best few logits, which is enough unless there is a mask or all are to be reported.
+        // The device has picked out the best few logits, which are enough unless there is a mask or all are to be reported.
         let best = model.best_logits(row).filter(|_| allowed.is_none() && self.top_tokens.is_none());
         let (id, log_probabilities) = match best.and_then(|best| self.sampler.sample_from_best(best, context))
         {

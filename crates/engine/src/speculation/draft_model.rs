@@ -5,7 +5,6 @@
 
 use super::draft::Draft;
 use super::proposer::{Proposer, ProposerProfile, StepContext, StepOutput, Work};
-use crate::model::scatter_top_logits;
 use crate::{Model, ModelInfo, Result, Span, Token};
 
 pub struct DraftModelProposer {
@@ -80,14 +79,17 @@ impl Proposer for DraftModelProposer {
             self.model.accept(&mut draft.kv.drafter, kept);
             outcome.rows += tokens.len();
             if catches_up {
-                // Logits that overflowed only give a wrong proposal.
-                let mut predict =
-                    |logits: &[f32]| draft.sampler.predict(&logits[..self.vocabulary], draft.tokens);
                 let row = outcome.predictions.len();
-                let (token, confidence) = match self.model.best_logits(row) {
-                    Some(best) => predict(&scatter_top_logits(best, self.vocabulary)),
-                    None => self.model.logits(row).map_or((0, 0.0), predict),
-                };
+                let from_best = self.model.best_logits(row).and_then(|best| {
+                    let known = best.iter().filter(|candidate| (candidate.token as usize) < self.vocabulary);
+                    draft.sampler.predict_from_best(known.copied().collect(), draft.tokens)
+                });
+                // Logits that overflowed only give a wrong proposal.
+                let (token, confidence) = from_best.unwrap_or_else(|| {
+                    let predict =
+                        |logits: &[f32]| draft.sampler.predict(&logits[..self.vocabulary], draft.tokens);
+                    self.model.logits(row).map_or((0, 0.0), predict)
+                });
                 outcome.predictions.push((index, token, confidence));
             }
         }

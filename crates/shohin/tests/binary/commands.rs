@@ -144,6 +144,47 @@ fn bench_reports_llama_bench_fields_and_the_limits() {
 }
 
 #[test]
+fn bench_profiles_each_operation_and_projects_more_threads() {
+    let sandbox = Sandbox::new();
+    let command = "bench -m model.gguf --device cpu -p 40 -n 4 -t 2 -r 1 --profile --bandwidth 1";
+    let rows: Vec<Value> =
+        serde_json::from_str(&sandbox.succeed(&format!("{command} -o json")).stdout).unwrap();
+    for (row, samples) in rows.iter().zip([false, true]) {
+        let profile = &row["profile"];
+        let column = |list: &str, key: &str| {
+            Vec::from_iter(profile[list].as_array().unwrap().iter().map(|item| item[key].clone()))
+        };
+        let names = column("operations", "name");
+        assert!(
+            names.contains(&json!("attention"))
+                && names.iter().any(|name| name.as_str().unwrap().starts_with("product, "))
+        );
+        assert_eq!(names.contains(&json!("sampling")), samples);
+        assert!(profile["barriers"].as_u64() > Some(0), "{profile}");
+        assert!((0.0..1.0).contains(&profile["serial_share"].as_f64().unwrap()), "{profile}");
+        assert_eq!(column("projections", "n_threads"), [2, 8, 16, 64]);
+    }
+    // At 1 GB/s, memory limits the decoding of 16 threads and of 64 alike.
+    let limit = |index: usize| rows[1]["profile"]["projections"][index]["limit_ts"].as_f64().unwrap();
+    assert_eq!(limit(2), limit(3));
+    let tables = sandbox.succeed(command).stdout;
+    assert!(tables.contains("| attention ") && tables.contains("| projected t/s "), "{tables}");
+}
+
+#[test]
+fn prompts_can_have_their_own_number_of_threads() {
+    let sandbox = Sandbox::new();
+    let run = |threads: &str| {
+        sandbox
+            .succeed(&format!("run -m model.gguf --device cpu -p 0123456789abcdef -n 8 --temp 0 {threads}"))
+    };
+    let (apart, alike) = (run("-t 1 -tb 3"), run("-t 2"));
+    assert!(apart.stderr.contains("1 thread (3 for prompts)"), "{}", apart.stderr);
+    assert_eq!(apart.stdout, alike.stdout);
+    sandbox.assert_refused("run -m model.gguf -p hi -tb 5000", &["5000 threads"]);
+}
+
+#[test]
 fn perplexity_is_that_of_the_second_half_of_each_chunk() {
     // No merge applies, so the tokens are the bytes.
     let text = "0123456789abcdef";

@@ -3,10 +3,10 @@
 
 use shohin_backend::{Backend, Input};
 
+use crate::model::Config;
 use crate::model::layers::project_head;
 use crate::model::reader::{TensorReader, TensorSink};
 use crate::model::weights::Weights;
-use crate::model::{Config, scatter_top_logits};
 use crate::{Result, Token};
 
 /// The embedding and head that a drafter's file has. `None` means that the model's is used.
@@ -103,10 +103,20 @@ impl<B: Backend> VocabLayers<B> {
     }
 }
 
-/// Reads a row of `len` logits after [`Backend::select_top_logits`]. If the device has selected the top ones, only
-/// those are copied back, and the rest are negative infinity.
+/// Has a GPU pick out the top logits, so that [`read_best`] need not copy whole rows from it.
+pub fn prepare_to_read<B: Backend>(backend: &mut B, logits: &mut B::Buffer) {
+    if B::COPIES_TO_READ {
+        backend.select_top_logits(logits);
+    }
+}
+
+/// Reads a row of `len` logits. If the device has selected the top ones, the rest are negative infinity. A drafter needs
+/// no more.
 pub fn read_best<B: Backend>(backend: &B, logits: &B::Buffer, row: usize, len: usize) -> Vec<f32> {
-    backend
-        .top_logits(logits, row)
-        .map_or_else(|| backend.read(logits, row).to_vec(), |best| scatter_top_logits(best, len))
+    let Some(best) = backend.top_logits(logits, row) else { return backend.read(logits, row).to_vec() };
+    let mut logits = vec![f32::NEG_INFINITY; len];
+    for candidate in best.iter().filter(|candidate| (candidate.token as usize) < len) {
+        logits[candidate.token as usize] = candidate.logit;
+    }
+    logits
 }

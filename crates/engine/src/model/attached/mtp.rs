@@ -6,7 +6,7 @@
 
 use shohin_backend::{AttentionMask, AttentionShape, Backend, Norm};
 
-use super::head::{VocabLayers, VocabWeights, read_best};
+use super::head::{VocabLayers, VocabWeights, prepare_to_read, read_best};
 use super::{DraftQuery, DraftScores, Target, segments_of, token_map};
 use crate::model::batch::Batch;
 use crate::model::layers::{AttentionLayer, FeedForwardLayer};
@@ -189,7 +189,7 @@ impl<B: Backend> Mtp<B> {
         target.backend.write(&last_outputs.copied().collect::<Vec<_>>(), &mut self.normed);
         let len = self.vocab.rows;
         let logits = self.vocab.project(target.backend, target.weights, (&self.normed).into(), groups);
-        target.backend.select_top_logits(logits);
+        prepare_to_read(target.backend, logits);
         let logits: Vec<_> =
             (0..queries.len()).map(|row| read_best(target.backend, logits, row, len)).collect();
         logits

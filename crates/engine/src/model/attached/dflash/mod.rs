@@ -16,7 +16,7 @@ pub use self::params::DflashParams;
 use self::rescorer::Rescorer;
 pub use self::weights::DflashWeights;
 use self::weights::{Block, Convolutions, Stack};
-use super::head::{VocabLayers, read_best};
+use super::head::{VocabLayers, prepare_to_read, read_best};
 use super::{DraftQuery, DraftScores, Target, segments_of};
 use crate::Result;
 use crate::model::batch::Batch;
@@ -196,7 +196,7 @@ impl<B: Backend> Dflash<B> {
         let needs_all = rescorer.as_ref().is_some_and(Rescorer::needs_all_logits);
         let logits = vocab.project(backend, target.weights, (&stream.plain).into(), groups);
         if !needs_all {
-            backend.select_top_logits(logits);
+            prepare_to_read(backend, logits);
         }
         let hidden = match rescorer {
             Some(rescorer) => rescorer.project_hidden(backend, &mut stream.plain),
