@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures shohin against llama.cpp on stand-ins, and makes the table and chart of docs/performance.md.
 
-It needs `cargo build --release`, the packages in conformance/requirements.txt, and 7 GB for the models.
+It needs `cargo build --release`, the packages in conformance/requirements.txt, and 8 GB for the models.
 """
 
 import argparse
@@ -21,7 +21,12 @@ from make_model import stand_in
 
 TOOLS = Path(__file__).resolve().parent
 BINARY = TOOLS.parent / "target/release/shohin"
-SHAPES = [("8B ternary", "8b", "q2_0"), ("8B 1-bit", "8b", "q1_0"), ("1.7B ternary", "1.7b", "q2_0")]
+SHAPES = [
+    ("8B ternary", "8b", "q2_0"),
+    ("8B 1-bit", "8b", "q1_0"),
+    ("1.7B ternary", "1.7b", "q2_0"),
+    ("2B hybrid, ternary", "2b", "q2_0"),
+]
 
 
 @dataclass
@@ -97,7 +102,7 @@ def speculative(threads: int, rounds: int) -> Row:
 
 
 def draw(rows: list[Row], threads: int, path: Path) -> None:
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([row.name for row in rows], [row.ours / row.theirs for row in rows], color="#3f7d58")
     labels = [

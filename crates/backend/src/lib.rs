@@ -284,7 +284,7 @@ pub trait Backend: Sized + Send + 'static {
     /// Starts to time each operation. They are cut up as for `threads` threads, but run on one. Only the CPU does this.
     fn start_profile(&mut self, _threads: usize) {}
 
-    /// Ends the profile, and returns its operations in order.
+    /// Ends the profile, and returns its operations in order. The last stands for all the time between the others.
     fn take_profile(&mut self) -> Vec<TimedOperation> {
         Vec::new()
     }

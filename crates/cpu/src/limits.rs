@@ -61,7 +61,11 @@ pub fn barrier_seconds() -> std::io::Result<f64> {
         });
         start.elapsed().as_secs_f64()
     };
-    let mut extras: Vec<f64> = (0..2001).map(|_| time_job(2) - time_job(1)).collect();
-    extras.sort_by(f64::total_cmp);
-    Ok(extras[extras.len() / 2].max(0.0))
+    let median = |_| {
+        let mut extras: Vec<f64> = (0..501).map(|_| time_job(2) - time_job(1)).collect();
+        extras.sort_by(f64::total_cmp);
+        extras[extras.len() / 2].max(0.0)
+    };
+    // A new thread may share the first one's core for a while.
+    Ok((0..40).map(median).fold(f64::INFINITY, f64::min))
 }

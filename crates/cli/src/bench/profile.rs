@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use serde::Serialize;
 use shohin_backend::{Operation, TimedJob, TimedOperation};
 use shohin_engine::{Model, Sampler, Sampling, Sequence, Token};
@@ -93,7 +93,7 @@ pub fn profile(
     })
 }
 
-/// The operations of one run of `case`, with the sampling of each step's rows, and then all else that took time.
+/// The operations of one run of `case`, with the sampling of each step's rows.
 fn record(
     model: &mut dyn Model,
     case: TestCase,
@@ -101,15 +101,12 @@ fn record(
     tokens: &[Token],
     threads: usize,
 ) -> Result<Vec<TimedOperation>> {
-    let serial =
-        |name, seconds| TimedOperation { operation: Operation::Other(name), seconds, jobs: Vec::new() };
     let mut sampler = Sampler::new(Sampling::default());
     let mut sampling_seconds = 0.0;
     let mut sequence = context.fork(context.len());
     model.reserve(&mut sequence, 1)?;
 
     model.start_profile(threads);
-    let start = Instant::now();
     case.run(model, &mut sequence, tokens, |model| {
         let start = Instant::now();
         for row in 0..case.rows {
@@ -120,13 +117,16 @@ fn record(
         sampling_seconds += start.elapsed().as_secs_f64();
         Ok(())
     })?;
-    let seconds = start.elapsed().as_secs_f64();
     let mut operations = model.take_profile();
-    ensure!(!operations.is_empty(), "--profile times only the CPU; add --device cpu");
-
-    operations.extend((case.steps > 0).then(|| serial("sampling", sampling_seconds)));
-    let accounted: f64 = operations.iter().map(|operation| operation.seconds).sum();
-    operations.push(serial("between operations", seconds - accounted));
+    let between = operations.last_mut().context("--profile times only the CPU; add --device cpu")?;
+    if case.steps > 0 {
+        between.seconds -= sampling_seconds;
+        operations.push(TimedOperation {
+            operation: "sampling".into(),
+            seconds: sampling_seconds,
+            jobs: Vec::new(),
+        });
+    }
     Ok(operations)
 }
 

@@ -9,7 +9,7 @@ mod workers;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use shohin_backend::{Operation, TimedJob, TimedOperation};
 
@@ -50,6 +50,8 @@ struct Profile {
     operations: Vec<TimedOperation>,
     /// Those of the current operation.
     jobs: Vec<TimedJob>,
+    /// The time outside operations, not counting that of keeping this record, and since when more has been passing.
+    between: (Duration, Instant),
 }
 
 impl Pool {
@@ -74,8 +76,11 @@ impl Pool {
         run(self);
         if let Some((profile, start)) = self.profile.as_mut().zip(start) {
             let seconds = start.elapsed().as_secs_f64();
-            let jobs = std::mem::take(&mut profile.jobs);
+            // The list keeps its memory, so that no allocation is timed.
+            let jobs = profile.jobs.drain(..).collect();
             profile.operations.push(TimedOperation { operation: operation.into(), seconds, jobs });
+            let (between, since) = profile.between;
+            profile.between = (between + (start - since), Instant::now());
         }
         self.active = self.counts.batch;
     }
@@ -96,11 +101,17 @@ impl Pool {
     }
 
     pub fn start_profile(&mut self, threads: usize) {
-        self.profile = Some(Profile { threads, operations: Vec::new(), jobs: Vec::new() });
+        let between = (Duration::ZERO, Instant::now());
+        self.profile = Some(Profile { threads, operations: Vec::new(), jobs: Vec::new(), between });
     }
 
     pub fn take_profile(&mut self) -> Vec<TimedOperation> {
-        self.profile.take().map(|profile| profile.operations).unwrap_or_default()
+        let Some(Profile { mut operations, between: (between, since), .. }) = self.profile.take() else {
+            return Vec::new();
+        };
+        let seconds = (between + since.elapsed()).as_secs_f64();
+        operations.push(TimedOperation { operation: "between operations".into(), seconds, jobs: Vec::new() });
+        operations
     }
 
     /// Poisoning is ignored: a job that panicked has still ended, and left the pool consistent.

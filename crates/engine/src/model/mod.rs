@@ -183,7 +183,7 @@ pub trait Model: Send {
     /// See [`Backend::start_profile`](shohin_backend::Backend::start_profile).
     fn start_profile(&mut self, _threads: usize) {}
 
-    /// Ends the profile, and returns its operations in order.
+    /// See [`Backend::take_profile`](shohin_backend::Backend::take_profile).
     fn take_profile(&mut self) -> Vec<shohin_backend::TimedOperation> {
         Vec::new()
     }
