@@ -133,6 +133,11 @@ pub trait Backend: Sized + Send + 'static {
     /// same bits in the same layout, so it keys the caches on disk.
     fn arithmetic(&self) -> String;
 
+    /// Whether it only counts the memory that it is asked for. Whatever is read from it is zeros.
+    fn is_dry_run(&self) -> bool {
+        false
+    }
+
     /// The device's name.
     fn name(&self) -> String;
 
@@ -148,11 +153,8 @@ pub trait Backend: Sized + Send + 'static {
     /// values. `block` is a power of two that divides the number of signs.
     fn new_rotation(&mut self, block: usize, signs: &[f32]) -> Result<Self::Rotation>;
 
-    /// Announces the tensors about to be loaded, so that they can be allocated together. Fails early if they cannot
-    /// fit.
-    fn reserve_weights<'a>(&mut self, _tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
-        Ok(())
-    }
+    /// Announces the matrices about to be loaded, in their order, so that they can be allocated together.
+    fn reserve_weights<'a>(&mut self, _tensors: impl Iterator<Item = &'a Tensor>) {}
 
     /// Reads and packs a matrix. A `rotation` is hidden from callers: products rotate their input, and `embed` applies
     /// the inverse to the rows that it looks up.

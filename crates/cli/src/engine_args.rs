@@ -29,7 +29,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "N", default_value_t = Options::default().queue)]
     max_queue: usize,
     /// [-cram] MiB for the KV of running and cached requests; -1 is no limit, and 0 caches nothing
-    /// [default: 60% of the available memory]
+    /// [default: 60% of the available memory, or all that a GPU has left]
     #[arg(long, alias = "cram", value_name = "MiB")]
     cache_ram: Option<i64>,
     /// A folder in which the prefix cache is kept too, so that it survives a restart

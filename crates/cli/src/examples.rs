@@ -14,10 +14,13 @@ const EXAMPLES: &[&str] = &[
     "connect claude --port 8081 --api-key KEY",
     "connect opencode --url https://example.org/shohin",
     "bench -m model.gguf",
+    "bench --shape 27b --type pq2_0",
+    "bench --shape 27b --mtp -p 0 --rows 1,4",
     "bench -m model.gguf -p 0 -d 0,4096 -t 2,4 -o json",
     "perplexity -m model.gguf -f text.txt",
     "perplexity -m model.gguf -f text.txt -ctk q8_0 --kl-against '-ctk f16'",
     "inspect model.gguf --tensors",
+    "inspect model.gguf -c 32768 --gpu-memory 8000",
     "pull prism-ml/Ternary-Bonsai-8B-gguf",
     "convert prism-ml/Ternary-Bonsai-8B-unpacked -o bonsai.gguf",
     "convert Qwen/Qwen3-0.6B --match-vocab bonsai.gguf --type q4_0 -o drafter.gguf",
@@ -31,6 +34,7 @@ const EXAMPLES: &[&str] = &[
     "cache --cache-dir cache",
     "cache clear --cache-dir cache",
     "doctor",
+    "doctor --full -o report.txt",
     "completions bash",
 ];
 /// The commands whose first example is also shown in the top-level help.

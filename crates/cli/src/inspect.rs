@@ -6,11 +6,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 use shohin_cpu::Cpu;
-use shohin_engine::{Config, DrafterKind, ModelLoader, Vocabulary, is_attached_drafter};
+use shohin_engine::{Config, DrafterKind, Vocabulary, is_attached_drafter};
 use shohin_formats::{BlockType, IntegerTensor, ModelFile, Tensor};
-use shohin_runtime::{error, files};
+use shohin_runtime::gpu::{self, GpuMemory, MemoryPlan};
+use shohin_runtime::{ModelFiles, Workload, error};
 
 use crate::model_args::ModelArgs;
+use crate::speculation_args::SpeculationArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,17 +22,34 @@ pub struct Args {
     /// List every tensor too
     #[arg(long)]
     tensors: bool,
+    /// Plan for a GPU with this much free memory, in place of this machine's
+    #[arg(long, value_name = "MiB", value_parser = clap::value_parser!(u32).range(1..))]
+    gpu_memory: Option<u32>,
+    /// The context to plan for; 0 is the model's own length
+    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    ctx_size: usize,
+    /// [-np] The requests to plan for; -1 is the default
+    #[arg(long, alias = "np", value_name = "N", default_value_t = -1)]
+    parallel: i64,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    speculation: SpeculationArgs,
 }
 
 /// Shows what the file holds even if it cannot run, and then fails with the reason.
-pub fn main(Args { path, tensors, mut model }: Args) -> Result<()> {
+pub fn main(
+    Args { path, tensors, gpu_memory, ctx_size, parallel, mut model, speculation }: Args,
+) -> Result<()> {
     model.source.model = path.or(model.source.model);
     let path = model.source.resolve()?.path;
-    let file = files::open(&path, model.weight_type, model.source.tokenizer()?.as_deref())?;
+    let mut options = model.options(-1, ctx_size)?;
+    options.parallel = parallel.try_into().unwrap_or(options.parallel);
+    speculation.apply(&model.source, &path, &mut options)?;
+    let files = ModelFiles::open(&path, &options)?;
+    let file = &files.model.file;
 
-    let stored = file.original.as_deref().unwrap_or(&file);
+    let stored = file.original.as_deref().unwrap_or(file);
     let mut out = io::stdout().lock();
     writeln!(out, "Metadata")?;
     for (key, value) in stored.metadata.iter() {
@@ -46,16 +65,46 @@ pub fn main(Args { path, tensors, mut model }: Args) -> Result<()> {
         }
     }
     write_packing(&mut out, stored)?;
-    if is_attached_drafter(&file) {
-        let kind = DrafterKind::of(&file, &file).map_err(|error| error::of_loading(&path, error))?;
+    if is_attached_drafter(file) {
+        let kind = DrafterKind::of(file, file).map_err(|error| error::of_loading(&path, error))?;
         return Ok(writeln!(out, "Kind\n  {kind}: name it with -md, beside the model that it was made for")?);
     }
-    let runnable = ModelLoader::new(&file).and_then(|mut loader| {
-        loader.set_kv_types(model.kv.types())?;
-        Vocabulary::read(&file.metadata, loader.config.vocabulary)?;
-        Ok(loader.config)
-    });
-    Ok(write_memory(&mut out, &file, &runnable.map_err(|error| error::of_loading(&path, error))?)?)
+    let workload = files.workload(&options)?;
+    let config = &workload.model.config;
+    Vocabulary::read(&file.metadata, config.vocabulary).map_err(|error| error::of_loading(&path, error))?;
+    write_memory(&mut out, file, config)?;
+    let gpus = match gpu_memory {
+        Some(mebibytes) => {
+            vec![("a GPU".to_owned(), Ok(GpuMemory::of_card((mebibytes as usize).saturating_mul(1 << 20))))]
+        }
+        None => gpu::memories(&options.device)?,
+    };
+    let small_model = workload.small_model.clone().filter(|_| !options.drafter_on_cpu);
+    let workload = Workload { small_model, ..workload };
+    gpus.into_iter().try_for_each(|(name, memory)| Ok(write_plan(&mut out, &name, &workload, memory)?))
+}
+
+fn write_plan(
+    out: &mut impl Write,
+    gpu: &str,
+    workload: &Workload<'_>,
+    memory: shohin_backend::Result<GpuMemory>,
+) -> io::Result<()> {
+    writeln!(out, "On {gpu}")?;
+    let plan = match memory.map_err(Into::into).and_then(|memory| MemoryPlan::new(workload, memory)) {
+        Ok(plan) => plan,
+        Err(error) => return writeln!(out, "  it cannot run: {error}"),
+    };
+    writeln!(out, "  {plan}")?;
+    if plan.fits() {
+        writeln!(
+            out,
+            "  it fits, with a context of {} tokens",
+            HumanCount(plan.tokens.min(workload.context()) as u64)
+        )
+    } else {
+        writeln!(out, "  it does not fit")
+    }
 }
 
 fn write_packing(out: &mut impl Write, file: &ModelFile) -> io::Result<()> {

@@ -87,7 +87,7 @@ enum Command {
     /// List or clear a prefix cache on disk
     Cache(cache::Args),
     /// Check and time the CPU and every GPU, in a form to paste into a bug report
-    Doctor,
+    Doctor(doctor::Args),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -124,7 +124,7 @@ impl Command {
             Self::Tokenizer(command) => tokenizer::main(command),
             Self::Draft(command) => draft::main(command),
             Self::Cache(args) => cache::main(&args),
-            Self::Doctor => doctor::main(),
+            Self::Doctor(args) => doctor::main(&args),
             Self::Completions { shell } => completions(shell),
         }
     }

@@ -8,7 +8,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use shohin_cpu::Isa;
 use shohin_engine::DrafterKind;
 use shohin_hub::{Hub, RepoSpec, Role};
-use shohin_runtime::{BareModel, Options, Runtime, WeightType};
+use shohin_runtime::{BareModel, ModelFiles, Options, Runtime, WeightType};
 
 use crate::device_args::DeviceArgs;
 use crate::ignored_args::IgnoredArgs;
@@ -68,6 +68,11 @@ pub struct Source {
 }
 
 impl SourceArgs {
+    /// Reads the model's header, after fetching it if need be.
+    pub fn open(&self, options: &Options) -> Result<ModelFiles> {
+        Ok(ModelFiles::open(&self.resolve()?.path, options)?)
+    }
+
     pub fn resolve(&self) -> Result<Source> {
         self.resolve_as(Role::Model)
     }
@@ -151,14 +156,17 @@ impl ModelArgs {
         Ok(options)
     }
 
-    pub fn load(
+    /// Loads only the weights of the model that `open` gives, for a command that takes the steps itself.
+    pub fn load_bare(
         &self,
         runtime: &Runtime,
-        source: &Source,
+        open: impl FnOnce(&Options) -> Result<ModelFiles>,
         threads: i64,
         context: usize,
     ) -> Result<BareModel> {
-        let loaded = runtime.load_bare(&source.path, &self.options(threads, context)?)?;
+        let mut options = self.options(threads, context)?;
+        options.own_drafter = false;
+        let loaded = runtime.load_bare(&open(&options)?, &options)?;
         self.device.warn_if_unmet(loaded.model.info());
         Ok(loaded)
     }

@@ -52,7 +52,7 @@ pub fn main(args: &Args) -> Result<()> {
     let reference = args.kl_against.as_deref().map(|given| reference_args(given, &args.model)).transpose()?;
     let runtime = Runtime::default();
     let load = |model: &ModelArgs| -> Result<_> {
-        let loaded = model.load(&runtime, &model.source.resolve()?, args.threads, length)?;
+        let loaded = model.load_bare(&runtime, |options| model.source.open(options), args.threads, length)?;
         let tokens = loaded.vocabulary.encode_prompt(&text, Specials::Literal)?;
         Ok((
             ScoredModel { model: loaded.model, sequence: Sequence::default() },
@@ -125,10 +125,10 @@ impl Scorer {
             sequence.truncate(0);
             model.extend(sequence, context)?;
         }
-        let step_rows =
-            self.models.iter().map(|scored| scored.model.info().step_rows).fold(usize::MAX, usize::min);
+        let scored_rows =
+            self.models.iter().map(|scored| scored.model.info().logit_rows).fold(usize::MAX, usize::min);
         for (tokens, next_tokens) in
-            scored[..scored.len() - 1].chunks(step_rows).zip(scored[1..].chunks(step_rows))
+            scored[..scored.len() - 1].chunks(scored_rows).zip(scored[1..].chunks(scored_rows))
         {
             for ScoredModel { model, sequence } in &mut self.models {
                 model.run(&mut [Span { sequence, tokens, logits: tokens.len(), tentative: false }])?;

@@ -158,9 +158,9 @@ fn wide_kernel(tier: Tier, matrix: &Matrix) -> Option<WideKernel> {
         (Tier::Amx(_), _) => return amx::kernel(layout),
         // A table has no entry for a weight of +2.
         _ if matrix.has_twos => return None,
-        // These multiply faster than they can load table entries.
+        // These multiply, or shuffle bytes, at least as fast as they can load table entries.
         #[cfg(target_arch = "x86_64")]
-        (Tier::Avx512(_), Layout::Ternary) => return None,
+        (Tier::Avx512(_) | Tier::AvxVnni(_), Layout::Ternary) | (Tier::Avx512Bw(_), _) => return None,
         #[cfg(target_arch = "aarch64")]
         (Tier::I8mm(_), _) => return None,
         // The reference stays plain.
@@ -246,7 +246,7 @@ fn by_layout<S: SpanSums<FloatTier: SpanSums>>(
         F32 => dots::<S::FloatTier, { F32 as usize }>,
         F16 => dots::<S::FloatTier, { F16 as usize }>,
         Bf16 => dots::<S::FloatTier, { Bf16 as usize }>,
-        Trits => unreachable!("only AVX-512 VBMI packs trits"),
+        Trits | Base3 => unreachable!("this tier does not pack five weights to a byte"),
     };
     (kernel, S::INTERLEAVES_TOKENS)
 }

@@ -225,7 +225,7 @@ fn cpu_pinned_logit_hashes_match() {
 fn truncation_and_rejected_drafts_at_tile_edges_change_no_bit() {
     let tokens = Random::new(0).tokens(400, TinyModel::VOCABULARY);
     for (tiny, types) in
-        quantised().into_iter().filter(|(tiny, _)| !tiny.is_hybrid()).step_by(device::stride(4))
+        quantised().into_iter().filter(|(tiny, _)| !tiny.shape().is_hybrid()).step_by(device::stride(4))
     {
         let mut model = load_with(&tiny.gguf().open().unwrap(), types, None, 2);
         let expected = logits_one_by_one(&mut *model, &tokens);

@@ -36,7 +36,8 @@ impl ModelFile {
         self.tensors.get("token_embd.weight").map(Tensor::rows)
     }
 
-    pub(crate) fn new(container: Container, metadata: Metadata, list: Vec<Tensor>) -> Result<Self> {
+    /// A model with these keys and tensors, whose names must differ.
+    pub fn new(container: Container, metadata: Metadata, list: Vec<Tensor>) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for tensor in list {
             if let Some(duplicate) = tensors.insert(tensor.name.clone(), tensor) {

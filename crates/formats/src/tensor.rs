@@ -29,7 +29,8 @@ impl fmt::Debug for Tensor {
 }
 
 impl Tensor {
-    pub(crate) fn new(
+    /// A tensor whose `reader` fills a buffer with a range of its rows.
+    pub fn new(
         name: &str,
         dims: Vec<usize>,
         block_type: BlockType,

@@ -9,6 +9,7 @@ use crate::Gpu;
 use crate::cuda::{self, Card};
 use crate::device::Api;
 use crate::wgpu_device::{self, WgpuDevice};
+use crate::wgpu_driver;
 
 enum Handle {
     Wgpu(wgpu::Adapter),
@@ -36,7 +37,8 @@ impl Adapter {
     /// The GPUs of `apis`, the likeliest to be fast first. Empty if there are no drivers.
     pub fn all(apis: &[Api]) -> Vec<Self> {
         let mut all = Vec::new();
-        for (index, card) in apis.contains(&Api::Cuda).then(cuda::cards).into_iter().flatten().enumerate() {
+        let cards = apis.contains(&Api::Cuda).then(cuda::cards).and_then(std::result::Result::ok);
+        for (index, card) in cards.into_iter().flatten().enumerate() {
             let (name, driver, is_discrete) = (card.name.clone(), card.driver.clone(), card.is_discrete);
             all.push(Self {
                 api: Api::Cuda,
@@ -68,6 +70,14 @@ impl Adapter {
         }
         all.sort_by_key(|adapter| (adapter.is_software, !adapter.is_discrete, adapter.api));
         all
+    }
+
+    /// Why `api` has no GPU, and what would help. `None` if it has one.
+    pub fn explain_absence(api: Api) -> Option<String> {
+        match api {
+            Api::Cuda => cuda::cards().err(),
+            _ => Self::all(&[api]).is_empty().then(|| wgpu_driver::absence(api).to_owned()),
+        }
     }
 
     /// The name for `--device`, such as `Vulkan0`, as in llama.cpp.

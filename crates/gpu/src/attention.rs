@@ -15,7 +15,7 @@ use crate::buffer::Buffer;
 use crate::device::Id;
 use crate::pool::Slot;
 use crate::products::{Preparation, Rows};
-use crate::queue::{Memory, Queue, TABLE, UNUSED};
+use crate::queue::{Queue, Scratch, TABLE, UNUSED};
 use crate::weights::Rotation;
 
 const BUNDLE_QUERIES: usize = 8;
@@ -33,7 +33,7 @@ pub struct Page {
 impl Page {
     /// The page's entry in a page list: its offset, with the lowest bit set if it is sealed.
     fn entry(&self) -> usize {
-        self.slot.first | usize::from(self.shape.types.are_tiled())
+        self.slot.first() | usize::from(self.shape.types.are_tiled())
     }
 }
 
@@ -76,11 +76,11 @@ pub fn store<B: Backend<Buffer = Buffer, Page = Page>>(
         for (row, position) in segment.rows.clone().zip(segment.position..) {
             let OpenPage { page, sealed } = open_page(segment, position);
             let slot = position % PAGE_TOKENS;
-            tokens.push([row, page.slot.first, slot]);
+            tokens.push([row, page.slot.first(), slot]);
             if slot == PAGE_TOKENS - 1
                 && let Some(sealed) = sealed
             {
-                seals.push([page.slot.first, sealed.slot.first]);
+                seals.push([page.slot.first(), sealed.slot.first()]);
             }
         }
     }
@@ -157,17 +157,14 @@ impl Plan {
 }
 
 #[derive(Default)]
-pub struct AttentionScratch {
+pub struct Attender {
     /// The query rotation for each attention shape whose keys are stored rotated.
     pub rotations: Vec<Rotation>,
-    queries: Option<Memory>,
-    parts: Option<Memory>,
-    wholes: Option<Memory>,
 }
 
-impl AttentionScratch {
+impl Attender {
     pub fn attend<B: Backend<Buffer = Buffer, Page = Page>>(
-        &mut self,
+        &self,
         queue: &mut Queue,
         attention: &Attention<'_, B>,
         segments: &[Segment<'_, B>],
@@ -186,12 +183,9 @@ impl AttentionScratch {
         let pages = plan.key_ranges.iter().map(|[_, end]| end.div_ceil(PAGE_TOKENS)).max().unwrap_or(0);
         let page_words = rows * heads * (head_size + 4);
         let wave = pages.next_power_of_two().max(MIN_PAGES).min((WAVE_WORDS / page_words).max(1));
-        let parts = queue.scratch(&mut self.parts, wave * page_words);
-        let wholes = if pages > wave {
-            queue.scratch(&mut self.wholes, 2 * rows * heads * head_size)
-        } else {
-            UNUSED[1]
-        };
+        // These have their full sizes whatever the context, so that a long one needs no more memory than was planned.
+        let parts = queue.scratch(Scratch::Parts, WAVE_WORDS.min(queue.max_words).max(wave * page_words));
+        let wholes = queue.scratch(Scratch::Wholes, 2 * rows * heads * head_size);
         let [bundles, key_ranges, lists] = [plan.bundles.concat(), plan.key_ranges.concat(), plan.lists]
             .map(|words| queue.push_table(words));
         for first_page in (0..pages).step_by(wave) {
@@ -215,13 +209,13 @@ impl AttentionScratch {
     }
 
     /// Rotates the queries into the basis in which the keys are stored.
-    fn rotate(&mut self, queue: &mut Queue, queries: &Buffer, head_size: usize) -> Id {
+    fn rotate(&self, queue: &mut Queue, queries: &Buffer, head_size: usize) -> Id {
         let rotation = self
             .rotations
             .iter()
             .find(|rotation| (rotation.block, rotation.factors.width) == (head_size, queries.width));
         assert!(rotation.is_some(), "attention was prepared");
-        let out = queue.scratch(&mut self.queries, queries.rows * queries.width);
+        let out = queue.scratch(Scratch::Rows, queries.rows * queries.width);
         Preparation { rotation, ..Preparation::default() }.launch(queue, Rows::from(queries), out);
         out
     }

@@ -8,17 +8,16 @@ use shohin_backend::{
 };
 use shohin_formats::Tensor;
 
-use crate::attention::{self, AttentionScratch, Page};
+use crate::attention::{self, Attender, Page};
 use crate::buffer::{Buffer, stride};
 use crate::device::{Device, DeviceInfo, FastPaths};
 use crate::kernels::{LARGEST_BLOCK, LARGEST_HEAD};
-use crate::pool::{Pools, Slot};
+use crate::pool::{Contents, Pools, Slot};
 use crate::products::{Epilogue, Matmul, Preparation, Target};
-use crate::queue::{SharedQueue, TABLE, UNUSED, bits};
-use crate::recurrence::DeltaNetScratch;
+use crate::queue::{ScratchSizes, SharedQueue, TABLE, UNUSED, bits};
 use crate::top_logits::TopLogitsSelector;
-use crate::weights::{Matrix, Rotation, Slabs, packed_words};
-use crate::{Kernel, Traffic, limits};
+use crate::weights::{Matrix, Rotation, Slabs};
+use crate::{Kernel, Traffic, limits, recurrence};
 
 /// A GPU, as a back end for one model.
 pub struct Gpu {
@@ -28,36 +27,94 @@ pub struct Gpu {
     slabs: Slabs,
     pools: Pools,
     matmul: Matmul,
-    attention: AttentionScratch,
-    delta_net: DeltaNetScratch,
+    attender: Attender,
     top_logits_selector: TopLogitsSelector,
 }
 
+/// The memory that all the models on a device have allocated, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    /// Everything, KV included.
+    pub total: usize,
+    /// The buffers for KV and recurrent states, whether or not they are full.
+    pub kv: usize,
+    /// What a driver is likely to add to the total, by rounding large buffers up to whole pages.
+    pub rounding: usize,
+    /// The scratch memory that is a part of the total.
+    pub scratch: ScratchSizes,
+}
+
 impl Gpu {
-    /// Enables every fast path that the device offers, unchecked. `threads` threads pack the weights.
+    /// Enables every fast path that is surely faster, unchecked. `threads` threads pack the weights.
     pub(crate) fn new(device: Box<dyn Device>, device_info: DeviceInfo, threads: usize) -> Result<Self> {
-        let paths =
-            FastPaths { kernels_by_rows: true, tensor_cores: device_info.has_tensor_cores, replays: true };
-        Ok(Self::on(SharedQueue::new(device, device_info.max_words)?, Arc::new(device_info), threads, paths))
+        let tensor_cores = device_info.has_tensor_cores;
+        let paths = FastPaths { kernels_by_rows: true, tensor_cores, replays: true, float_sums: false };
+        Ok(Self::on(
+            SharedQueue::new(device, &device_info)?,
+            Pools::default(),
+            Arc::new(device_info),
+            threads,
+            paths,
+        ))
     }
 
-    fn on(queue: SharedQueue, device_info: Arc<DeviceInfo>, threads: usize, paths: FastPaths) -> Self {
+    fn on(
+        queue: SharedQueue,
+        pools: Pools,
+        device_info: Arc<DeviceInfo>,
+        threads: usize,
+        paths: FastPaths,
+    ) -> Self {
         Self {
             queue,
             device_info,
             threads,
             slabs: Slabs::default(),
-            pools: Pools::default(),
-            matmul: Matmul::new(paths),
-            attention: AttentionScratch::default(),
-            delta_net: DeltaNetScratch::default(),
+            pools,
+            matmul: Matmul { paths },
+            attender: Attender::default(),
             top_logits_selector: TopLogitsSelector::default(),
         }
     }
 
     /// A back end for another model, on the same device.
     pub fn sibling(&self) -> Self {
-        Self::on(self.queue.clone(), self.device_info.clone(), self.threads, self.paths())
+        Self::on(
+            self.queue.clone(),
+            self.pools.sibling(),
+            self.device_info.clone(),
+            self.threads,
+            self.paths(),
+        )
+    }
+
+    /// With `packs_trits`, ternary weights take 1.75 bits rather than 2.125. The results are the same bits.
+    pub fn packing_trits(mut self, packs_trits: bool) -> Self {
+        self.slabs.packs_trits = packs_trits;
+        self
+    }
+
+    /// Whether the device's memory is the host's.
+    pub fn shares_memory(&self) -> bool {
+        self.device_info.shares_memory
+    }
+
+    /// What is allocated, once all that has been dropped is freed.
+    pub fn usage(&self) -> Result<Usage> {
+        let mut queue = self.queue.lock();
+        queue.flush()?;
+        let [total, rounding] = queue.allocated_bytes();
+        Ok(Usage { total, kv: 4 * self.pools.of_device().words(), rounding, scratch: queue.scratch_sizes() })
+    }
+
+    /// Allocates the scratch memory that a [dry run](Self::dry_run) needed, so that no step can fail for lack of it.
+    pub fn reserve_scratch(&self, sizes: ScratchSizes) -> Result<()> {
+        self.queue.lock().reserve_scratch(sizes)
+    }
+
+    /// Bounds the buffers for KV of all the models on the device. A driver may spill to the host rather than refuse.
+    pub fn limit_kv(&self, bytes: usize) {
+        self.pools.of_device().limit = bytes / 4;
     }
 
     /// The fast paths in use.
@@ -116,7 +173,10 @@ impl Gpu {
 
     fn take_page(&mut self, shape: AttentionShape, original: Option<&Slot>) -> Result<Page> {
         let words = shape.page_bytes() / 4 / shape.layers.max(1);
-        Ok(Page { slot: self.pools.take(&self.queue, shape.layers, words, original)?, shape })
+        Ok(Page {
+            slot: self.pools.take(&self.queue, Contents::Page, [shape.layers, words], original)?,
+            shape,
+        })
     }
 }
 
@@ -137,12 +197,18 @@ impl Backend for Gpu {
         )
     }
 
+    fn is_dry_run(&self) -> bool {
+        self.device_info.is_dry_run
+    }
+
     fn name(&self) -> String {
         self.device_info.title.clone()
     }
 
     fn describe(&self) -> String {
-        format!("{}{}", self.device_info.title, if self.paths().tensor_cores { ", tensor cores" } else { "" })
+        let FastPaths { tensor_cores, float_sums, .. } = self.paths();
+        let notes = [(tensor_cores, ", tensor cores"), (float_sums, ", sums in floats")];
+        notes.iter().filter(|(applies, _)| *applies).fold(self.name(), |text, (_, note)| text + note)
     }
 
     fn prepare_attention(&mut self, shape: AttentionShape) -> Result<()> {
@@ -155,7 +221,7 @@ impl Backend for Gpu {
         }
         if shape.types.rotates(KvSide::Keys) {
             let rotation = self.new_rotation(shape.head_size, &vec![1.0; shape.heads * shape.head_size])?;
-            self.attention.rotations.push(rotation);
+            self.attender.rotations.push(rotation);
         }
         Ok(())
     }
@@ -172,13 +238,8 @@ impl Backend for Gpu {
         Ok(Rotation { block, factors: Arc::new(factors) })
     }
 
-    fn reserve_weights<'a>(&mut self, tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
-        let words: usize = tensors.filter(|tensor| tensor.rows() > 1).map(packed_words).sum();
-        self.slabs.expected_words = words;
-        match self.free_bytes() {
-            Some(free) if free < 4 * words => Err(Error::OutOfMemory(4 * words - free)),
-            _ => Ok(()),
-        }
+    fn reserve_weights<'a>(&mut self, tensors: impl Iterator<Item = &'a Tensor>) {
+        self.slabs.expect(tensors, self.queue.lock().max_words);
     }
 
     fn load_matrix(&mut self, tensor: &Tensor, rotation: Option<&Rotation>) -> Result<Matrix> {
@@ -194,7 +255,14 @@ impl Backend for Gpu {
             most if capacity > most => Err(Error::Unavailable(format!(
                 "this GPU's buffers hold at most {most} rows of {width}; lower -ub"
             ))),
-            _ => Buffer::new(&mut self.queue.lock(), capacity, width),
+            _ => {
+                let mut queue = self.queue.lock();
+                // A model's norms are loaded through the table, a buffer at a time.
+                if queue.is_table_long() {
+                    queue.flush()?;
+                }
+                Buffer::new(&mut queue, capacity, width)
+            }
         }
     }
 
@@ -207,7 +275,8 @@ impl Backend for Gpu {
     }
 
     fn new_state(&mut self, shape: RecurrenceShape, original: Option<&Slot>) -> Result<Slot> {
-        self.pools.take(&self.queue, shape.layers, shape.state_bytes() / 4 / shape.layers.max(1), original)
+        let words = shape.state_bytes() / 4 / shape.layers.max(1);
+        self.pools.take(&self.queue, Contents::State, [shape.layers, words], original)
     }
 
     fn write(&mut self, values: &[f32], out: &mut Buffer) {
@@ -322,7 +391,7 @@ impl Backend for Gpu {
     }
 
     fn attend(&mut self, attention: &Attention<'_, Self>, segments: &[Segment<'_, Self>], out: &mut Buffer) {
-        self.attention.attend(&mut self.queue.lock(), attention, segments, out);
+        self.attender.attend(&mut self.queue.lock(), attention, segments, out);
     }
 
     fn delta_net(
@@ -331,7 +400,7 @@ impl Backend for Gpu {
         segments: &mut [RecurrentSegment<'_, Self>],
         readout: Option<Readout<'_, Self>>,
     ) {
-        self.delta_net.run(&mut self.queue.lock(), recurrence, segments, readout);
+        recurrence::delta_net(&mut self.queue.lock(), recurrence, segments, readout);
     }
 
     fn convolve(&mut self, convolution: &Convolution<'_, Self>, input: &Buffer, out: &mut Buffer) {

@@ -44,6 +44,8 @@ pub struct FastPaths {
     pub tensor_cores: bool,
     /// Record a list of launches that repeats, and replay it as a whole.
     pub replays: bool,
+    /// Sum binary and ternary products in floats. The self-check turns it on where that is faster.
+    pub float_sums: bool,
 }
 
 /// One run of a kernel.
@@ -71,12 +73,13 @@ pub trait Device: Send {
     fn compile(&mut self, kernels: &[Kernel]) -> Result<()>;
 
     /// Runs `launches`, waits, and returns the `wanted` words. With `replays`, a list that recurs may be kept and run as a whole.
+    /// Each [`Kernel::Count`] ends a command buffer.
     fn submit(&mut self, launches: &[Launch], replays: bool, wanted: &[Region]) -> Result<Vec<Vec<u32>>>;
 
     /// How many bind groups or CUDA graphs have been created.
     fn plans_made(&self) -> usize;
 
-    /// The free device memory, if the driver reports it.
+    /// The memory that can still be allocated, if the driver reports it.
     fn free_bytes(&self) -> Option<usize>;
 }
 
@@ -90,4 +93,12 @@ pub struct DeviceInfo {
     /// The size of the largest allocation.
     pub max_words: usize,
     pub has_tensor_cores: bool,
+    /// Whether it is sure to have an instruction for byte dot products.
+    pub has_byte_products: bool,
+    /// Whether its driver is sure to report work that it did not finish.
+    pub reports_lost_work: bool,
+    /// Whether its memory is the host's.
+    pub shares_memory: bool,
+    /// Whether it only counts what is allocated and launched.
+    pub is_dry_run: bool,
 }

@@ -12,6 +12,7 @@ mod backend;
 mod buffer;
 mod check;
 mod device;
+mod dry_run;
 mod kernels;
 mod limits;
 mod pool;
@@ -19,13 +20,16 @@ mod products;
 mod queue;
 mod recurrence;
 mod top_logits;
+mod watchdog;
 mod weights;
 mod wgpu_device;
+mod wgpu_driver;
 
 pub use adapter::Adapter;
-pub use backend::Gpu;
-pub use check::{Finding, Report, measure_sample, time_sample};
+pub use backend::{Gpu, Usage};
+pub use check::{Finding, KernelTime, Report, SampleTimes, Size, measure_sample, time_kernels, time_sample};
 pub use device::{Api, FastPaths};
+pub use queue::ScratchSizes;
 
 // The items below are public only for tests in other crates, which emulate a CUDA driver and count transfers, and for
 // the example that embeds the PTX.

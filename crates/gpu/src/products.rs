@@ -6,8 +6,8 @@ use shohin_tiles::Layout;
 use crate::Kernel;
 use crate::buffer::{Buffer, stride};
 use crate::device::{FastPaths, Id};
-use crate::kernels::{DECODE_BATCHES, span};
-use crate::queue::{Memory, NONE, Queue, TABLE, UNUSED, bits};
+use crate::kernels::{DECODE_BATCHES, can_sum_in_floats, span};
+use crate::queue::{NONE, Queue, Scratch, TABLE, UNUSED, bits};
 use crate::weights::{Matrix, Part, Rotation};
 
 /// The strips and the tokens of one prefill workgroup.
@@ -117,19 +117,13 @@ struct Job {
 
 pub struct Matmul {
     pub paths: FastPaths,
-    records: Option<Memory>,
-    rotated: Option<Memory>,
 }
 
 impl Matmul {
-    pub fn new(paths: FastPaths) -> Self {
-        Self { paths, records: None, rotated: None }
-    }
-
     /// Neighbouring targets share the prepared input and a launch where they can. With `groups`, only those groups of
     /// rows are computed.
     pub fn multiply(
-        &mut self,
+        &self,
         queue: &mut Queue,
         input: &Input<'_, Buffer>,
         targets: &[Target<'_>],
@@ -158,7 +152,7 @@ impl Matmul {
     }
 
     pub fn multiply_gated(
-        &mut self,
+        &self,
         queue: &mut Queue,
         input: &Input<'_, Buffer>,
         gate: Target<'_>,
@@ -180,16 +174,13 @@ impl Matmul {
         self.multiply(queue, input, &[Target { matrix: up, ..gate }], Epilogue::Gate, None);
     }
 
-    pub fn embed(&mut self, queue: &mut Queue, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
+    pub fn embed(&self, queue: &mut Queue, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
         assert!(out.width == table.columns && tokens.iter().all(|&token| (token as usize) < table.rows));
         let kernel = Kernel::Embed(table.layout);
         let stride = out.stride();
         let out = out.output(tokens.len());
-        let stored = if table.rotation.is_some() {
-            queue.scratch(&mut self.rotated, tokens.len() * stride)
-        } else {
-            out
-        };
+        let stored =
+            if table.rotation.is_some() { queue.scratch(Scratch::Rows, tokens.len() * stride) } else { out };
         let listed = queue.push_table(tokens.iter().map(|&token| token as usize));
         for Part { slab, words, strips } in &table.parts {
             let params = [
@@ -215,7 +206,7 @@ impl Matmul {
     }
 
     fn prepare(
-        &mut self,
+        &self,
         queue: &mut Queue,
         input: &Input<'_, Buffer>,
         matrix: &Matrix,
@@ -225,7 +216,7 @@ impl Matmul {
         let layout = matrix.layout;
         let record_words = PANEL_TOKENS * (span(layout) / if layout.is_float() { 1 } else { 4 } + 2);
         let panels = tokens.next_multiple_of(TILE_TOKENS) / PANEL_TOKENS;
-        let records = queue.scratch(&mut self.records, panels * matrix.spans() * record_words);
+        let records = queue.scratch(Scratch::Records, panels * matrix.spans() * record_words);
         let preparation = Preparation {
             norm: input.norm,
             rotation: matrix.rotation.as_ref(),
@@ -264,7 +255,10 @@ impl Matmul {
     }
 
     fn choose(&self, layout: Layout, Job { tokens, wanted, .. }: Job, strips: usize) -> (Kernel, [usize; 3]) {
-        let few = |at_once: usize| (Kernel::FewRows(layout, at_once), [strips, tokens.div_ceil(at_once), 1]);
+        let in_floats = self.paths.float_sums && can_sum_in_floats(layout);
+        let few_rows = if in_floats { Kernel::FewFloatRows } else { Kernel::FewRows };
+        let many_rows = if in_floats { Kernel::ManyFloatRows } else { Kernel::ManyRows };
+        let few = |at_once: usize| (few_rows(layout, at_once), [strips, tokens.div_ceil(at_once), 1]);
         let uses_tensor_cores = self.paths.tensor_cores && !layout.is_float();
         // The prefill kernel uses one thread where the decoding kernel uses 32, so a narrow matrix would leave the
         // device idle.
@@ -274,8 +268,7 @@ impl Matmul {
         if !self.paths.kernels_by_rows {
             few(DECODE_BATCHES[1])
         } else if is_for_tiles {
-            let kernel =
-                if uses_tensor_cores { Kernel::TensorRows(layout) } else { Kernel::ManyRows(layout) };
+            let kernel = if uses_tensor_cores { Kernel::TensorRows(layout) } else { many_rows(layout) };
             (kernel, [tokens.div_ceil(TILE_TOKENS), strips.div_ceil(TILE_STRIPS), 1])
         } else {
             few(DECODE_BATCHES.into_iter().find(|&at_once| tokens <= at_once).unwrap_or(PANEL_TOKENS))

@@ -3,7 +3,7 @@
 use crate::Kernel;
 use crate::buffer::{Buffer, TopLogits};
 use crate::kernels::{FOUND_WORDS, MAX_RANK_SHARES};
-use crate::queue::{Memory, Queue, Readback};
+use crate::queue::{Memory, Queue, Readback, Scratch};
 
 /// More rows than this are a prompt that is being scored, which needs all their logits.
 const MAX_ROWS: usize = 128;
@@ -12,7 +12,6 @@ const SHARE_TOKENS: usize = 2048;
 
 #[derive(Default)]
 pub struct TopLogitsSelector {
-    maxima: Option<Memory>,
     found: Option<Memory>,
     /// The previous result, which must be read back before its buffer is reused.
     last: Option<Readback>,
@@ -27,8 +26,12 @@ impl TopLogitsSelector {
             return;
         }
         let shares = logits.width.div_ceil(SHARE_TOKENS).min(MAX_RANK_SHARES);
-        let maxima = queue.scratch(&mut self.maxima, rows * shares * Kernel::Rank.threads());
-        let found = queue.scratch(&mut self.found, rows * FOUND_WORDS);
+        let maxima = queue.scratch(Scratch::Rows, rows * shares * Kernel::Rank.threads());
+        if self.found.is_none() {
+            // Without it, whole rows are read back.
+            self.found = queue.allocate(MAX_ROWS * FOUND_WORDS).ok();
+        }
+        let Some(found) = self.found.as_ref().map(|found| found.id) else { return };
         for collects in [0, 1] {
             let params = [logits.width, logits.stride(), shares, collects];
             queue.launch(Kernel::Rank, [shares, rows, 1], &[logits.id(), maxima, found], &params);

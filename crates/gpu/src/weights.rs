@@ -1,6 +1,7 @@
 //! Matrices on the device. They are packed into [tiles](shohin_tiles), and stored in a few large buffers (*slabs*), so
 //! that one launch can read several matrices.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::thread;
@@ -62,53 +63,73 @@ impl Matrix {
 
 #[derive(Default)]
 pub struct Slabs {
+    /// Whether ternary weights take 1.75 bits, rather than 2.125.
+    pub packs_trits: bool,
     /// Each slab, with the number of its words in use.
     slabs: Vec<(Arc<Memory>, usize)>,
-    /// The size of the weights still to be loaded, which sizes the next slab.
-    pub expected_words: usize,
+    /// The size of each part that is still to be loaded, in order, so that slabs can be made to measure.
+    expected: VecDeque<usize>,
 }
 
 impl Slabs {
-    pub fn load(&mut self, queue: &SharedQueue, tensor: &Tensor, threads: usize) -> Result<Matrix> {
-        let mut layout = Layout::preferred(tensor.block_type, tensor.columns());
-        loop {
-            let taken: Vec<_> = self.slabs.iter().map(|slab| slab.1).collect();
-            if let Some(parts) = self.load_as(queue, tensor, layout, threads)? {
-                return Ok(Matrix {
-                    layout,
-                    rows: tensor.rows(),
-                    columns: tensor.columns(),
-                    parts,
-                    rotation: None,
-                });
-            }
-            self.slabs
-                .iter_mut()
-                .enumerate()
-                .for_each(|(index, slab)| slab.1 = taken.get(index).copied().unwrap_or(0));
-            layout = Layout::Ternary64;
+    pub fn expect<'a>(&mut self, tensors: impl Iterator<Item = &'a Tensor>, max_words: usize) {
+        let sizes = |tensor: &Tensor| {
+            let strip_words = strip_words(self.layout(tensor), tensor.columns());
+            part_strips(tensor, strip_words, max_words).map(move |strips| strips.len() * strip_words)
+        };
+        self.expected = tensors.flat_map(sizes).collect();
+    }
+
+    /// The layout that is tried first.
+    fn layout(&self, tensor: &Tensor) -> Layout {
+        match Layout::preferred(tensor.block_type, tensor.columns()) {
+            Layout::Ternary if self.packs_trits => Layout::Base3,
+            layout => layout,
         }
     }
 
-    /// `None` if the tensor's paired scales differ, so that it needs `Ternary64`.
+    pub fn load(&mut self, queue: &SharedQueue, tensor: &Tensor, threads: usize) -> Result<Matrix> {
+        let mut layout = self.layout(tensor);
+        loop {
+            let taken: Vec<_> = self.slabs.iter().map(|slab| slab.1).collect();
+            let expected = self.expected.clone();
+            layout = match self.load_as(queue, tensor, layout, threads)? {
+                Ok(parts) => {
+                    return Ok(Matrix {
+                        layout,
+                        rows: tensor.rows(),
+                        columns: tensor.columns(),
+                        parts,
+                        rotation: None,
+                    });
+                }
+                Err(needed) => needed,
+            };
+            self.slabs.truncate(taken.len());
+            self.slabs.iter_mut().zip(taken).for_each(|(slab, taken)| slab.1 = taken);
+            self.expected = expected;
+            queue.lock().flush()?;
+        }
+    }
+
+    /// The matrix's parts, or the layout that its values need if they do not fit this one.
     fn load_as(
         &mut self,
         queue: &SharedQueue,
         tensor: &Tensor,
         layout: Layout,
         threads: usize,
-    ) -> Result<Option<Vec<Part>>> {
-        let strips = tensor.rows().div_ceil(STRIP_ROWS);
+    ) -> Result<std::result::Result<Vec<Part>, Layout>> {
         let strip_words = strip_words(layout, tensor.columns());
-        let part_strips = (queue.lock().max_words / strip_words).clamp(1, MAX_PART_STRIPS);
+        let Queue { max_words, is_dry_run, .. } = *queue.lock();
         let (mut parts, mut piece) = (Vec::new(), Vec::new());
-        for strips in cut(0..strips, part_strips) {
+        for strips in part_strips(tensor, strip_words, max_words) {
             let (slab, words) = self.take(&mut queue.lock(), strips.len() * strip_words)?;
-            for own in cut(strips.clone(), PIECE_WORDS.div_ceil(strip_words)) {
+            for own in cut(strips.clone(), PIECE_WORDS.div_ceil(strip_words)).filter(|_| !is_dry_run) {
                 piece.clear();
                 piece.resize(own.len() * strip_words, 0);
-                if pack(tensor, layout, own.start, &mut piece, threads)? != PackOutcome::Done {
-                    return Ok(None);
+                if let PackOutcome::Needs(layout) = pack(tensor, layout, own.start, &mut piece, threads)? {
+                    return Ok(Err(layout));
                 }
                 queue.lock().upload(
                     slab.id,
@@ -118,26 +139,33 @@ impl Slabs {
             }
             parts.push(Part { slab, words, strips });
         }
-        Ok(Some(parts))
+        Ok(Ok(parts))
     }
 
     fn take(&mut self, queue: &mut Queue, words: usize) -> Result<(Arc<Memory>, Range<usize>)> {
+        self.expected.pop_front();
         // Only the newest slab is tried, so that neighbours in the model stay together.
         if self.slabs.last().is_none_or(|(slab, taken)| taken + words > slab.words) {
-            let size = self.expected_words.min(MAX_SLAB_WORDS).min(queue.max_words).max(words);
-            self.slabs.push((Arc::new(queue.allocate(size)?), 0));
+            let totals = self.expected.iter().scan(words, |total, words| {
+                *total += words;
+                Some(*total)
+            });
+            let size = totals.take_while(|&total| total <= MAX_SLAB_WORDS.min(queue.max_words)).last();
+            self.slabs.push((Arc::new(queue.allocate(size.unwrap_or(words))?), 0));
         }
-        self.expected_words = self.expected_words.saturating_sub(words);
         let (slab, taken) = self.slabs.last_mut().expect("one was added");
         *taken += words;
         Ok((slab.clone(), *taken - words..*taken))
     }
 }
 
-/// The size of `tensor` once packed, assuming that it does not fall back to `Ternary64`.
-pub fn packed_words(tensor: &Tensor) -> usize {
-    let layout = Layout::preferred(tensor.block_type, tensor.columns());
-    tensor.rows().div_ceil(STRIP_ROWS) * strip_words(layout, tensor.columns())
+/// The strips of each part of a matrix.
+fn part_strips(
+    tensor: &Tensor,
+    strip_words: usize,
+    max_words: usize,
+) -> impl Iterator<Item = Range<usize>> + use<> {
+    cut(0..tensor.rows().div_ceil(STRIP_ROWS), (max_words / strip_words).clamp(1, MAX_PART_STRIPS))
 }
 
 fn strip_words(layout: Layout, columns: usize) -> usize {

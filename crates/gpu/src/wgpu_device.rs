@@ -12,14 +12,7 @@ use wgpu::{BufferUsages, ErrorFilter};
 
 use crate::Kernel;
 use crate::device::{Api, BINDINGS, Device, DeviceInfo, Id, Launch, PARAMS, Region};
-
-/// Past this share of the device's memory, an allocation is refused and not left to the driver, which may swap or fail later.
-const MAX_MEMORY_PERCENT: u8 = 95;
-/// Uploads are staged in memory until they are submitted.
-const MAX_STAGED_BYTES: usize = 64 << 20;
-/// The most work in one command buffer. The system resets a GPU that spends two seconds on one, and a slow GPU does
-/// this much in a fraction of that.
-const MAX_WORK: u64 = 200 << 30;
+use crate::wgpu_driver::{self, MAX_MEMORY_PERCENT};
 
 /// The Vulkan and Metal adapters. Empty if there is no driver.
 pub fn adapters() -> Vec<(Api, wgpu::Adapter)> {
@@ -50,7 +43,6 @@ pub struct WgpuDevice {
     bind_groups: HashMap<(Kernel, [Id; BINDINGS]), wgpu::BindGroup>,
     bind_groups_made: usize,
     readback: Option<wgpu::Buffer>,
-    staged_bytes: usize,
     last_launches: Vec<Launch>,
     /// `last_launches`, encoded ahead. A command buffer runs only once, so the next is encoded while the device is
     /// busy.
@@ -95,6 +87,10 @@ impl WgpuDevice {
             software: format!("{} {}", info.driver, info.driver_info),
             max_words,
             has_tensor_cores: false,
+            has_byte_products: false,
+            reports_lost_work: false,
+            shares_memory: info.device_type != wgpu::DeviceType::DiscreteGpu,
+            is_dry_run: false,
         };
         let device = Self {
             device,
@@ -105,7 +101,6 @@ impl WgpuDevice {
             bind_groups: HashMap::new(),
             bind_groups_made: 0,
             readback: None,
-            staged_bytes: 0,
             last_launches: Vec::new(),
             encoded: None,
         };
@@ -117,7 +112,6 @@ impl WgpuDevice {
     }
 
     fn wait(&mut self) -> Result<()> {
-        self.staged_bytes = 0;
         let outcome = self.device.poll(wgpu::PollType::wait_indefinitely());
         self.health().and(outcome.map(drop).map_err(|error| Error::Lost(error.to_string())))
     }
@@ -134,14 +128,10 @@ impl WgpuDevice {
         self.health().and(if is_refused { Err(Error::OutOfMemory(bytes)) } else { Ok(buffer) })
     }
 
-    /// Splits the launches into command buffers of bounded work. A decoding step fits in one.
+    /// A command buffer for each of the [watchdog](crate::watchdog)'s pieces.
     fn encode(&mut self, launches: &[Launch]) -> Vec<wgpu::CommandBuffer> {
-        let mut work = 0;
-        let fills_piece = |launch: &Launch| {
-            work += estimated_work(launch);
-            work >= MAX_WORK && std::mem::take(&mut work) > 0
-        };
-        launches.split_inclusive(fills_piece).map(|piece| self.encode_piece(piece)).collect()
+        let pieces = launches.split_inclusive(|launch| launch.kernel == Kernel::Count);
+        pieces.map(|piece| self.encode_piece(piece)).collect()
     }
 
     fn encode_piece(&mut self, launches: &[Launch]) -> wgpu::CommandBuffer {
@@ -213,11 +203,6 @@ impl Device for WgpuDevice {
 
     fn upload(&mut self, id: Id, first_word: usize, words: &[u32]) -> Result<()> {
         self.queue.write_buffer(&self.buffers[&id], 4 * first_word as u64, bytemuck::cast_slice(words));
-        self.staged_bytes += size_of_val(words);
-        if self.staged_bytes > MAX_STAGED_BYTES {
-            self.queue.submit([]);
-            self.wait()?;
-        }
         self.health()
     }
 
@@ -229,7 +214,9 @@ impl Device for WgpuDevice {
     }
 
     fn submit(&mut self, launches: &[Launch], replays: bool, wanted: &[Region]) -> Result<Vec<Vec<u32>>> {
-        let recurs = !launches.is_empty() && launches == self.last_launches;
+        // A submission that only copies has just the launch that counts, and comes between steps.
+        let is_step = launches.len() > 1;
+        let recurs = is_step && launches == self.last_launches;
         let mut pieces = self.encoded.take_if(|_| recurs).unwrap_or_else(|| self.encode(launches));
         let bytes = wanted.iter().map(|(_, words)| 4 * words.len()).sum();
         let (copies, readback) =
@@ -243,7 +230,7 @@ impl Device for WgpuDevice {
         }
         if recurs {
             self.encoded = replays.then(|| self.encode(launches));
-        } else if !launches.is_empty() {
+        } else if is_step {
             self.encoded = None;
             launches.clone_into(&mut self.last_launches);
         }
@@ -267,18 +254,9 @@ impl Device for WgpuDevice {
     }
 
     fn free_bytes(&self) -> Option<usize> {
-        None
+        let allocated = self.buffers.values().map(wgpu::Buffer::size).sum();
+        wgpu_driver::free_bytes(&self.device, allocated).map(|bytes| bytes.try_into().unwrap_or(usize::MAX))
     }
-}
-
-/// A launch's rough cost in int8 multiply-adds, assuming a large model.
-fn estimated_work(launch: &Launch) -> u64 {
-    let per_workgroup = match launch.kernel {
-        Kernel::ManyRows(_) => 32 << 20,
-        Kernel::Attend => 2 << 20,
-        _ => 64 << 10,
-    };
-    launch.groups.into_iter().map(u64::from).product::<u64>() * per_workgroup
 }
 
 fn new_pipeline(device: &wgpu::Device, kernel: Kernel) -> Pipeline {

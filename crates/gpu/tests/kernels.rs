@@ -36,7 +36,7 @@ fn every_kernel_compiles_for_pascal_to_blackwell_and_the_hot_ones_stay_in_regist
     let nvrtc = &Nvrtc::find(&cache.join("cuda")).expect("NVRTC is on the library path");
     let compile_all = |capability: i32| {
         assert!(nvrtc.supports(capability));
-        let faults = Kernel::all()
+        let faults = Kernel::for_cuda()
             .into_iter()
             .filter(|kernel| capability >= 80 || !kernel.wants_tensor_cores())
             .filter_map(|kernel| {

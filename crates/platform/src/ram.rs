@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sysinfo::{MemoryRefreshKind, System};
+use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// The bytes of available memory, within the limits of the process's cgroups. `None` if the system does not say.
 pub fn available_memory() -> Option<usize> {
@@ -10,12 +10,29 @@ pub fn available_memory() -> Option<usize> {
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
     // On macOS, the "available" figure includes memory that programs are using.
     let bytes = if cfg!(target_os = "macos") {
-        system.total_memory().saturating_sub(system.used_memory())
+        available_on_macos(
+            system.total_memory(),
+            system.used_memory(),
+            resident_bytes(&mut system).unwrap_or(0),
+        )
     } else {
         system.available_memory()
     };
     let bytes = usize::try_from(bytes).ok().filter(|&bytes| bytes > 0)?;
     Some(within_cgroups(bytes, |path| std::fs::read_to_string(path).ok()))
+}
+
+/// macOS keeps its memory nearly full, and compresses or swaps what other programs hold when more is wanted. So this
+/// process may count on two thirds of it, as Metal does, however busy the moment.
+fn available_on_macos(total: u64, used: u64, own: u64) -> u64 {
+    total.saturating_sub(used).max((total / 3 * 2).saturating_sub(own))
+}
+
+fn resident_bytes(system: &mut System) -> Option<u64> {
+    let own = sysinfo::get_current_pid().ok()?;
+    let memory = ProcessRefreshKind::nothing().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, memory);
+    Some(system.process(own)?.memory())
 }
 
 fn within_cgroups(mut least: usize, read: impl Fn(&Path) -> Option<String>) -> usize {
@@ -42,6 +59,12 @@ fn within_cgroups(mut least: usize, read: impl Fn(&Path) -> Option<String>) -> u
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_busy_mac_still_has_two_thirds_of_its_memory_less_what_this_process_holds() {
+        assert_eq!([8, 23].map(|used| available_on_macos(24, used, 6)), [16, 10]);
+        assert!(resident_bytes(&mut System::new()) > Some(0));
+    }
 
     #[test]
     fn the_tightest_of_the_system_and_the_cgroups_counts() {

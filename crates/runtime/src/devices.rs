@@ -8,9 +8,10 @@ use shohin_engine::{Budget, Error, Model, ModelLoader, Result};
 
 use crate::error::unusable_device;
 use crate::gpu::SharedGpu;
-use crate::{Device, Options};
+use crate::workload::in_drafter;
+use crate::{Device, Options, Workload};
 
-/// The part of the available memory that KV may take by default. The rest is for buffers, and for other programs.
+/// The part of the host's available memory that KV may take by default. The rest is for buffers, and for other programs.
 const KV_SHARE: f64 = 0.6;
 /// The budget where the system does not say what is available.
 const FALLBACK_KV_BYTES: usize = 4 << 30;
@@ -44,6 +45,8 @@ impl Devices {
             cpu,
             gpu: if wants_cpu { None } else { self.gpu(&options.device, threads)? },
             is_gpu_named: matches!(options.device, Device::Gpu(_)),
+            drafter_on_cpu: options.drafter_on_cpu,
+            cache_bytes: options.cache_bytes,
             host_budget: self.host_budget.clone(),
         })
     }
@@ -76,60 +79,93 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// What one model and its drafter run on.
+/// What one model and its drafter may run on.
 pub struct Placement {
     cpu: Cpu,
     gpu: Option<(SharedGpu, Budget)>,
     /// Whether the GPU was asked for by name, and so nothing else will do.
     is_gpu_named: bool,
+    drafter_on_cpu: bool,
     warns_of_slow_cpu: bool,
+    cache_bytes: Option<usize>,
     host_budget: Budget,
 }
 
+/// A loaded model, and any smaller one that drafts for it.
+pub struct Weights {
+    /// The model.
+    pub model: Box<dyn Model>,
+    /// The drafter.
+    pub small_model: Option<Box<dyn Model>>,
+}
+
+/// What a GPU has loaded.
+pub struct GpuLoad {
+    /// The model and its drafter.
+    pub weights: Weights,
+    /// What all the models on the GPU may now take for KV.
+    pub kv_bytes: usize,
+}
+
+/// A workload on its device.
+pub struct Placed {
+    pub weights: Weights,
+    pub budget: Budget,
+    pub is_on_gpu: bool,
+}
+
 impl Placement {
-    pub fn has_gpu(&self) -> bool {
-        self.gpu.is_some()
+    /// If a GPU that was not named cannot take everything, first a small drafter and then the model go to the CPU.
+    pub fn load(&self, workload: &Workload<'_>) -> Result<Placed> {
+        if let Some((gpu, budget)) = &self.gpu {
+            let model_alone = Workload { small_model: None, ..workload.clone() };
+            let with_drafter = workload.small_model.is_some() && !self.drafter_on_cpu;
+            let attempts =
+                with_drafter.then_some((workload, "drafter")).into_iter().chain([(&model_alone, "model")]);
+            for (attempt, what) in attempts {
+                let Some(GpuLoad { mut weights, kv_bytes }) = self.try_gpu(gpu, attempt, what)? else {
+                    continue;
+                };
+                if weights.small_model.is_none() {
+                    weights.small_model = self.load_small_model_on_cpu(workload, &*weights.model)?;
+                }
+                budget.set_limit(kv_bytes);
+                let own_budget = self.cache_bytes.filter(|&bytes| bytes < kv_bytes).map(Budget::new);
+                return Ok(Placed {
+                    weights,
+                    budget: own_budget.unwrap_or_else(|| budget.clone()),
+                    is_on_gpu: true,
+                });
+            }
+        }
+        let model = self.load_on_cpu(&workload.model, workload.context(), workload.step_rows)?;
+        let weights = Weights { small_model: self.load_small_model_on_cpu(workload, &*model)?, model };
+        Ok(Placed {
+            weights,
+            budget: self.cache_bytes.map_or_else(|| self.host_budget(), Budget::new),
+            is_on_gpu: false,
+        })
     }
 
-    /// Whether the CPU is to take over if the GPU is lost.
-    pub fn has_standby(&self) -> bool {
-        self.has_gpu() && !self.is_gpu_named
+    /// The host's shared budget for KV, sized again for what the weights that are now loaded have left.
+    fn host_budget(&self) -> Budget {
+        let share = |free: usize| ((free + self.host_budget.used()) as f64 * KV_SHARE) as usize;
+        self.host_budget.set_limit(shohin_platform::available_memory().map_or(FALLBACK_KV_BYTES, share));
+        self.host_budget.clone()
     }
 
-    /// The device's shared budget for KV, sized again for what the weights that are now loaded have left.
-    pub fn budget(&self) -> Budget {
-        let budget = self.gpu.as_ref().map_or(&self.host_budget, |(_, budget)| budget);
-        let free = self.gpu.as_ref().and_then(|(gpu, _)| gpu.free_bytes());
-        let share = |free: usize| ((free + budget.used()) as f64 * KV_SHARE) as usize;
-        budget.set_limit(free.or_else(shohin_platform::available_memory).map_or(FALLBACK_KV_BYTES, share));
-        budget.clone()
-    }
-
-    /// If the GPU cannot take the model and was not named, the model and its drafter both go to the CPU.
-    pub fn load_model(
-        &mut self,
-        loader: ModelLoader<'_>,
-        context: usize,
-        step_rows: usize,
-    ) -> Result<Box<dyn Model>> {
-        let model = self.try_gpu(&loader, context, step_rows, "model")?;
-        self.gpu.take_if(|_| model.is_none());
-        model.map_or_else(|| self.load_on_cpu(loader, context, step_rows), Ok)
-    }
-
-    pub fn load_drafter(
+    fn load_small_model_on_cpu(
         &self,
-        loader: ModelLoader<'_>,
-        context: usize,
-        step_rows: usize,
-    ) -> Result<Box<dyn Model>> {
-        self.try_gpu(&loader, context, step_rows, "drafter")?
-            .map_or_else(|| self.load_on_cpu(loader, context, step_rows), Ok)
+        workload: &Workload<'_>,
+        target: &dyn Model,
+    ) -> Result<Option<Box<dyn Model>>> {
+        let load = |loader| self.load_on_cpu(loader, target.info().context, target.info().step_rows);
+        workload.small_model.as_ref().map(load).transpose().map_err(in_drafter)
     }
 
-    pub fn load_on_cpu(
+    fn load_on_cpu(
         &self,
-        loader: ModelLoader<'_>,
+        loader: &ModelLoader<'_>,
         context: usize,
         step_rows: usize,
     ) -> Result<Box<dyn Model>> {
@@ -138,27 +174,31 @@ impl Placement {
                 "there are no fast kernels for this processor, so the much slower portable ones will run"
             );
         }
-        loader.load(self.cpu.sibling()?, context, step_rows)
+        loader.clone().load(self.cpu.sibling()?, context, step_rows)
     }
 
-    /// `None` if the CPU is to be used instead. `what` is being loaded, for the warning.
-    fn try_gpu(
-        &self,
-        loader: &ModelLoader<'_>,
-        context: usize,
-        step_rows: usize,
-        what: &str,
-    ) -> Result<Option<Box<dyn Model>>> {
-        let Some((gpu, _)) = &self.gpu else { return Ok(None) };
-        match gpu.load(loader.clone(), context, step_rows) {
-            Err(Error::Backend(error)) if !matches!(error, BackendError::File(_)) => {
-                if self.is_gpu_named {
-                    return Err(unusable_device(&gpu.name(), &error).into());
-                }
-                log::warn!("{} cannot take the {what}, so that runs on the CPU: {error}", gpu.name());
+    /// `None` if the CPU is to take the `what` instead.
+    fn try_gpu(&self, gpu: &SharedGpu, workload: &Workload<'_>, what: &str) -> Result<Option<GpuLoad>> {
+        let error = match gpu.load(workload) {
+            Ok(loaded) => return Ok(Some(loaded)),
+            Err(error) => error,
+        };
+        match device_fault(&error) {
+            None => Err(error),
+            Some(fault) if self.is_gpu_named => Err(unusable_device(&gpu.name(), fault).into()),
+            Some(fault) => {
+                log::warn!("{} cannot take the {what}, so that runs on the CPU: {fault}", gpu.name());
                 Ok(None)
             }
-            outcome => outcome.map(Some),
         }
+    }
+}
+
+/// What went wrong with the device, unless it is a file that is at fault.
+fn device_fault(error: &Error) -> Option<&BackendError> {
+    match error {
+        Error::InDrafter(error) => device_fault(error),
+        Error::Backend(error) if !matches!(error, BackendError::File(_)) => Some(error),
+        _ => None,
     }
 }

@@ -6,9 +6,8 @@ use std::time::SystemTime;
 
 use indicatif::HumanBytes;
 use shohin_engine::{CacheFolder, DiskCache, DiskLimit, ModelIdentity, ModelInfo};
-use shohin_formats::ModelFile;
 
-use crate::{Error, ErrorKind, Options, Result, error};
+use crate::{Error, ErrorKind, NamedFile, Options, Result, error};
 
 /// A cache folder that is known to be writable. It is checked before the model is loaded, since loading is slow.
 pub struct Disk<'a> {
@@ -22,7 +21,7 @@ pub struct Disk<'a> {
 /// A loaded model and its files: its own, then any attached drafter's.
 pub struct CachedModel<'a> {
     pub info: &'a ModelInfo,
-    pub files: Vec<(&'a Path, &'a ModelFile)>,
+    pub files: Vec<&'a NamedFile>,
 }
 
 impl<'a> Disk<'a> {
@@ -48,9 +47,8 @@ impl<'a> Disk<'a> {
                 .is_ok_and(|time| (self.opened_at..=SystemTime::now()).contains(&time))
         };
         // A changed file's fingerprint would not describe the weights that were loaded.
-        if let Some((path, _)) =
-            models.iter().flat_map(|model| &model.files).find(|(path, _)| path.is_file() && is_changed(path))
-        {
+        let mut paths = models.iter().flat_map(|model| &model.files).map(|file| &file.path);
+        if let Some(path) = paths.find(|path| path.is_file() && is_changed(path)) {
             return Err(error::new(
                 ErrorKind::Model,
                 format!("{} changed while it was being loaded; start again", path.display()),
@@ -68,15 +66,15 @@ impl<'a> Disk<'a> {
 
 impl CachedModel<'_> {
     fn identity(&self) -> Result<ModelIdentity> {
-        let fingerprint = |&(path, file): &(&Path, &ModelFile)| {
+        let fingerprint = |NamedFile { path, file }: &NamedFile| {
             file.fingerprint().map_err(|error| error::of_loading(path, error))
         };
-        let (path, file) = self.files[0];
+        let NamedFile { path, file } = self.files[0];
         let own_name = file.metadata.get::<&str>("general.name").ok().flatten().filter(|_| path.is_dir());
         Ok(ModelIdentity {
             name: own_name
                 .map_or_else(|| path.file_name().unwrap_or_default().display().to_string(), str::to_owned),
-            fingerprints: self.files.iter().map(fingerprint).collect::<Result<_>>()?,
+            fingerprints: self.files.iter().copied().map(fingerprint).collect::<Result<_>>()?,
         })
     }
 }

@@ -12,8 +12,8 @@ mod loading;
 mod model;
 mod options;
 mod stream;
+mod workload;
 
-use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use self::devices::Devices;
@@ -23,6 +23,7 @@ pub use self::loading::{BareModel, ModelSpec};
 pub use self::model::LoadedModel;
 pub use self::options::{Device, Options, WeightType};
 pub use self::stream::AnswerStream;
+pub use self::workload::{ModelFiles, NamedFile, Workload};
 
 /// The devices of a process, and the models that are loaded on them.
 #[derive(Default)]
@@ -38,8 +39,8 @@ impl Runtime {
     }
 
     /// Loads only a model's weights, for a caller that runs the steps itself.
-    pub fn load_bare(&self, path: &Path, options: &Options) -> Result<BareModel> {
-        loading::load_bare(&self.devices, path, options)
+    pub fn load_bare(&self, files: &ModelFiles, options: &Options) -> Result<BareModel> {
+        loading::load_bare(&self.devices, files, options)
     }
 
     /// Holds a model whose engine is running already. Tests add their scripted models this way.

@@ -1,24 +1,24 @@
 //! From paths and options to a running model. The weights are read last, so that every other fault shows at once.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use indicatif::HumanBytes;
 use shohin_chat::ChatProcessor;
 use shohin_engine::{
-    Budget, Capacity, Clock, DrafterKind, Drafters, Error as EngineError, Generation, Model, ModelInfo,
-    ModelLoader, Overrides, Sampling, Scheduler, SchedulerHandle, Vocabulary, check_drafter_vocabulary,
+    Budget, Capacity, Clock, DrafterKind, Drafters, Generation, Model, ModelInfo, Overrides, Sampling,
+    Scheduler, SchedulerHandle, Vocabulary,
 };
 use shohin_formats::ModelFile;
 
-use crate::devices::{Devices, Placement};
+use crate::devices::{Devices, Placed, Weights};
 use crate::disk::{CachedModel, Disk};
-use crate::{Device, Error, ErrorKind, FLAGS, Failover, LoadedModel, Options, Result, Standby, error, files};
+use crate::{
+    Device, ErrorKind, FLAGS, Failover, LoadedModel, ModelFiles, Options, Result, Standby, Workload, error,
+    files,
+};
 
-/// Enough tokens to hide reading the weights, and few enough for their activations to stay cached.
-const DEFAULT_STEP_TOKENS: usize = 256;
-const MAX_STEP_TOKENS: usize = 8192;
 /// The memory that one chat's snapshots of a recurrent state may take.
 const CHAT_SNAPSHOT_BYTES: usize = 1 << 30;
 /// A chat may keep so many snapshots however large they are.
@@ -56,14 +56,6 @@ impl ModelSpec {
             sampling: Overrides::default(),
         }
     }
-
-    /// Names the file that is at fault: the model's, or the drafter's.
-    fn blame(&self, error: EngineError) -> Error {
-        match (error, &self.options.drafter) {
-            (EngineError::InDrafter(error), Some(drafter)) => error::of_loading(drafter, *error),
-            (error, _) => error::of_loading(&self.path, error),
-        }
-    }
 }
 
 /// A model on its device, with no scheduler.
@@ -76,20 +68,18 @@ pub struct BareModel {
     pub packing: String,
 }
 
-pub fn load_bare(devices: &Devices, path: &Path, options: &Options) -> Result<BareModel> {
-    let spec = ModelSpec::new(path.to_owned(), options.clone());
-    let blame = |error| spec.blame(error);
-    let file = files::open(path, options.weight_type, options.tokenizer.as_deref())?;
-    let loader = ModelLoader::new(&file).map_err(blame)?;
-    let vocabulary = Vocabulary::read(&file.metadata, loader.config.vocabulary).map_err(blame)?;
-    let (model, _) = load_weights(devices, &file, loader, &spec).map_err(blame)?;
-    Ok(BareModel { model, vocabulary, packing: files::packing(&file) })
+pub fn load_bare(devices: &Devices, files: &ModelFiles, options: &Options) -> Result<BareModel> {
+    let workload = files.workload(options)?;
+    let vocabulary = read_vocabulary(files, &workload)?;
+    let model = load_weights(devices, files, &workload, options)?.weights.model;
+    Ok(BareModel { model, vocabulary, packing: files::packing(&files.model.file) })
 }
 
 pub fn load(devices: &Arc<Devices>, spec: ModelSpec) -> Result<LoadedModel> {
     let Prepared { scheduler, processor, mut sampling, has_standby } = prepare(devices, &spec)?;
     let standby = has_standby.then(|| standby(devices.clone(), spec.clone()));
-    let engines = Failover::start(scheduler, standby).map_err(|error| spec.blame(error))?;
+    let engines =
+        Failover::start(scheduler, standby).map_err(|error| error::of_loading(&spec.path, error))?;
     spec.sampling.apply(&mut sampling);
     let defaults = Generation { sampling, ..spec.defaults };
     engines.current().check_generation(&defaults).map_err(|error| error::of_request(error, &FLAGS))?;
@@ -114,32 +104,28 @@ struct Prepared {
 
 fn prepare(devices: &Devices, spec: &ModelSpec) -> Result<Prepared> {
     let ModelSpec { path, options, .. } = spec;
-    if options.parallel == 0 {
-        return Err(error::new(ErrorKind::Request, "at least one request must be able to run"));
-    }
-    let blame = |error| spec.blame(error);
-    let file = files::open(path, options.weight_type, options.tokenizer.as_deref())?;
+    let files = ModelFiles::open(path, options)?;
+    let file = &files.model.file;
     let sampling =
         Sampling::recommended_by(&file.metadata).map_err(|error| error::of_loading(path, error))?;
-    let drafter_file = options.drafter.as_deref().map(|path| files::open(path, None, None)).transpose()?;
-    let mut loader = ModelLoader::new(&file).map_err(blame)?;
-    let kind = attach_drafter(&mut loader, &file, drafter_file.as_ref(), options).map_err(blame)?;
-    check_drafter_kind(spec.drafter_kind, kind)?;
-    let vocabulary = Vocabulary::read(&file.metadata, loader.config.vocabulary).map_err(blame)?;
-    let processor = chat_processor(&file, vocabulary.clone(), spec)?;
+    let mut workload = files.workload(options)?;
+    check_drafter_kind(spec.drafter_kind, workload.drafter_kind)?;
+    if let Some(taps) = &spec.taps {
+        workload.model.record_states(taps).map_err(|error| files.blame(error))?;
+    }
+    let vocabulary = read_vocabulary(&files, &workload)?;
+    let processor = chat_processor(file, vocabulary.clone(), spec)?;
     let disk = Disk::open(options)?;
 
-    let (model, placement) = load_weights(devices, &file, loader, spec).map_err(blame)?;
+    let Placed { weights: Weights { model, small_model }, budget, is_on_gpu } =
+        load_weights(devices, &files, &workload, options)?;
     let info = model.info();
-    let small_file = drafter_file.as_ref().filter(|_| kind == Some(DrafterKind::Simple));
-    let small_model = small_file.map(|file| load_small_model(file, info, &placement, options)).transpose();
-    let small_model = small_model.map_err(|error| blame(in_drafter(error)))?;
-    if options.drafter_on_cpu && placement.has_gpu() && info.drafter.is_some() {
+    if options.drafter_on_cpu && is_on_gpu && info.drafter.is_some() {
         log::warn!(
             "this drafter shares the model's hidden states, pages and head, so it stays on the GPU despite -ngld 0"
         );
     }
-    let capacity = capacity(options, info, &placement);
+    let capacity = capacity(options, info, budget, is_on_gpu);
     let drafters = Drafters {
         lookup: options.lookup,
         lookup_history: options.lookup_history,
@@ -149,44 +135,23 @@ fn prepare(devices: &Devices, spec: &ModelSpec) -> Result<Prepared> {
     announce(&drafters, &capacity, info);
 
     // A small model has pages of its own on disk. An attached drafter's KV is part of the model's.
-    let mut cached = vec![CachedModel { info, files: vec![(path, &file)] }];
-    let drafter_file = options.drafter.as_deref().zip(drafter_file.as_ref());
+    let mut cached = vec![CachedModel { info, files: vec![&files.model] }];
     match &drafters.model {
-        Some(model) => {
-            cached.push(CachedModel { info: model.info(), files: drafter_file.into_iter().collect() })
-        }
-        None => cached[0].files.extend(drafter_file),
+        Some(model) => cached.push(CachedModel { info: model.info(), files: files.drafter.iter().collect() }),
+        None => cached[0].files.extend(&files.drafter),
     }
     let disk = disk.map(|disk| disk.start(&cached)).transpose()?;
     let (mut scheduler, handle) = Scheduler::new(model, vocabulary, drafters, capacity, Clock::default());
     if let Some(disk) = disk {
         scheduler.use_disk(disk);
     }
-    Ok(Prepared { scheduler: (scheduler, handle), processor, sampling, has_standby: placement.has_standby() })
+    let has_standby = is_on_gpu && options.device == Device::Auto;
+    Ok(Prepared { scheduler: (scheduler, handle), processor, sampling, has_standby })
 }
 
-fn in_drafter(error: EngineError) -> EngineError {
-    EngineError::InDrafter(Box::new(error))
-}
-
-/// Adds the drafter in `drafter`, or else an MTP head in the model's own file, and says what kind it is.
-fn attach_drafter<'a>(
-    loader: &mut ModelLoader<'a>,
-    file: &ModelFile,
-    drafter: Option<&'a ModelFile>,
-    options: &Options,
-) -> shohin_engine::Result<Option<DrafterKind>> {
-    if let Some(drafter) = drafter {
-        let kind = loader.attach(drafter).map_err(in_drafter)?;
-        check_drafter_vocabulary(&file.metadata, &drafter.metadata).map_err(in_drafter)?;
-        return Ok(Some(kind));
-    }
-    let has_head = options.own_drafter
-        && loader.attach_embedded_mtp().unwrap_or_else(|error| {
-            log::warn!("the model's MTP head is not used: {error}");
-            false
-        });
-    Ok(has_head.then_some(DrafterKind::Mtp))
+fn read_vocabulary(files: &ModelFiles, workload: &Workload<'_>) -> Result<Arc<Vocabulary>> {
+    Vocabulary::read(&files.model.file.metadata, workload.model.config.vocabulary)
+        .map_err(|error| files.blame(error))
 }
 
 fn check_drafter_kind(wanted: Option<DrafterKind>, found: Option<DrafterKind>) -> Result<()> {
@@ -219,61 +184,46 @@ fn chat_processor(file: &ModelFile, vocabulary: Arc<Vocabulary>, spec: &ModelSpe
 
 fn load_weights(
     devices: &Devices,
-    file: &ModelFile,
-    mut loader: ModelLoader<'_>,
-    ModelSpec { options, taps, .. }: &ModelSpec,
-) -> shohin_engine::Result<(Box<dyn Model>, Placement)> {
-    let start = Instant::now();
-    let step_tokens = options.step_tokens.unwrap_or(DEFAULT_STEP_TOKENS);
-    if !(1..=MAX_STEP_TOKENS).contains(&step_tokens) || options.context == Some(0) {
-        let bounds = format!("a step must have 1 to {MAX_STEP_TOKENS} tokens, and the context at least 1");
-        return Err(EngineError::InvalidRequest(bounds));
-    }
-    loader.set_kv_types(options.kv_types())?;
-    if let Some(taps) = taps {
-        loader.record_states(taps)?;
-    }
-    let trained_context = loader.config.trained_context;
-    let context = options.context.unwrap_or(trained_context);
-    let mut placement = devices.place(options)?;
-    let model = placement.load_model(loader, context, step_tokens)?;
-
-    let info = model.info();
-    let seconds = start.elapsed().as_secs_f64();
-    log::info!(
-        "loaded in {seconds:.1} s, {}, context {context}; {}",
-        files::describe(file, info),
-        info.device
-    );
-    if context > trained_context {
-        log::warn!("the model was made for {trained_context} tokens, and will get worse beyond them");
-    }
-    Ok((model, placement))
-}
-
-fn load_small_model(
-    file: &ModelFile,
-    target: &ModelInfo,
-    placement: &Placement,
+    files: &ModelFiles,
+    workload: &Workload<'_>,
     options: &Options,
-) -> shohin_engine::Result<Box<dyn Model>> {
-    let mut loader = ModelLoader::new(file)?;
-    loader.set_kv_types(target.config.attention.types.for_drafter(loader.config.attention.head_size))?;
-    let load = if options.drafter_on_cpu { Placement::load_on_cpu } else { Placement::load_drafter };
-    let model = load(placement, loader, target.context, target.step_rows)?;
-    log::info!("loaded the drafter, {}; {}", files::describe(file, model.info()), model.info().device);
-    Ok(model)
+) -> Result<Placed> {
+    let start = Instant::now();
+    let placed = devices
+        .place(options)
+        .and_then(|placement| placement.load(workload))
+        .map_err(|error| files.blame(error))?;
+
+    let info = placed.weights.model.info();
+    let seconds = start.elapsed().as_secs_f64();
+    let description = files::describe(&files.model.file, info);
+    log::info!("loaded in {seconds:.1} s, {description}, context {}; {}", info.context, info.device);
+    if let Some((model, drafter)) = placed.weights.small_model.as_ref().zip(files.drafter.as_ref()) {
+        log::info!(
+            "loaded the drafter, {}; {}",
+            files::describe(&drafter.file, model.info()),
+            model.info().device
+        );
+    }
+    if info.context > info.config.trained_context {
+        log::warn!(
+            "the model was made for {} tokens, and will get worse beyond them",
+            info.config.trained_context
+        );
+    }
+    Ok(placed)
 }
 
-fn capacity(options: &Options, info: &ModelInfo, placement: &Placement) -> Capacity {
+fn capacity(options: &Options, info: &ModelInfo, budget: Budget, is_on_gpu: bool) -> Capacity {
     if options.parallel > info.step_rows {
         log::info!("a step has {0} rows (-ub), so at most {0} requests will run at once", info.step_rows);
     }
-    let budget = options.cache_bytes.map_or_else(|| placement.budget(), Budget::new);
     let fitting = info.tokens_in(budget.limit());
     if options.context > Some(fitting) {
+        let is_gpu_full = is_on_gpu && options.cache_bytes != Some(budget.limit());
+        let raise = if is_gpu_full { "" } else { "raise --cache-ram, or " };
         log::warn!(
-            "the KV cache holds {fitting} tokens, which is less than -c; raise --cache-ram, or use a smaller -ctk, -ctv or -ub"
+            "the KV cache holds {fitting} tokens, which is less than -c; {raise}use a smaller -ctk, -ctv or -ub"
         );
     }
     Capacity {

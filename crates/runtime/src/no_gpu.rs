@@ -3,9 +3,9 @@
 use std::convert::Infallible;
 
 use shohin_backend::Error;
-use shohin_engine::{Model, ModelLoader};
 
-use crate::Device;
+use crate::devices::GpuLoad;
+use crate::{Device, Workload};
 
 /// There is no value of this type.
 #[derive(Clone)]
@@ -25,11 +25,7 @@ impl SharedGpu {
         match self.0 {}
     }
 
-    pub fn free_bytes(&self) -> Option<usize> {
-        match self.0 {}
-    }
-
-    pub fn load(&self, _: ModelLoader<'_>, _: usize, _: usize) -> shohin_engine::Result<Box<dyn Model>> {
+    pub fn load(&self, _: &Workload<'_>) -> shohin_engine::Result<GpuLoad> {
         match self.0 {}
     }
 }

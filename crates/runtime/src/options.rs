@@ -53,7 +53,7 @@ pub struct Options {
     /// The further requests that may wait; by default 128. More are refused.
     pub queue: usize,
     /// The most memory for the KV and recurrent state of running and cached requests. By default, all the models on a device
-    /// share 60% of what is available once their weights are loaded.
+    /// share what is left once their weights are loaded: 60% of the host's memory, or all but a margin of a GPU's.
     pub cache_bytes: Option<usize>,
     /// Whether to keep what a request has read and written, for later ones. On by default.
     pub prefix_cache: bool,

@@ -1,8 +1,9 @@
 //! Drafters with random weights that attach to a [`TinyModel`].
 
 use shohin_formats::{Metadata, Value};
+use shohin_standin::TensorShapes;
 
-use crate::weights::{Shapes, fill};
+use crate::weights::fill;
 use crate::{GgufFile, RawTensor, TinyModel};
 
 /// A member of the DFlash family. Each test drafter has two blocks, and the first has a sliding window.
@@ -74,7 +75,7 @@ impl TinyModel {
             ("attention.sliding_window", Family::WINDOW.into()),
             ("attention.sliding_window_pattern", vec![true, false].into()),
         ];
-        let mut shapes: Shapes = (0..2).flat_map(|layer| own.block_shapes(layer)).collect();
+        let mut shapes: TensorShapes = (0..2).flat_map(|layer| own.shape().block_tensors(layer)).collect();
         let mut add = |name: &str, dims: &[usize]| _ = shapes.insert(name.to_owned(), dims.to_vec());
         add("fc.weight", &[2 * width, width]);
         add("enc.output_norm.weight", &[width]);

@@ -6,7 +6,6 @@ mod blocks;
 pub mod checkpoint;
 mod drafters;
 mod gguf;
-mod random;
 mod tiny;
 mod tokenizer;
 mod weights;
@@ -15,7 +14,7 @@ pub use answers::{feed_parser, parse_answer};
 pub use blocks::{pack_ternary, random_blocks};
 pub use drafters::Family;
 pub use gguf::{GgufFile, RawTensor};
-pub use random::Random;
+pub use shohin_standin::Random;
 pub use tiny::TinyModel;
 pub use tokenizer::{END, tokenizer};
 

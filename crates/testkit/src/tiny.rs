@@ -1,11 +1,12 @@
 //! A whole model with random weights, small enough to make in milliseconds.
 
 use shohin_formats::BlockType::{self, *};
-use shohin_formats::{Metadata, Value};
+use shohin_formats::Metadata;
+use shohin_standin::{Shape, declare_rotation};
 use shohin_text::byte_char;
 
 use crate::GgufFile;
-use crate::weights::{Shapes, fill, rotate};
+use crate::weights::fill;
 
 const MERGES: [&str; 5] = ["h e", "Ġ t", "Ġt he", "l l", "he ll"];
 const CONTROL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
@@ -78,23 +79,33 @@ impl TinyModel {
         Self { architecture: "qwen35", ..self }
     }
 
-    /// Whether the architecture is `qwen35`.
-    pub fn is_hybrid(&self) -> bool {
-        self.architecture == "qwen35"
-    }
-
-    /// Whether it has YaRN.
-    pub fn has_yarn(&self) -> bool {
-        !["llama", "qwen35"].contains(&self.architecture)
+    /// Its dimensions.
+    pub fn shape(&self) -> Shape {
+        Shape {
+            architecture: self.architecture,
+            layers: self.layers,
+            width: self.width,
+            ffn_width: self.ffn_width,
+            heads: self.heads,
+            kv_heads: self.kv_heads,
+            head_size: self.head_size,
+            vocabulary: Self::VOCABULARY,
+            context: Self::CONTEXT,
+            tied_head: self.tied_head,
+            recurrence: self.recurrence,
+            attention_interval: 2,
+            rotary_size: self.head_size / 2,
+            rotation: self.rotation,
+            mtp: self.mtp,
+        }
     }
 
     /// The model's file.
     pub fn gguf(&self) -> GgufFile {
         let mut file = GgufFile { metadata: self.metadata(), ..GgufFile::default() };
-        fill(&mut file, self.shapes(), &self.types, self.seed);
-        if let Some(block) = self.rotation {
-            rotate(&mut file, block, self.layers);
-        }
+        let shape = self.shape();
+        fill(&mut file, shape.tensors(), &self.types, self.seed);
+        declare_rotation(&mut file.metadata, &shape, &shape.tensors());
         file
     }
 
@@ -116,101 +127,8 @@ impl TinyModel {
         (target, drafter)
     }
 
-    fn shapes(&self) -> Shapes {
-        let width = self.width;
-        let mut shapes = Shapes::from([("output_norm.weight".to_owned(), vec![width])]);
-        for table in if self.tied_head { &["token_embd"][..] } else { &["token_embd", "output"] } {
-            shapes.insert(format!("{table}.weight"), vec![width, Self::VOCABULARY]);
-        }
-        (0..self.layers + usize::from(self.mtp)).for_each(|layer| shapes.extend(self.block_shapes(layer)));
-        shapes
-    }
-
-    pub(crate) fn block_shapes(&self, layer: usize) -> Shapes {
-        let Self { width, ffn_width, head_size, recurrence: [key_heads, value_heads, size], .. } = *self;
-        let query_width = self.heads * head_size;
-        let kv_width = self.kv_heads * head_size;
-        let mut block = vec![
-            ("attn_norm.weight", vec![width]),
-            (if self.is_hybrid() { "post_attention_norm.weight" } else { "ffn_norm.weight" }, vec![width]),
-            ("ffn_gate.weight", vec![width, ffn_width]),
-            ("ffn_up.weight", vec![width, ffn_width]),
-            ("ffn_down.weight", vec![ffn_width, width]),
-        ];
-        if self.is_hybrid() && layer.is_multiple_of(2) && layer < self.layers {
-            let channels = (2 * key_heads + value_heads) * size;
-            block.extend([
-                ("attn_qkv.weight", vec![width, channels]),
-                ("attn_gate.weight", vec![width, value_heads * size]),
-                ("ssm_alpha.weight", vec![width, value_heads]),
-                ("ssm_beta.weight", vec![width, value_heads]),
-                ("ssm_conv1d.weight", vec![4, channels]),
-                ("ssm_a", vec![value_heads]),
-                ("ssm_dt.bias", vec![value_heads]),
-                ("ssm_norm.weight", vec![size]),
-                ("ssm_out.weight", vec![value_heads * size, width]),
-            ]);
-        } else {
-            block.extend([
-                ("attn_q.weight", vec![width, query_width * if self.is_hybrid() { 2 } else { 1 }]),
-                ("attn_k.weight", vec![width, kv_width]),
-                ("attn_v.weight", vec![width, kv_width]),
-                ("attn_output.weight", vec![query_width, width]),
-            ]);
-            if self.architecture != "llama" {
-                block.extend([
-                    ("attn_q_norm.weight", vec![head_size]),
-                    ("attn_k_norm.weight", vec![head_size]),
-                ]);
-            }
-        }
-        if layer == self.layers {
-            block.push(("nextn.eh_proj.weight", vec![2 * width, width]));
-            block.extend(
-                ["nextn.enorm.weight", "nextn.hnorm.weight", "nextn.shared_head_norm.weight"]
-                    .map(|name| (name, vec![width])),
-            );
-        }
-        block.into_iter().map(|(name, dims)| (format!("blk.{layer}.{name}"), dims)).collect()
-    }
-
     pub(crate) fn metadata(&self) -> Metadata {
-        let mut keys: Vec<(&str, Value)> = vec![
-            ("block_count", (self.layers + usize::from(self.mtp)).into()),
-            ("context_length", Self::CONTEXT.into()),
-            ("embedding_length", self.width.into()),
-            ("feed_forward_length", self.ffn_width.into()),
-            ("attention.head_count", self.heads.into()),
-            ("attention.head_count_kv", self.kv_heads.into()),
-            ("attention.key_length", self.head_size.into()),
-            ("attention.layer_norm_rms_epsilon", 1e-6.into()),
-            ("rope.freq_base", 1e4.into()),
-        ];
-        keys.extend(self.mtp.then(|| ("nextn_predict_layers", 1.into())));
-        if self.is_hybrid() {
-            let [key_heads, value_heads, size] = self.recurrence;
-            let sizes = [
-                ("full_attention_interval", 2),
-                ("rope.dimension_count", self.head_size / 2),
-                ("ssm.conv_kernel", 4),
-                ("ssm.group_count", key_heads),
-                ("ssm.time_step_rank", value_heads),
-                ("ssm.state_size", size),
-                ("ssm.inner_size", value_heads * size),
-            ];
-            keys.extend(sizes.map(|(key, size)| (key, size.into())));
-        }
-        if self.has_yarn() {
-            keys.push(("rope.scaling.type", "yarn".into()));
-            keys.push(("rope.scaling.factor", 4.0.into()));
-            keys.push(("rope.scaling.original_context_length", (Self::CONTEXT / 4).into()));
-        }
-        let mut metadata = Metadata::default();
-        metadata.insert("general.architecture", self.architecture);
-        for (key, value) in keys {
-            metadata.insert(format!("{}.{key}", self.architecture), value);
-        }
-
+        let mut metadata = self.shape().metadata();
         let normal = (0..=255)
             .map(|byte| byte_char(byte).to_string())
             .chain(MERGES.map(|merge| merge.replace(' ', "")));

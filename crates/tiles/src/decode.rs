@@ -6,9 +6,10 @@ use crate::layout::{Layout, Packing, STRIP_ROWS, WORD_BYTES};
 use crate::trits;
 
 impl Packing {
-    /// Fills `out` with row number `lane` of a strip.
+    /// Fills `out` with row number `lane` of a strip. Only a GPU reads [`Layout::Base3`].
     pub fn decode_row(self, strip: &[u8], lane: usize, out: &mut [f32]) {
         let layout = self.layout;
+        assert_ne!(layout, Layout::Base3);
         let tiles = strip.chunks_exact(layout.tile_bytes());
         for (tile, out) in tiles.zip(out.chunks_exact_mut(layout.span())) {
             match layout {

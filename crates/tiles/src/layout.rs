@@ -34,8 +34,10 @@ pub enum Layout {
     F16,
     /// Bfloat16.
     Bf16,
-    /// `Ternary` at five codes a byte. GPUs do not use it.
+    /// `Ternary` at five codes a byte, for the CPU's byte shuffles.
     Trits,
+    /// `Ternary` at five codes a byte, for a GPU's multipliers. Its scales lie among its codes.
+    Base3,
 }
 
 /// A layout, and the order of the bytes in its words.
@@ -66,7 +68,7 @@ struct Geometry {
 // The kernels of other crates need every size to fold to a constant, so all of these are `#[inline]`.
 impl Layout {
     /// Indexed by `layout as usize`, which is how a layout becomes a const parameter.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Binary,
         Self::Ternary,
         Self::Ternary64,
@@ -79,6 +81,7 @@ impl Layout {
         Self::F16,
         Self::Bf16,
         Self::Trits,
+        Self::Base3,
     ];
 
     /// The best layout for a type. `Q2_0` gets `Ternary` in the hope that its paired scales are equal.
@@ -103,7 +106,7 @@ impl Layout {
     const fn geometry(self) -> Geometry {
         let (bits, scale_bytes, span, activation_group, zero_point, has_minimum) = match self {
             Self::Binary => (1, 2, 128, 128, 1, false),
-            Self::Ternary | Self::Trits => (2, 2, 128, 128, 1, false),
+            Self::Ternary | Self::Trits | Self::Base3 => (2, 2, 128, 128, 1, false),
             Self::Ternary64 => (2, 2, 64, 128, 1, false),
             Self::Nibble => (4, 2, 32, 32, 8, false),
             Self::NibbleWithMinimum => (4, 4, 32, 32, 0, true),
@@ -162,7 +165,7 @@ impl Layout {
     #[inline]
     pub const fn code_bytes(self) -> usize {
         match self {
-            Self::Trits => TRIT_WORDS * WORD_BYTES + WORD_BYTES / 2,
+            Self::Trits | Self::Base3 => TRIT_WORDS * WORD_BYTES + WORD_BYTES / 2,
             _ => STRIP_ROWS * self.span() * self.bits() / 8,
         }
     }

@@ -8,8 +8,10 @@
 //! byte `b` is column `4k + b` of the word. One shift and mask therefore gives four neighbouring columns of all
 //! 16 rows, which is the operand of an int8 dot-product instruction.
 //!
-//! Some CPU kernels read the codes in another order: [transposed](Packing::transposed), or as [`trits`].
+//! Some CPU kernels read the codes in another order: [transposed](Packing::transposed), or as [`trits`]. A GPU that is
+//! short of memory has [`Layout::Base3`].
 
+mod base3;
 mod decode;
 mod layout;
 mod repack;

@@ -6,7 +6,7 @@ use half::f16;
 use shohin_formats::{BlockType, Result, Tensor, Unpacked};
 
 use crate::layout::{Layout, Packing, STRIP_ROWS, WORD_BYTES};
-use crate::trits;
+use crate::{base3, trits};
 
 /// Whether some strips fitted the layout that was tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,7 @@ impl Packing {
         for (strip, out) in (first..).zip(out.chunks_exact_mut(strip_bytes)) {
             tensor.read_rows(strip * STRIP_ROWS..tensor.rows().min((strip + 1) * STRIP_ROWS), &mut rows)?;
             let out = &mut out[..layout.strip_bytes(tensor.columns())];
-            let packed = if layout == Layout::Trits {
+            let packed = if matches!(layout, Layout::Trits | Layout::Base3) {
                 two_bit_strip.clear();
                 two_bit_strip.resize(Layout::Ternary.strip_bytes(tensor.columns()), 0);
                 fill_strip(tensor, Layout::Ternary, &rows, &mut unpacked, &mut two_bit_strip)
@@ -51,6 +51,9 @@ impl Packing {
             };
             match packed {
                 Ok(()) if layout == Layout::Trits && !trits::pack_from_ternary(&two_bit_strip, out) => {
+                    return Ok(PackOutcome::Needs(Layout::Ternary));
+                }
+                Ok(()) if layout == Layout::Base3 && !base3::pack_from_ternary(&two_bit_strip, out) => {
                     return Ok(PackOutcome::Needs(Layout::Ternary));
                 }
                 Ok(()) if transposed => transpose_words(layout, out),

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use shohin_backend::PAGE_TOKENS;
-use shohin_engine::{Model, ModelInfo, Sequence, Span, Token};
+use shohin_engine::{DraftQuery, Model, ModelInfo, Sequence, Span, Token};
 
 use super::profile::{Machine, Profile, profile};
 use crate::statistics::Samples;
@@ -32,11 +32,18 @@ impl TestCase {
         self.prompt + self.steps * self.rows
     }
 
+    /// The length that its sequence may reach.
+    pub fn context(self) -> usize {
+        self.depth + self.prompt + self.steps + self.rows
+    }
+
     /// The least number of bytes that the test must read: the weights, the KV cache and any recurrent state, once for
     /// a prompt and once for each decoding step.
     pub fn bytes(self, info: &ModelInfo) -> f64 {
         let kv_bytes = (self.depth + self.steps / 2) * info.config.attention.kv_bytes_per_token();
-        (info.streamed_bytes + kv_bytes + info.config.state_bytes()) as f64 * self.steps.max(1) as f64
+        let drafts = info.drafter.as_ref().map_or(0, |drafter| (self.rows - 1) * drafter.streamed_bytes);
+        (info.streamed_bytes + drafts + kv_bytes + info.config.state_bytes()) as f64
+            * self.steps.max(1) as f64
     }
 
     /// The multiply-adds in the weight matrices. A prompt needs the last feed-forward and the output head for its
@@ -49,7 +56,8 @@ impl TestCase {
             + (feed_forward + head) as f64 * (self.steps * self.rows).max(1) as f64
     }
 
-    /// Each step accepts only one of its rows, so that all tests see the same context lengths.
+    /// Each step accepts only one of its rows, so that all tests see the same context lengths. If the model has a drafter,
+    /// that is first asked for each row but the first, and its guesses are ignored.
     pub fn run(
         self,
         model: &mut dyn Model,
@@ -57,8 +65,15 @@ impl TestCase {
         tokens: &[Token],
         mut after_step: impl FnMut(&dyn Model) -> Result<()>,
     ) -> Result<()> {
+        let has_drafter = model.info().drafter.is_some();
         model.extend(sequence, &tokens[..self.prompt])?;
         for tokens in tokens.windows(self.rows).take(self.steps) {
+            for drafted in (1..self.rows).filter(|_| has_drafter) {
+                model.draft(
+                    &mut [DraftQuery { sequence, tokens: &tokens[..drafted], width: self.rows - 1 }],
+                    None,
+                )?;
+            }
             model.run(&mut [Span { sequence, tokens, logits: self.rows, tentative: self.rows > 1 }])?;
             after_step(model)?;
             model.accept(sequence, 1);
@@ -88,18 +103,16 @@ pub fn time_all(
     repetitions: u32,
     machine: Option<Machine>,
 ) -> Result<Vec<Timings>> {
-    let ModelInfo { context, step_rows, ref config, .. } = *model.info();
-    let longest =
-        cases.iter().map(|case| case.depth + case.prompt + case.steps + case.rows - 1).max().unwrap_or(0);
-    ensure!(
-        longest <= context,
-        "the tests need {longest} tokens and the model's context is {context}; make them shorter"
-    );
+    let ModelInfo { context, step_rows, logit_rows, ref config, ref drafter, .. } = *model.info();
     ensure!(
         cases.iter().all(|case| case.rows <= step_rows),
         "a step has at most {step_rows} rows; raise -ub"
     );
-    let tokens: Vec<_> = (1..=longest).map(|index| (index * 7919 % config.vocabulary) as Token).collect();
+    ensure!(
+        drafter.is_none() || cases.iter().all(|case| case.rows <= logit_rows),
+        "with --mtp a step has at most {logit_rows} rows"
+    );
+    let tokens: Vec<_> = (1..=context).map(|index| (index * 7919 % config.vocabulary) as Token).collect();
 
     let mut all = Vec::new();
     for cases in cases.chunk_by(|a, b| a.depth == b.depth) {

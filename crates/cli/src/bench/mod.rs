@@ -3,16 +3,19 @@
 mod case;
 mod profile;
 mod report;
+mod stand_in;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use shohin_runtime::Runtime;
+use shohin_runtime::{Options, Runtime};
 
 use self::case::TestCase;
 use self::profile::Machine;
 use self::report::Row;
+use self::stand_in::StandInArgs;
 use crate::model_args::{ModelArgs, thread_count};
 
 #[derive(clap::Args)]
@@ -44,6 +47,8 @@ pub struct Args {
     /// How to print the results
     #[arg(short, long, value_name = "FORMAT", default_value = "md")]
     output: Format,
+    #[command(flatten)]
+    stand_in: StandInArgs,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -83,14 +88,26 @@ impl Args {
 pub fn main(args: &Args) -> Result<()> {
     let cases = args.cases();
     ensure!(!cases.is_empty(), "there is nothing to time; give -p or -n above 0");
-    let source = args.model.source.resolve()?;
+    let longest = cases.iter().map(|case| case.context()).max().unwrap_or(0);
 
     let barrier_seconds = args.profile.then(shohin_cpu::barrier_seconds).transpose()?;
     let bandwidth = args.bandwidth.map(|gigabytes| 1e9 * f64::from(gigabytes));
 
     let mut rows = Vec::new();
     for &threads in &args.threads {
-        let mut loaded = args.model.load(&Runtime::default(), &source, threads, 0)?;
+        let mut path = PathBuf::new();
+        let open = |options: &Options| {
+            let files = args.stand_in.files()?.map_or_else(|| args.model.source.open(options), Ok)?;
+            let context = files.workload(options)?.model.config.trained_context;
+            ensure!(
+                longest <= context,
+                "the tests need {longest} tokens and the model's context is {context}; make them shorter"
+            );
+            path.clone_from(&files.model.path);
+            Ok(files)
+        };
+        // A GPU is only asked for the memory that the tests need.
+        let mut loaded = args.model.load_bare(&Runtime::default(), open, threads, longest)?;
         let machine = barrier_seconds.map(|barrier_seconds| Machine {
             threads: thread_count(threads),
             barrier_seconds,
@@ -99,7 +116,7 @@ pub fn main(args: &Args) -> Result<()> {
         let timings = case::time_all(&mut *loaded.model, &cases, args.repetitions, machine)?;
         for (case, timings) in cases.iter().zip(timings) {
             rows.push(Row::new(
-                &source.path,
+                &path,
                 loaded.packing.clone(),
                 loaded.model.info(),
                 thread_count(threads),

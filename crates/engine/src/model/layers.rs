@@ -110,8 +110,11 @@ impl<B: Backend> AttentionLayer<B> {
 /// kept. Accepting some of them replays those inputs into the state, which reads no weight matrix.
 pub struct DeltaNetLayer<B: Backend> {
     shape: RecurrenceShape,
-    /// One for each layer. A step with no tentative rows reuses the first for every layer, to stay in the CPU cache.
+    /// For a step with no tentative rows, in which one set serves every layer.
+    inputs: RecurrenceInputs<B>,
+    /// For a step with some: a set for each layer, with room for `saved_rows`.
     saved_inputs: Vec<RecurrenceInputs<B>>,
+    saved_rows: usize,
     gates: B::Buffer,
     outputs: B::Buffer,
 }
@@ -124,6 +127,15 @@ struct RecurrenceInputs<B: Backend> {
 }
 
 impl<B: Backend> RecurrenceInputs<B> {
+    fn new(backend: &mut B, shape: RecurrenceShape, rows: usize) -> Result<Self> {
+        let mut buffer = |width| backend.new_buffer(rows, width);
+        Ok(Self {
+            qkv: buffer(shape.channels())?,
+            alphas: buffer(shape.value_heads)?,
+            betas: buffer(shape.value_heads)?,
+        })
+    }
+
     fn recurrence<'a>(
         &'a self,
         shape: RecurrenceShape,
@@ -136,22 +148,25 @@ impl<B: Backend> RecurrenceInputs<B> {
 }
 
 impl<B: Backend> DeltaNetLayer<B> {
-    pub fn new(backend: &mut B, shape: RecurrenceShape, rows: usize) -> Result<Self> {
-        let mut buffer = |width| backend.new_buffer(rows, width);
-        let inputs = |_| {
-            Ok(RecurrenceInputs {
-                qkv: buffer(shape.channels())?,
-                alphas: buffer(shape.value_heads)?,
-                betas: buffer(shape.value_heads)?,
-            })
-        };
-        let saved_inputs = (0..shape.layers).map(inputs).collect::<Result<_>>()?;
-        Ok(Self {
+    pub fn new(backend: &mut B, shape: RecurrenceShape, rows: usize, tentative_rows: usize) -> Result<Self> {
+        let mut layer = Self {
             shape,
-            saved_inputs,
-            gates: buffer(shape.value_width())?,
-            outputs: buffer(shape.value_width())?,
-        })
+            inputs: RecurrenceInputs::new(backend, shape, rows)?,
+            saved_inputs: Vec::new(),
+            saved_rows: 0,
+            gates: backend.new_buffer(rows, shape.value_width())?,
+            outputs: backend.new_buffer(rows, shape.value_width())?,
+        };
+        layer.reserve_tentative(backend, tentative_rows).map(|()| layer)
+    }
+
+    /// Makes room for a step of `rows` rows that has a tentative span.
+    pub fn reserve_tentative(&mut self, backend: &mut B, rows: usize) -> Result<()> {
+        if rows > self.saved_rows {
+            let inputs = (0..self.shape.layers).map(|_| RecurrenceInputs::new(backend, self.shape, rows));
+            (self.saved_inputs, self.saved_rows) = (inputs.collect::<Result<_>>()?, rows);
+        }
+        Ok(())
     }
 
     /// Computes `layer`, up to but not including its output projection.
@@ -163,9 +178,9 @@ impl<B: Backend> DeltaNetLayer<B> {
         input: Input<'_, B::Buffer>,
         recurrent_segments: &mut [RecurrentSegment<'_, B>],
     ) -> &B::Buffer {
-        let Self { shape, saved_inputs, gates, outputs } = self;
-        let inputs = &mut saved_inputs
-            [if recurrent_segments.iter().any(|segment| segment.tentative) { layer } else { 0 }];
+        let Self { shape, inputs, saved_inputs, gates, outputs, .. } = self;
+        let is_tentative = recurrent_segments.iter().any(|segment| segment.tentative);
+        let inputs = if is_tentative { &mut saved_inputs[layer] } else { inputs };
         let RecurrenceInputs { qkv, alphas, betas } = inputs;
         backend.project(
             input,

@@ -11,14 +11,20 @@ use super::weights::{Weights, take_angles};
 use super::{Config, DrafterKind, KvMeter, Model, ModelInfo, is_attached_drafter};
 use crate::{Error, Result, Token};
 
+/// The usual [`ModelInfo::logit_rows`]: enough for eight requests with long drafts. For the 27B, each takes 3 MiB.
+const LOGIT_ROWS: usize = 64;
+
 /// A model file whose tensors match its metadata. Checking reads no matrix, so a bad file is refused at once, and every
 /// size is validated before anything is allocated.
 #[derive(Clone)]
 pub struct ModelLoader<'a> {
     file: &'a ModelFile,
+    /// In the order of loading.
+    matrices: Vec<Tensor>,
     rotations: Rotations,
     drafter: Option<DrafterLoader<'a>>,
     recorded: Option<Vec<usize>>,
+    logit_rows: usize,
     /// The model's shape.
     pub config: Config,
 }
@@ -31,12 +37,18 @@ impl<'a> ModelLoader<'a> {
         }
         let config = Config::read(file)?;
         let rotations = Rotations::read(file, Extent::Whole)?;
-        let mut reader = TensorReader::new(file, &rotations, config.norm_epsilon, DryRun);
+        let mut reader = TensorReader::new(file, &rotations, config.norm_epsilon, DryRun::default());
         Weights::take(&config, &mut reader)?;
         take_angles(&config, &mut reader)?;
         reader.skip(|name| config.is_in_mtp_block(name));
         reader.finish(&format!("a {} model of {} blocks", config.architecture, config.blocks))?;
-        Ok(Self { file, rotations, drafter: None, recorded: None, config })
+        let DryRun(matrices) = reader.store;
+        Ok(Self { file, matrices, rotations, drafter: None, recorded: None, logit_rows: LOGIT_ROWS, config })
+    }
+
+    /// Sets memory aside for a step of this many requests, if that is more than the usual [`ModelInfo::logit_rows`].
+    pub fn expect_requests(&mut self, requests: usize) {
+        self.logit_rows = requests.max(LOGIT_ROWS);
     }
 
     /// Chooses how keys and values are stored.
@@ -102,13 +114,6 @@ impl<'a> ModelLoader<'a> {
         Ok(())
     }
 
-    /// The tensors of the model's file and of any attached drafter's.
-    fn tensors(&self) -> impl Iterator<Item = &'a Tensor> {
-        let drafter =
-            self.drafter.as_ref().map(DrafterLoader::file).filter(|file| !std::ptr::eq(*file, self.file));
-        [self.file].into_iter().chain(drafter).flat_map(|file| file.tensors.values())
-    }
-
     /// Loads the weights. A sequence may then hold `context` tokens, and a step `step_rows`.
     pub fn load<B: Backend>(
         self,
@@ -116,8 +121,9 @@ impl<'a> ModelLoader<'a> {
         context: usize,
         step_rows: usize,
     ) -> Result<Box<dyn Model>> {
-        backend.reserve_weights(self.tensors())?;
-        let Self { file, rotations, drafter, recorded, config } = self;
+        let Self { file, matrices, rotations, drafter, recorded, logit_rows, config } = self;
+        let logit_rows = logit_rows.min(step_rows);
+        backend.reserve_weights(matrices.iter().chain(drafter.iter().flat_map(|drafter| &drafter.matrices)));
         let mut reader = TensorReader::new(
             file,
             &rotations,
@@ -129,7 +135,9 @@ impl<'a> ModelLoader<'a> {
         let weight_bytes = reader.store.matrix_bytes;
         drop(reader);
         let (drafter, drafter_info) = drafter
-            .map(|loader| loader.load(&mut backend, &weights, config.attention.types, step_rows))
+            .map(|loader| {
+                loader.load(&mut backend, &weights, config.attention.types, [step_rows, logit_rows])
+            })
             .transpose()?
             .unzip();
         let info = ModelInfo {
@@ -139,6 +147,7 @@ impl<'a> ModelLoader<'a> {
             arithmetic: backend.arithmetic(),
             context,
             step_rows,
+            logit_rows,
             parameters: file.weights(),
             weight_bytes,
             streamed_bytes: weights.streamed().into_iter().map(B::matrix_bytes).sum(),

@@ -55,6 +55,9 @@ pub struct ModelInfo {
     pub context: usize,
     /// The most tokens in one step.
     pub step_rows: usize,
+    /// The most tokens that get logits in one step, and the most in a step that has a tentative span, for which memory
+    /// has been set aside. A step with more allocates what it needs.
+    pub logit_rows: usize,
     /// The number of weights in its file.
     pub parameters: u64,
     /// The memory its matrices take.
@@ -70,6 +73,11 @@ pub struct ModelInfo {
 }
 
 impl ModelInfo {
+    /// The memory that its matrices take, with those of its attached drafter.
+    pub fn all_weight_bytes(&self) -> usize {
+        self.weight_bytes + self.drafter.as_ref().map_or(0, |drafter| drafter.weight_bytes)
+    }
+
     /// The size of one of its KV pages, with its attached drafter's part.
     pub fn page_bytes(&self) -> usize {
         self.parts().map(|shape| shape.page_bytes()).sum()
@@ -108,7 +116,7 @@ impl ModelInfo {
     }
 
     /// The shape of each part of a page: the model's, then any attached drafter's.
-    fn parts(&self) -> impl Iterator<Item = AttentionShape> {
+    pub fn parts(&self) -> impl Iterator<Item = AttentionShape> {
         [self.config.attention].into_iter().chain(self.drafter.as_ref().map(|drafter| drafter.attention))
     }
 
@@ -170,7 +178,7 @@ pub trait Model: Send {
     fn accept(&mut self, sequence: &mut Sequence, count: usize);
 
     /// The attached drafter's scores for the token after each of `queries`, with `groups` as in
-    /// [`run_pruned`](Self::run_pruned). Their [rows](AttachedInfo::rows) must fit in a step.
+    /// [`run_pruned`](Self::run_pruned). Their [rows](AttachedInfo::rows) must be within [`ModelInfo::logit_rows`].
     fn draft(
         &mut self,
         queries: &mut [DraftQuery<'_>],

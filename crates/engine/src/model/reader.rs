@@ -21,14 +21,16 @@ pub trait TensorSink {
     fn values<T>(&mut self, read: impl FnOnce() -> Result<Vec<T>>) -> Result<Vec<T>>;
 }
 
-/// Reads no data, for checking a file.
-pub struct DryRun;
+/// Reads no data, for checking a file. It lists the matrices, in the order in which they will be loaded.
+#[derive(Default)]
+pub struct DryRun(pub Vec<Tensor>);
 
 impl TensorSink for DryRun {
     type Matrix = ();
     type Buffer = ();
 
-    fn matrix(&mut self, _: &Tensor, _: bool) -> Result<()> {
+    fn matrix(&mut self, tensor: &Tensor, _: bool) -> Result<()> {
+        self.0.push(tensor.clone());
         Ok(())
     }
 

@@ -37,6 +37,8 @@ pub struct Transformer<B: Backend> {
     residual: B::Buffer,
     selected: B::Buffer,
     logits: B::Buffer,
+    /// The rows that `logits` has room for.
+    logit_rows: usize,
 }
 
 impl<B: Backend> Transformer<B> {
@@ -58,12 +60,13 @@ impl<B: Backend> Transformer<B> {
             attention_layer: AttentionLayer::new(&mut backend, config, config.attention, angles, rows)?,
             delta_net_layer: config
                 .recurrence
-                .map(|shape| DeltaNetLayer::new(&mut backend, shape, rows))
+                .map(|shape| DeltaNetLayer::new(&mut backend, shape, rows, info.logit_rows))
                 .transpose()?,
             ffn_layer: FeedForwardLayer::new(&mut backend, config, rows)?,
             residual: backend.new_buffer(rows, config.width)?,
             selected: backend.new_buffer(rows, config.width)?,
-            logits: backend.new_buffer(rows, config.vocabulary)?,
+            logits: backend.new_buffer(info.logit_rows, config.vocabulary)?,
+            logit_rows: info.logit_rows,
             info,
             backend,
             weights,
@@ -84,6 +87,7 @@ impl<B: Backend> Transformer<B> {
             self.info.check_tokens(tokens, sequence.accepted + tokens.len())?;
             self.reserve(sequence, tokens.len())?;
         }
+        self.reserve_buffers(spans)?;
         let mut batch = Batch::default();
         for Span { sequence, tokens, tentative, .. } in spans {
             sequence.pending = Some(Pending { rows: batch.push(sequence, 0, tokens), tentative: *tentative });
@@ -91,6 +95,21 @@ impl<B: Backend> Transformer<B> {
         }
         assert!(batch.tokens.len() <= self.info.step_rows);
         Ok(batch)
+    }
+
+    /// Grows the buffers that are made for [few rows](ModelInfo::logit_rows), if this step has more.
+    fn reserve_buffers(&mut self, spans: &[Span<'_>]) -> Result<()> {
+        let logit_rows: usize = spans.iter().map(|span| span.logits).sum();
+        if logit_rows > self.logit_rows {
+            self.logits = self.backend.new_buffer(logit_rows, self.info.config.vocabulary)?;
+            self.logit_rows = logit_rows;
+        }
+        match &mut self.delta_net_layer {
+            Some(layer) if spans.iter().any(|span| span.tentative) => {
+                layer.reserve_tentative(&mut self.backend, spans.iter().map(|span| span.tokens.len()).sum())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Leaves the last block's output in `residual`, or stops short where no more of it is `needed`.

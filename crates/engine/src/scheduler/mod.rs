@@ -44,7 +44,7 @@ const BLOCKED_PAUSE: Duration = Duration::from_millis(1);
 /// A [`Scheduler`]'s limits.
 #[derive(Clone)]
 pub struct Capacity {
-    /// Requests that run at once: from 1 to the rows of a step.
+    /// Requests that run at once: from 1 to the model's [`logit_rows`](crate::ModelInfo::logit_rows).
     pub parallel: usize,
     /// Further requests that may wait.
     pub queue: usize,
@@ -94,7 +94,7 @@ impl Scheduler {
         clock: Clock,
     ) -> (Self, SchedulerHandle) {
         let info = model.info().clone();
-        assert!((1..=info.step_rows).contains(&capacity.parallel));
+        assert!((1..=info.logit_rows).contains(&capacity.parallel));
         let (sender, commands) = mpsc::channel();
         let sender = Arc::new(sender);
         // Weak, so that dropping the handle still closes the channel.
@@ -308,7 +308,9 @@ impl Scheduler {
         let decoding: usize = self.running.iter().map(|task| task.rows).sum();
         if let Some(index) = self.next_prefill() {
             self.reuse_prefix(index);
-            let free_rows = self.model.info().step_rows - decoding;
+            let info = self.model.info();
+            let rows = if self.running[index].is_scoring() { info.logit_rows } else { info.step_rows };
+            let free_rows = rows - decoding;
             let chunk = if decoding > 0 { free_rows.min(MIXED_PREFILL_ROWS) } else { free_rows };
             self.running[index].rows = self.running[index].unprocessed().min(chunk);
             self.stop_at_snapshot(index);

@@ -200,13 +200,14 @@ impl Task {
         if self.rows == self.unprocessed() { 1 + self.draft_state.len() } else { 0 }
     }
 
+    /// Whether some of its prompt is still to be scored, which takes logits for every row.
+    pub fn is_scoring(&self) -> bool {
+        self.next_scored.is_some_and(|next| next < self.prompt_len)
+    }
+
     /// The rows of the current step that need logits.
     pub fn logit_rows(&self) -> usize {
-        if self.next_scored.is_some_and(|next| next < self.prompt_len) {
-            self.rows
-        } else {
-            self.sampled_rows()
-        }
+        if self.is_scoring() { self.rows } else { self.sampled_rows() }
     }
 
     pub fn span(&mut self) -> Span<'_> {

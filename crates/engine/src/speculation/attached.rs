@@ -44,7 +44,7 @@ impl Proposer for AttachedProposer {
         groups: Option<&[usize]>,
         context: &mut StepContext<'_>,
     ) -> Result<StepOutput> {
-        let share = context.target.info().step_rows / drafts.len();
+        let share = context.target.info().logit_rows / drafts.len();
         let mut outcome = StepOutput::default();
         let mut queries = Vec::new();
         let mut indices = Vec::new();

@@ -56,7 +56,10 @@ impl Proposer for DraftModelProposer {
         groups: Option<&[usize]>,
         context: &mut StepContext<'_>,
     ) -> Result<StepOutput> {
-        let share = self.model.info().step_rows / drafts.len();
+        let info = self.model.info();
+        // A hybrid keeps the inputs of every row of a step that may be cut.
+        let share =
+            if info.config.recurrence.is_some() { info.logit_rows } else { info.step_rows } / drafts.len();
         // The target may have padding that the drafter lacks. Any token will do in its place.
         let known = |&token: &Token| if (token as usize) < self.vocabulary { token } else { 0 };
         let mut members = Vec::new();

@@ -79,7 +79,7 @@ impl Speculator {
             policy: small.or_else(attached),
             step_times: StepTimes::default(),
             throughput: Throughput::default(),
-            step_rows: target.step_rows.min(StepTimes::MAX_ROWS),
+            step_rows: target.logit_rows.min(StepTimes::MAX_ROWS),
             memory_setting: drafters.memory_setting.unwrap_or("the limit on KV memory"),
             end_tokens: end_tokens.to_vec(),
             clock,

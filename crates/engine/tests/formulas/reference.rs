@@ -103,7 +103,7 @@ impl Reference {
     fn rope(&self, name: &str, mut rows: Rows, first_position: usize) -> Rows {
         let tiny = &self.tiny;
         let is_llama = self.tiny.architecture == "llama";
-        let size = if tiny.is_hybrid() { tiny.head_size / 2 } else { tiny.head_size };
+        let size = if tiny.shape().is_hybrid() { tiny.head_size / 2 } else { tiny.head_size };
         if !is_llama {
             rows = self.norm(&format!("{name}_norm"), &rows);
         }
@@ -114,7 +114,7 @@ impl Reference {
             for head in row.chunks_mut(tiny.head_size) {
                 for pair in 0..size / 2 {
                     let ramp = ((pair as f64 - low) / (high - low)).clamp(0.0, 1.0);
-                    let (slowing, magnitude) = if tiny.has_yarn() {
+                    let (slowing, magnitude) = if tiny.shape().has_yarn() {
                         (1.0 - ramp + ramp / 4.0, 1.0 + 0.1 * 4f64.ln())
                     } else {
                         (1.0, 1.0)
@@ -153,7 +153,7 @@ impl Reference {
         };
         let queries = self.rope(
             &name("attn_q"),
-            if self.tiny.is_hybrid() { every_other(0) } else { projected.clone() },
+            if self.tiny.shape().is_hybrid() { every_other(0) } else { projected.clone() },
             context.len(),
         );
         let all = [context, input].concat();
@@ -176,7 +176,7 @@ impl Reference {
         let mut attended: Rows = (0..input.len())
             .map(|row| (0..self.tiny.heads).flat_map(|head| attend_head(row, head)).collect())
             .collect();
-        if self.tiny.is_hybrid() {
+        if self.tiny.shape().is_hybrid() {
             attended = combine(&attended, &every_other(1), |x, gate| x * sigmoid(gate));
         }
         self.project(&name("attn_output"), &attended)
@@ -231,7 +231,7 @@ impl Reference {
             true => add(x, &self.delta_net(layer, &input)),
             false => add(x, &self.attention(layer, &[], &input, |query, key| key <= query)),
         };
-        let norm = if self.tiny.is_hybrid() { "post_attention_norm" } else { "ffn_norm" };
+        let norm = if self.tiny.shape().is_hybrid() { "post_attention_norm" } else { "ffn_norm" };
         add(&x, &self.feed_forward(layer, &self.norm(&format!("blk.{layer}.{norm}"), &x)))
     }
 

@@ -4,7 +4,7 @@ use shohin_backend::{KV_TYPES, KvTypes};
 use shohin_cpu::Cpu;
 use shohin_engine::Model;
 use shohin_formats::BlockType::{self, *};
-use shohin_gpu::Report;
+use shohin_gpu::{FastPaths, Report};
 use shohin_testkit::{Random, TinyModel, bits};
 
 use crate::common::device::open_gpu;
@@ -32,7 +32,9 @@ fn distance_from_cpu(tiny: &TinyModel, types: KvTypes, count: usize) -> f32 {
 #[ignore = "needs a GPU"]
 fn self_check_keeps_every_fast_path() {
     let (gpu, report) = Report::make(|| Ok(open_gpu()), Cpu::reference().unwrap()).unwrap();
-    assert_eq!(gpu.paths(), open_gpu().paths(), "{report:#?}");
+    // The timing chooses between sums in floats and in integers.
+    assert_eq!(FastPaths { float_sums: false, ..gpu.paths() }, open_gpu().paths(), "{report:#?}");
+    assert!(report.findings.iter().all(|finding| !finding.disabled_fast_path), "{report:#?}");
 }
 
 /// A code that rounds the other way moves everything after it, so quantised models are as far apart as their rounding is coarse.
@@ -74,4 +76,23 @@ fn matrices_that_are_split_to_fit_give_the_same_bits() {
     let whole = run(usize::MAX);
     let split = run(2 << 20);
     assert!(whole.0 == split.0 && split.1 > whole.1);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn weights_at_five_trits_a_byte_and_sums_in_floats_give_the_same_bits() {
+    let file = TinyModel { types: vec![PQ2_0, Q1_0, PTQ1_0], ..TinyModel::narrow() }.gguf().open().unwrap();
+    let run = |packs_trits, float_sums| {
+        let mut gpu = open_gpu().packing_trits(packs_trits);
+        gpu.set_paths(FastPaths { float_sums, ..gpu.paths() });
+        let model = load_on(gpu, &file, KvTypes::default());
+        (model.info().weight_bytes, bits(&logits(model, 76)))
+    };
+    let (roomy_bytes, expected) = run(false, false);
+    let (tight_bytes, found) = run(true, false);
+    assert!(found == expected && tight_bytes < roomy_bytes);
+    // CUDA has no kernels that sum in floats.
+    if std::env::var("SHOHIN_TEST_DEVICE").unwrap() != "cuda" {
+        assert!(run(false, true).1 == expected && run(true, true).1 == expected);
+    }
 }

@@ -67,7 +67,7 @@ fn check(faults: &[Fault]) -> shohin_backend::Result<Report> {
 fn every_kernel_passes_the_self_check() {
     assert_eq!(
         check(&[]).unwrap().paths,
-        FastPaths { kernels_by_rows: true, tensor_cores: true, replays: true }
+        FastPaths { kernels_by_rows: true, tensor_cores: true, replays: true, float_sums: false }
     );
 }
 
@@ -80,7 +80,7 @@ fn fast_path_that_fails_the_self_check_is_dropped_with_a_reason() {
     ];
     for (faults, [kernels_by_rows, tensor_cores, replays]) in cases {
         let report = check(faults).unwrap();
-        assert_eq!(report.paths, FastPaths { kernels_by_rows, tensor_cores, replays });
+        assert_eq!(report.paths, FastPaths { kernels_by_rows, tensor_cores, replays, float_sums: false });
         assert_eq!(
             report.findings.iter().filter(|finding| finding.disabled_fast_path).count(),
             faults.len(),

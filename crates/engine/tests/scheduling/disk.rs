@@ -89,7 +89,7 @@ fn restored_drafters_give_the_same_logits() {
             let [cold, warm] = [run(), run()];
             assert!(warm.0 >= 298 && cold.1 - warm.1 >= 290, "{:?}", (warm.0, cold.1, warm.1));
             // A small hybrid has a state only where its last request ended.
-            assert!(is_attached || tiny.is_hybrid() || cold.2 - warm.2 >= 298);
+            assert!(is_attached || tiny.shape().is_hybrid() || cold.2 - warm.2 >= 298);
             assert!(cold.3 == warm.3 && cold.3.is_empty() != is_attached);
         }
     }
@@ -142,7 +142,7 @@ fn damaged_file_is_a_miss_and_is_rewritten() {
             }
         }
         // A hybrid's last file is its state after the whole prompt, which this request cannot use.
-        assert!(misses >= (sound.len() - usize::from(tiny.is_hybrid())) * damages.len(), "{misses}");
+        assert!(misses >= (sound.len() - usize::from(tiny.shape().is_hybrid())) * damages.len(), "{misses}");
     }
 }
 

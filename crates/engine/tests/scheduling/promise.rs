@@ -65,7 +65,7 @@ fn random_setup(random: &mut Random) -> (Setup, [&'static str; 2]) {
         ..TinyModel::narrow()
     };
     let tiny = if random.below(2) == 0 { dense.clone().hybrid() } else { dense.clone() };
-    let (target, often_right) = match tiny.is_hybrid() || tiny.rotation.is_some() {
+    let (target, often_right) = match tiny.shape().is_hybrid() || tiny.rotation.is_some() {
         true => (tiny.gguf(), tiny.gguf()),
         false => tiny.gguf_and_drafter(),
     };

@@ -17,20 +17,37 @@ pub const TOKENS: usize = 36;
 /// Enough steps to reach a replay: one with the set-up, one that is new, one that is recorded, and one that is
 /// replayed.
 const MAX_STEPS: usize = 4;
-/// A block type for each layout.
-const TYPES: [BlockType; 11] = [Q1_0, PQ2_0, Q2_0, Q4_0, Q4_1, Q8_0, Q5_K, Q6_K, F32, F16, BF16];
+/// A block type for each layout. Random two-bit codes have weights of +2, so only `PTQ1_0` can be packed as trits.
+const TYPES: [BlockType; 12] = [Q1_0, PQ2_0, PTQ1_0, Q2_0, Q4_0, Q4_1, Q8_0, Q5_K, Q6_K, F32, F16, BF16];
 
 /// Each case's name and output. Shorter steps give a prefix of the output of longer ones.
 pub type Results = Vec<(String, Vec<f32>)>;
 
+/// The first of [`all`] the cases: the products that can be summed in floats.
+pub fn low_bit_products<B: Backend>(backend: &mut B, step: usize) -> Result<Results> {
+    let results = products_of(backend, &mut Random::default(), &TYPES[..3], &steps(step))?;
+    backend.synchronize().map(|()| results)
+}
+
+fn steps(step: usize) -> Vec<Range<usize>> {
+    (0..TOKENS).step_by(step).take(MAX_STEPS).map(|start| start..TOKENS.min(start + step)).collect()
+}
+
+fn products_of<B: Backend>(
+    backend: &mut B,
+    random: &mut Random,
+    types: &[BlockType],
+    steps: &[Range<usize>],
+) -> Result<Results> {
+    let case =
+        |&block_type| Ok((format!("{block_type} products"), products(backend, random, block_type, steps)?));
+    types.iter().map(case).collect()
+}
+
 pub fn all<B: Backend>(backend: &mut B, step: usize) -> Result<Results> {
-    let steps: Vec<_> =
-        (0..TOKENS).step_by(step).take(MAX_STEPS).map(|start| start..TOKENS.min(start + step)).collect();
-    let mut results = Results::new();
+    let steps = steps(step);
     let random = &mut Random::default();
-    for block_type in TYPES {
-        results.push((format!("{block_type} products"), products(backend, random, block_type, &steps)?));
-    }
+    let mut results = products_of(backend, random, &TYPES, &steps)?;
     results.push(("several products at once".to_owned(), shared_products(backend, random, &steps)?));
     let mixed = [(KvType::Q8_0, KvType::Q4_0), (KvType::Kvarn8, KvType::Kvarn6)]
         .map(|(keys, values)| KvTypes { keys, values });
@@ -68,7 +85,7 @@ impl Random {
         Tensor::in_memory("sample", vec![columns, rows], block_type, bytes.collect())
     }
 
-    fn buffer<B: Backend>(&mut self, backend: &mut B, rows: usize, width: usize) -> Result<B::Buffer> {
+    pub fn buffer<B: Backend>(&mut self, backend: &mut B, rows: usize, width: usize) -> Result<B::Buffer> {
         let mut buffer = backend.new_buffer(rows, width)?;
         backend.write(&self.floats(rows * width), &mut buffer);
         Ok(buffer)
@@ -138,7 +155,7 @@ fn shared_products<B: Backend>(
     let rotation = backend.new_rotation(LARGEST_BLOCK, &signs)?;
     let mut all = Vec::new();
     let tensors = [80, 24, 48].map(|rows| random.tensor(PQ2_0, [LARGEST_BLOCK, rows]));
-    backend.reserve_weights(tensors.iter())?;
+    backend.reserve_weights(tensors.iter());
     let mut load = |index: usize| -> Result<_> {
         Ok((
             backend.load_matrix(&tensors[index], Some(&rotation))?,

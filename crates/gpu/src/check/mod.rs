@@ -2,12 +2,14 @@
 //! tolerance, and with itself, bit for bit.
 
 mod cases;
+mod kernel_times;
 mod timing;
 
 use shohin_backend::{Backend, Error, Result};
 
 use self::cases::{Results, TOKENS};
-pub use self::timing::{measure_sample, time_sample};
+pub use self::kernel_times::{KernelTime, Size, time_kernels};
+pub use self::timing::{SampleTimes, measure_sample, time_sample};
 use crate::{FastPaths, Gpu, Kernel};
 
 /// The largest relative L2 error against the CPU. It allows for activations that round to a neighbouring code.
@@ -48,10 +50,15 @@ impl Report {
         let offered = gpu.paths();
         let mut report = Self {
             findings: Vec::new(),
-            paths: FastPaths { kernels_by_rows: true, tensor_cores: false, replays: false },
+            paths: FastPaths {
+                kernels_by_rows: true,
+                tensor_cores: false,
+                replays: false,
+                float_sums: false,
+            },
         };
         gpu.queue.lock().compile(&Vec::from_iter(
-            Kernel::all().into_iter().filter(|kernel| !kernel.wants_tensor_cores()),
+            Kernel::for_cuda().into_iter().filter(|kernel| !kernel.wants_tensor_cores()),
         ))?;
 
         let mut expected = run(&gpu, report.paths, TOKENS)?;
@@ -70,11 +77,14 @@ impl Report {
 
         if offered.tensor_cores && report.paths.kernels_by_rows {
             let paths = FastPaths { tensor_cores: true, ..report.paths };
-            let compiled = gpu.queue.lock().compile(&Kernel::all());
+            let compiled = gpu.queue.lock().compile(&Kernel::for_cuda());
             let outcome = compiled
                 .and_then(|()| run(&gpu, paths, TOKENS))
                 .and_then(|results| require_equal_bits(&results, &expected));
             gpu = report.try_path("tensor cores", paths, outcome, gpu, open)?;
+        }
+        if !gpu.device_info.has_byte_products {
+            gpu = report.try_float_sums(gpu, &expected, open)?;
         }
         let paths = FastPaths { replays: true, ..report.paths };
         let outcome = run(&gpu, paths, 1).and_then(|results| require_equal_bits(&results, &expected));
@@ -114,6 +124,35 @@ impl Report {
             .try_for_each(|step| require_equal_bits(&run(gpu, self.paths, step)?, expected))
     }
 
+    /// Sums in floats give the same bits, so the timing alone chooses. They must win clearly, since the timing is noisy.
+    fn try_float_sums(
+        &mut self,
+        gpu: Gpu,
+        expected: &Results,
+        open: &dyn Fn() -> Result<Gpu>,
+    ) -> Result<Gpu> {
+        const SUBJECT: &str = "sums in floats";
+        const MARGIN: f64 = 1.05;
+        let paths = FastPaths { float_sums: true, ..self.paths };
+        let compare = |step| {
+            require_equal_bits(&cases::low_bit_products(&mut with_paths(&gpu, paths), step)?, expected)
+        };
+        if let outcome @ Err(_) = SHORT_STEPS.into_iter().chain([TOKENS]).try_for_each(compare) {
+            return self.try_path(SUBJECT, paths, outcome, gpu, open);
+        }
+        let [integers, floats] =
+            [self.paths, paths].map(|paths| kernel_times::time_products(&mut with_paths(&gpu, paths)));
+        let speed_up = integers? / floats?;
+        self.paths.float_sums = speed_up > MARGIN;
+        let verdict = if self.paths.float_sums { "used" } else { "not used" };
+        self.note(
+            SUBJECT,
+            format!("equal bits, at {speed_up:.2} times the speed of integers, so they are {verdict}"),
+            false,
+        );
+        Ok(gpu)
+    }
+
     fn try_path(
         &mut self,
         subject: &'static str,
@@ -134,9 +173,13 @@ impl Report {
 }
 
 fn run(gpu: &Gpu, paths: FastPaths, step: usize) -> Result<Results> {
-    let mut gpu = gpu.sibling();
+    cases::all(&mut with_paths(gpu, paths), step)
+}
+
+fn with_paths(gpu: &Gpu, paths: FastPaths) -> Gpu {
+    let mut gpu = gpu.sibling().packing_trits(true);
     gpu.set_paths(paths);
-    cases::all(&mut gpu, step)
+    gpu
 }
 
 /// Compares bit for bit. Each of `results` may be a prefix of what is expected.

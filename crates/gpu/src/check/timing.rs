@@ -1,4 +1,4 @@
-//! A small decoding benchmark for comparing devices.
+//! A small benchmark for comparing devices.
 
 use std::time::{Duration, Instant};
 
@@ -10,25 +10,38 @@ use super::cases::Random;
 /// Feed-forward layers of the size of Bonsai 4B's, and enough of them to overflow a cache.
 const LAYERS: usize = 12;
 const WIDTHS: [usize; 2] = [2560, 9728];
-const STEPS: usize = 12;
+const PROMPT_TOKENS: usize = 128;
 
-/// The best time in which `backend` takes one token through some ternary layers.
-pub fn time_sample<B: Backend>(backend: &mut B) -> Result<Duration> {
+/// The best times in which a back end takes tokens through some ternary layers.
+#[derive(Clone, Copy, Debug)]
+pub struct SampleTimes {
+    /// For one token.
+    pub decoding: Duration,
+    /// For a prompt.
+    pub prefill: Duration,
+}
+
+/// Times `backend` on the sample.
+pub fn time_sample<B: Backend>(backend: &mut B) -> Result<SampleTimes> {
     let [width, inner_width] = WIDTHS;
     let mut random = Random::default();
     let matrices = load_sample(backend)?;
-    let (norm, token) = (random.norm(backend, width)?, random.floats(width));
-    let (mut residual, mut inner) = (backend.new_buffer(1, width)?, backend.new_buffer(1, inner_width)?);
-    let step = |_| {
-        let start = Instant::now();
-        backend.write(&token, &mut residual);
-        for layer in matrices.chunks(3) {
-            backend.project_gated(norm.of(&residual), &layer[0], &layer[1], &mut inner);
-            backend.project_add(&inner, &layer[2], &mut residual);
-        }
-        backend.synchronize().map(|()| start.elapsed())
+    let (norm, tokens) = (random.norm(backend, width)?, random.floats(PROMPT_TOKENS * width));
+    let mut residual = backend.new_buffer(PROMPT_TOKENS, width)?;
+    let mut inner = backend.new_buffer(PROMPT_TOKENS, inner_width)?;
+    let mut best_time = |rows: usize, steps: usize| {
+        let step = |_| {
+            let start = Instant::now();
+            backend.write(&tokens[..rows * width], &mut residual);
+            for layer in matrices.chunks(3) {
+                backend.project_gated(norm.of(&residual), &layer[0], &layer[1], &mut inner);
+                backend.project_add(&inner, &layer[2], &mut residual);
+            }
+            backend.synchronize().map(|()| start.elapsed())
+        };
+        (0..steps).map(step).try_fold(Duration::MAX, |best, time| time.map(|time| best.min(time)))
     };
-    (0..STEPS).map(step).try_fold(Duration::MAX, |best, time| Ok(best.min(time?)))
+    Ok(SampleTimes { decoding: best_time(1, 12)?, prefill: best_time(PROMPT_TOKENS, 3)? })
 }
 
 /// Measures a back end's bandwidth and int8 throughput on the benchmark's layers.
@@ -42,8 +55,8 @@ fn load_sample<B: Backend>(backend: &mut B) -> Result<Vec<B::Matrix>> {
     let [width, inner_width] = WIDTHS;
     let mut random = Random::default();
     let [expanding, contracting] =
-        [[width, inner_width], [inner_width, width]].map(|shape| random.tensor(BlockType::PQ2_0, shape));
+        [[width, inner_width], [inner_width, width]].map(|shape| random.tensor(BlockType::PTQ1_0, shape));
     let tensors = [&expanding, &expanding, &contracting].repeat(LAYERS);
-    backend.reserve_weights(tensors.iter().copied())?;
+    backend.reserve_weights(tensors.iter().copied());
     tensors.into_iter().map(|tensor| backend.load_matrix(tensor, None)).collect()
 }

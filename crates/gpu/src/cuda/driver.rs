@@ -48,14 +48,33 @@ pub struct Card {
     driver_version: i32,
 }
 
-pub fn cards() -> Vec<Card> {
-    // SAFETY: loading the library runs only its own set-up, and `cuDeviceGetCount` fills an integer.
-    let count = unsafe {
-        sys::is_culib_present()
-            .then(|| check(sys::cuInit(0)).and_then(|()| output(|count| sys::cuDeviceGetCount(count))))
-    };
-    let cards = count.unwrap_or(Ok(0)).and_then(|count| (0..count).map(Card::describe).collect());
-    cards.inspect_err(|error| log::debug!("there is a CUDA driver, but no card: {error}")).unwrap_or_default()
+/// The cards, or why there is none and what would help.
+pub fn cards() -> std::result::Result<Vec<Card>, String> {
+    const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+    const NO_CARD: &str = "NVIDIA's driver finds no card; see nvidia-smi and CUDA_VISIBLE_DEVICES";
+    // SAFETY: loading the library runs only its own set-up.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(format!(
+            "NVIDIA's driver, {LIBRARY}, is missing; install it (the CUDA toolkit is not needed), \
+             or give a container the card with --gpus all"
+        ));
+    }
+    // SAFETY: the library is there.
+    match unsafe { sys::cuInit(0) } {
+        CUresult::CUDA_SUCCESS => {}
+        CUresult::CUDA_ERROR_NO_DEVICE => return Err(NO_CARD.to_owned()),
+        status => {
+            return Err(format!(
+                "NVIDIA's driver does not start ({status:?}); if it was just updated, restart the machine"
+            ));
+        }
+    }
+    // SAFETY: it fills an integer.
+    let count = unsafe { output(|count| sys::cuDeviceGetCount(count)) };
+    let cards: Vec<_> = count
+        .and_then(|count| (0..count).map(Card::describe).collect())
+        .map_err(|error| error.to_string())?;
+    if cards.is_empty() { Err(NO_CARD.to_owned()) } else { Ok(cards) }
 }
 
 impl Card {
@@ -108,6 +127,7 @@ impl Card {
             stream: null_mut(),
             device: self.device,
             capability: self.capability,
+            is_discrete: self.is_discrete,
             // The embedded kernels do not wait for one another.
             overlaps: nvrtc.is_some()
                 && self.capability >= OLDEST_OVERLAP.0
@@ -130,6 +150,7 @@ pub struct Context {
     stream: sys::CUstream,
     device: sys::CUdevice,
     capability: i32,
+    is_discrete: bool,
     overlaps: bool,
     driver: String,
     nvrtc: Option<Nvrtc>,
@@ -183,6 +204,10 @@ impl Driver for Context {
 
     fn has_tensor_cores(&self) -> bool {
         self.capability >= OLDEST_TENSOR_CORES
+    }
+
+    fn shares_memory(&self) -> bool {
+        !self.is_discrete
     }
 
     fn allocate(&self, bytes: usize) -> Result<Handle> {
@@ -280,6 +305,12 @@ impl Driver for Context {
     }
 
     fn free_bytes(&self) -> Option<usize> {
+        // On DGX Spark and Jetson the driver counts the page cache as used, though the system would give it up.
+        if self.shares_memory()
+            && let Some(available) = shohin_platform::available_memory()
+        {
+            return Some(available);
+        }
         // SAFETY: it fills two sizes.
         self.enter().and_then(|()| unsafe { output(|free| sys::cuMemGetInfo_v2(free, &mut 0)) }).ok()
     }

@@ -22,7 +22,7 @@ pub fn ptx(kernel: Kernel) -> Option<&'static [u8]> {
         LazyLock::new(|| inflate::decompress_to_vec(&BUNDLE[HASH_BYTES..]).unwrap_or_default());
     TEXTS
         .split_inclusive(|&byte| byte == 0)
-        .zip(Kernel::all())
+        .zip(Kernel::for_cuda())
         .find(|&(_, other)| other == kernel)
         .map(|(text, _)| text)
 }
@@ -30,7 +30,7 @@ pub fn ptx(kernel: Kernel) -> Option<&'static [u8]> {
 /// Builds the embedded file. A driver rejects PTX newer than itself, so `nvrtc` should be as old as possible.
 pub fn bundle(nvrtc: &Nvrtc) -> Result<Vec<u8>, String> {
     let mut texts = Vec::new();
-    for kernel in Kernel::all() {
+    for kernel in Kernel::for_cuda() {
         let capability = if kernel.wants_tensor_cores() { OLDEST_TENSOR_CORES } else { OLDEST_CARD };
         // Compile to machine code too, so that assembler errors show here and not in a user's driver.
         nvrtc.compile(kernel, Target::Machine(capability))?;
@@ -41,7 +41,7 @@ pub fn bundle(nvrtc: &Nvrtc) -> Result<Vec<u8>, String> {
 
 /// Whether the embedded PTX was built from the current kernels.
 pub fn is_bundle_current() -> bool {
-    BUNDLE.starts_with(&sources_hash()) && Kernel::all().pop().and_then(ptx).is_some()
+    BUNDLE.starts_with(&sources_hash()) && Kernel::for_cuda().pop().and_then(ptx).is_some()
 }
 
 /// Changes with any kernel, the prelude or the translator, since the file must then be made again.
@@ -50,7 +50,8 @@ pub fn version() -> u32 {
 }
 
 fn sources_hash() -> [u8; HASH_BYTES] {
-    XxHash3_128::oneshot(String::from_iter(Kernel::all().into_iter().map(translate)).as_bytes()).to_le_bytes()
+    XxHash3_128::oneshot(String::from_iter(Kernel::for_cuda().into_iter().map(translate)).as_bytes())
+        .to_le_bytes()
 }
 
 #[cfg(test)]
@@ -59,7 +60,7 @@ mod tests {
 
     #[test]
     fn each_kernel_is_there_under_its_name_and_needs_nothing_else() {
-        for kernel in Kernel::all() {
+        for kernel in Kernel::for_cuda() {
             let text = String::from_utf8_lossy(ptx(kernel).unwrap());
             assert!(
                 text.contains(&format!(".entry {}(", kernel.name())) && !text.contains(".extern"),

@@ -56,6 +56,9 @@ pub trait Driver: Send + Sync + 'static {
     /// Whether the card has int8 tensor cores.
     fn has_tensor_cores(&self) -> bool;
 
+    /// Whether the card's memory is the host's.
+    fn shares_memory(&self) -> bool;
+
     /// Allocates zeroed memory.
     fn allocate(&self, bytes: usize) -> Result<Handle>;
 
@@ -97,6 +100,10 @@ pub fn open(driver: impl Driver, title: String, threads: usize) -> Result<Gpu> {
         software: driver.software(),
         max_words: MAX_WORDS,
         has_tensor_cores: driver.has_tensor_cores(),
+        has_byte_products: true,
+        reports_lost_work: true,
+        shares_memory: driver.shares_memory(),
+        is_dry_run: false,
     };
     let device = CudaDevice {
         driver,

@@ -27,6 +27,7 @@ macro_rules! wgsl {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "see their files")]
 pub enum Kernel {
+    Count,
     Gather,
     Initialise,
     Prepare,
@@ -34,6 +35,10 @@ pub enum Kernel {
     FewRows(Layout, usize),
     ManyRows(Layout),
     TensorRows(Layout),
+    /// As `FewRows`, with sums in floats.
+    FewFloatRows(Layout, usize),
+    /// As `ManyRows`, with sums in floats.
+    ManyFloatRows(Layout),
     Rope,
     Store,
     Seal,
@@ -52,13 +57,26 @@ impl Kernel {
     pub fn all() -> Vec<Self> {
         use Kernel::*;
         let mut all = vec![Gather, Initialise, Prepare, Rope, Store, Seal, Attend, Merge, ShortConvolution];
-        all.extend([Convolve, Rank, Probe, TensorProbe].into_iter().chain(DELTA_HEADS.map(Delta)));
+        all.extend([Count, Convolve, Rank, Probe, TensorProbe].into_iter().chain(DELTA_HEADS.map(Delta)));
         for layout in Layout::ALL.into_iter().filter(|&layout| layout != Layout::Trits) {
             all.extend([Embed(layout), ManyRows(layout)]);
             all.extend(DECODE_BATCHES.map(|tokens| FewRows(layout, tokens)));
             all.extend((!layout.is_float()).then_some(TensorRows(layout)));
+            if can_sum_in_floats(layout) {
+                all.extend(DECODE_BATCHES.map(|tokens| FewFloatRows(layout, tokens)));
+                all.push(ManyFloatRows(layout));
+            }
         }
         all
+    }
+
+    /// The kernels that CUDA runs. Every card that it supports has byte products, so none sums in floats.
+    pub fn for_cuda() -> Vec<Self> {
+        Self::all().into_iter().filter(|kernel| !kernel.sums_in_floats()).collect()
+    }
+
+    fn sums_in_floats(self) -> bool {
+        matches!(self, Self::FewFloatRows(..) | Self::ManyFloatRows(_))
     }
 
     /// A hash of all the kernels' WGSL.
@@ -90,8 +108,10 @@ impl Kernel {
     pub fn threads(self) -> usize {
         use Kernel::*;
         match self {
+            Count => 1,
             Store | Merge | ShortConvolution => LARGEST_HEAD / 4,
-            FewRows(..) | ManyRows(_) | TensorRows(_) | Seal | Attend => 128,
+            FewRows(..) | FewFloatRows(..) | ManyRows(_) | ManyFloatRows(_) | TensorRows(_) | Seal
+            | Attend => 128,
             Delta(head) => (2 * head).min(256),
             Gather | Initialise | Prepare | Embed(_) | Rope | Convolve | Rank | Probe | TensorProbe => 256,
         }
@@ -109,14 +129,15 @@ impl Kernel {
 
     fn files(self) -> &'static [&'static str] {
         match self {
+            Self::Count => wgsl!["count"],
             Self::Gather => wgsl!["gather"],
             Self::Initialise => wgsl!["initialise"],
             Self::Prepare => wgsl!["common/sum", "common/hadamard", "product/prepare"],
             Self::Embed(_) => wgsl!["product/tiles", "product/embed"],
-            Self::FewRows(..) => {
+            Self::FewRows(..) | Self::FewFloatRows(..) => {
                 wgsl!["product/tiles", "product/targets", "product/dots", "product/few_rows"]
             }
-            Self::ManyRows(_) => {
+            Self::ManyRows(_) | Self::ManyFloatRows(_) => {
                 wgsl![
                     "product/tiles",
                     "product/targets",
@@ -146,15 +167,16 @@ impl Kernel {
     }
 
     fn constants(self) -> Vec<(&'static str, String)> {
-        let mut constants = vec![size("THREADS", self.threads())];
+        let mut constants =
+            vec![size("THREADS", self.threads()), ("SUMS_IN_FLOATS", self.sums_in_floats().to_string())];
         match self {
             Self::Prepare => constants.push(size("STAGED_VECTORS", LARGEST_BLOCK / 4)),
             Self::Store | Self::Merge => constants.push(size("STAGED_VECTORS", LARGEST_HEAD / 4)),
             Self::Embed(layout) => constants.extend(describe(layout)),
-            Self::FewRows(layout, tokens) => {
+            Self::FewRows(layout, tokens) | Self::FewFloatRows(layout, tokens) => {
                 constants.extend(describe(layout).into_iter().chain([size("TOKENS", tokens)]))
             }
-            Self::ManyRows(layout) | Self::TensorRows(layout) => {
+            Self::ManyRows(layout) | Self::ManyFloatRows(layout) | Self::TensorRows(layout) => {
                 constants.extend(describe(layout).into_iter().chain([size("TOKENS", 8)]))
             }
             Self::Delta(head) => constants.push(size("LARGEST_HEAD", head)),
@@ -175,11 +197,16 @@ pub fn span(layout: Layout) -> usize {
     if layout.is_float() { 16 * 32 / layout.bits() } else { layout.span() }
 }
 
+/// Whether there are kernels that sum this layout's products in floats: for the types of Bonsai's weights.
+pub fn can_sum_in_floats(layout: Layout) -> bool {
+    matches!(layout, Layout::Binary | Layout::Ternary | Layout::Base3)
+}
+
 fn size(name: &'static str, value: usize) -> (&'static str, String) {
     (name, format!("{value}u"))
 }
 
-fn describe(layout: Layout) -> [(&'static str, String); 6] {
+fn describe(layout: Layout) -> [(&'static str, String); 7] {
     let zero = if layout.bits() < 8 { layout.zero_point() } else { 0 };
     [
         size("BITS", layout.bits()),
@@ -187,6 +214,7 @@ fn describe(layout: Layout) -> [(&'static str, String); 6] {
         size("SCALE_BYTES", layout.scale_bytes()),
         ("ZERO", format!("{zero}i")),
         ("HAS_MINIMUM", layout.has_minimum().to_string()),
+        ("IS_BASE_3", (layout == Layout::Base3).to_string()),
         ("IS_BRAIN_FLOAT", (layout == Layout::Bf16).to_string()),
     ]
 }

@@ -1,6 +1,6 @@
 //! `--device auto`. Devices give slightly different logits, so the choice is saved and reused.
 
-use std::time::Duration;
+use std::fmt;
 
 use shohin_backend::Error;
 use shohin_cpu::Cpu;
@@ -9,23 +9,46 @@ use shohin_gpu::{Adapter, Api, Gpu, time_sample};
 use super::cache::{Choice, DeviceCache};
 use super::{Result, open_checked};
 
-/// The time that the decoding benchmark takes on a GPU and on the CPU.
+/// A GPU that shares the host's memory has no more bandwidth than the CPU, and the sample leaves out attention and most
+/// of a step's launches. So a narrow win on the sample may be a loss on a model.
+const SHARED_MEMORY_MARGIN: f64 = 1.2;
+
+/// A GPU's speed over the CPU's, on a sample of layers.
+#[derive(Clone, Copy)]
 pub struct SpeedComparison {
-    /// The GPU's time.
-    pub gpu: Duration,
-    /// The CPU's time.
-    pub cpu: Duration,
+    decoding: f64,
+    prefill: f64,
+    shares_memory: bool,
 }
 
 impl SpeedComparison {
     /// Times both devices. The CPU gets its default threads, since the saved choice outlives this run's `-t`.
     pub fn run(gpu: &Gpu) -> Result<Self> {
-        let cpu = time_sample(&mut Cpu::new(None, shohin_platform::default_threads())?)?;
-        Ok(Self { gpu: time_sample(&mut gpu.sibling())?, cpu })
+        let on_cpu = time_sample(&mut Cpu::new(None, shohin_platform::default_threads())?)?;
+        let on_gpu = time_sample(&mut gpu.sibling())?;
+        Ok(Self {
+            decoding: on_cpu.decoding.div_duration_f64(on_gpu.decoding),
+            prefill: on_cpu.prefill.div_duration_f64(on_gpu.prefill),
+            shares_memory: gpu.shares_memory(),
+        })
     }
 
-    fn speed_up(&self) -> f64 {
-        self.cpu.as_secs_f64() / self.gpu.as_secs_f64()
+    fn is_gpu_faster(self) -> bool {
+        self.decoding.min(self.prefill) > if self.shares_memory { SHARED_MEMORY_MARGIN } else { 1.0 }
+    }
+}
+
+impl fmt::Display for SpeedComparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{:.2} times the CPU's speed in decoding and {:.2} in prefill",
+            self.decoding, self.prefill
+        )?;
+        if self.shares_memory {
+            write!(f, " (it shares the CPU's memory, so it needs {SHARED_MEMORY_MARGIN})")?;
+        }
+        Ok(())
     }
 }
 
@@ -60,7 +83,7 @@ pub fn choose_again(threads: usize) -> String {
     format!("{}, since {reason}", gpu.as_deref().unwrap_or("the CPU"))
 }
 
-fn candidates() -> Vec<Adapter> {
+pub fn candidates() -> Vec<Adapter> {
     Adapter::all(&Api::ALL).into_iter().filter(|adapter| !adapter.is_software).collect()
 }
 
@@ -74,9 +97,7 @@ fn software(adapters: &[Adapter]) -> String {
 }
 
 fn decide(adapters: &[Adapter], threads: usize) -> Choice {
-    let comparison = |adapter| {
-        SpeedComparison::run(&open_checked(adapter, threads)?).map(|comparison| comparison.speed_up())
-    };
+    let comparison = |adapter| SpeedComparison::run(&open_checked(adapter, threads)?);
     let (choice, is_cacheable) = first_faster_gpu(
         adapters.iter().map(|adapter| (adapter.id(), comparison(adapter))),
         &software(adapters),
@@ -90,19 +111,19 @@ fn decide(adapters: &[Adapter], threads: usize) -> Choice {
 /// Chooses the first GPU that beats the CPU, and returns whether the choice may be saved. If a GPU failed its check,
 /// the choice holds only for this `software`. If one was full or busy, the choice is not saved.
 fn first_faster_gpu(
-    speed_ups: impl Iterator<Item = (String, Result<f64>)>,
+    comparisons: impl Iterator<Item = (String, Result<SpeedComparison>)>,
     software: &str,
 ) -> (Choice, bool) {
     let mut reasons = Vec::new();
     let mut only_for = None;
     let mut is_cacheable = true;
-    for (id, speed_up) in speed_ups {
-        match speed_up {
-            Ok(ratio) if ratio > 1.0 => {
-                let reason = format!("it has {ratio:.1} times the CPU's speed");
+    for (id, comparison) in comparisons {
+        match comparison {
+            Ok(comparison) if comparison.is_gpu_faster() => {
+                let reason = format!("it has {comparison}");
                 return (Choice { gpu: Some(id), reason, only_for }, is_cacheable);
             }
-            Ok(ratio) => reasons.push(format!("{id} has {ratio:.2} times its speed")),
+            Ok(comparison) => reasons.push(format!("{id} has only {comparison}")),
             Err(error) => {
                 log::warn!("cannot use {id}: {error}");
                 is_cacheable &= matches!(error, Error::Unavailable(_));
@@ -120,9 +141,20 @@ mod tests {
 
     /// The chosen GPU, whether the choice survives a driver update, and whether it is saved at all.
     fn winner(speed_ups: Vec<Result<f64>>) -> (Option<String>, bool, bool) {
+        let evenly = |ratio| SpeedComparison { decoding: ratio, prefill: ratio, shares_memory: false };
+        let comparisons = speed_ups.into_iter().map(|ratio| ratio.map(evenly));
         let (choice, is_cacheable) =
-            first_faster_gpu((0..).map(|index| format!("GPU{index}")).zip(speed_ups), "1");
+            first_faster_gpu((0..).map(|index| format!("GPU{index}")).zip(comparisons), "1");
         (choice.gpu, choice.only_for.is_none(), is_cacheable)
+    }
+
+    #[test]
+    fn a_gpu_must_win_at_both_tasks_and_clearly_if_it_shares_memory() {
+        let wins = |decoding, prefill, shares_memory| {
+            SpeedComparison { decoding, prefill, shares_memory }.is_gpu_faster()
+        };
+        assert!(wins(1.1, 1.1, false) && wins(1.3, 4.0, true));
+        assert!(!wins(3.0, 0.9, false) && !wins(0.9, 3.0, false) && !wins(1.1, 4.0, true));
     }
 
     #[test]

@@ -29,6 +29,7 @@ pub struct CheckResult {
     kernels_by_rows: bool,
     tensor_cores: bool,
     replays: bool,
+    float_sums: bool,
     pub losses: Vec<String>,
 }
 
@@ -44,12 +45,13 @@ pub struct Choice {
 
 impl From<&Report> for CheckResult {
     fn from(report: &Report) -> Self {
-        let FastPaths { kernels_by_rows, tensor_cores, replays } = report.paths;
+        let FastPaths { kernels_by_rows, tensor_cores, replays, float_sums } = report.paths;
         let losses = report.findings.iter().filter(|finding| finding.disabled_fast_path);
         Self {
             kernels_by_rows,
             tensor_cores,
             replays,
+            float_sums,
             losses: losses.map(|loss| format!("{}: {}", loss.subject, loss.outcome)).collect(),
         }
     }
@@ -61,6 +63,7 @@ impl CheckResult {
             kernels_by_rows: self.kernels_by_rows,
             tensor_cores: self.tensor_cores,
             replays: self.replays,
+            float_sums: self.float_sums,
         }
     }
 }

@@ -2,16 +2,20 @@
 
 mod auto;
 mod cache;
+mod plan;
 
+use indicatif::HumanBytes;
 use shohin_backend::{Backend, Error as BackendError};
 use shohin_cpu::Cpu;
-use shohin_engine::{Model, ModelLoader};
 use shohin_gpu::{Adapter, Api, Gpu, Report};
 
 pub use self::auto::{SpeedComparison, choose_again};
 use self::cache::DeviceCache;
-use crate::Device;
+pub use self::plan::{GpuMemory, MemoryPlan};
+use crate::devices::{GpuLoad, Weights};
 use crate::error::unusable_device;
+use crate::workload::in_drafter;
+use crate::{Device, Workload};
 
 type Result<T> = std::result::Result<T, BackendError>;
 
@@ -42,26 +46,54 @@ impl SharedGpu {
         self.0.health().is_err()
     }
 
-    /// `None` if the driver cannot tell.
-    pub fn free_bytes(&self) -> Option<usize> {
-        self.0.free_bytes()
+    pub fn load(&self, workload: &Workload<'_>) -> shohin_engine::Result<GpuLoad> {
+        load_planned(&self.0, workload, GpuMemory::of(&self.0)?)
     }
+}
 
-    pub fn load(
-        &self,
-        loader: ModelLoader<'_>,
-        context: usize,
-        step_rows: usize,
-    ) -> shohin_engine::Result<Box<dyn Model>> {
-        let rows = step_rows.min(self.0.max_rows(loader.config.vocabulary).max(1));
-        if rows < step_rows {
-            log::info!(
-                "a buffer of {} holds the logits of {rows} tokens, so -ub is lowered to that",
-                self.name()
-            );
-        }
-        loader.load(self.0.sibling(), context, rows)
+/// Loads `workload` by its plan for `memory`, or says why it does not fit before any weight is read.
+pub fn load_planned(gpu: &Gpu, workload: &Workload<'_>, memory: GpuMemory) -> shohin_engine::Result<GpuLoad> {
+    let plan = MemoryPlan::new(workload, memory)?;
+    plan.require_room(plan.tokens)?;
+    log::info!("{} has {plan}", gpu.name());
+    if plan.step_rows < workload.step_rows {
+        log::info!(
+            "a buffer of {} holds the logits of {} tokens, so -ub is lowered to that",
+            gpu.name(),
+            plan.step_rows
+        );
     }
+    let fixed_bytes = || gpu.usage().map(|usage| usage.total - usage.kv);
+    let before = fixed_bytes()?;
+    let load = |loader: &shohin_engine::ModelLoader<'_>| {
+        loader.clone().load(gpu.sibling().packing_trits(plan.packs_trits), workload.context(), plan.step_rows)
+    };
+    let model = load(&workload.model)?;
+    let small_model = workload.small_model.as_ref().map(load).transpose().map_err(in_drafter)?;
+    gpu.reserve_scratch(plan.usage.scratch)?;
+    // Only reading the weights shows whether they need a wider layout than their type suggests.
+    let excess = fixed_bytes()?.saturating_sub(before + plan.usage.total - plan.usage.kv);
+    let kv_bytes = plan.kv.saturating_sub(excess);
+    if excess > 0 {
+        log::info!(
+            "its weights took {} more than planned, which comes out of the KV",
+            HumanBytes(excess as u64)
+        );
+        plan.require_room(model.info().tokens_in(kv_bytes))?;
+    }
+    gpu.limit_kv(kv_bytes);
+    Ok(GpuLoad { weights: Weights { model, small_model }, kv_bytes })
+}
+
+/// The name and the memory of each GPU that `device` may mean. None of them is checked or timed.
+pub fn memories(device: &Device) -> Result<Vec<(String, Result<GpuMemory>)>> {
+    let adapters = match device {
+        Device::Gpu(name) => vec![find(name)?],
+        Device::Auto => auto::candidates(),
+        Device::Cpu => Vec::new(),
+    };
+    let memory = |adapter: &Adapter| GpuMemory::of(&adapter.open(&cache::folder(), 1)?);
+    Ok(adapters.iter().map(|adapter| (adapter.to_string(), memory(adapter))).collect())
 }
 
 /// The GPU that `name` means. If it fits several, the one that is likeliest to be fast.
@@ -77,9 +109,11 @@ fn find(name: &str) -> Result<Adapter> {
     };
     Adapter::all(if api.is_some() { api.as_slice() } else { &Api::ALL }).into_iter().find(fits).ok_or_else(
         || {
+            let cause =
+                api.and_then(Adapter::explain_absence).map(|cause| format!(": {cause}")).unwrap_or_default();
             let others = Adapter::all(&Api::ALL).into_iter().map(|adapter| format!(", {adapter}"));
             BackendError::Unavailable(format!(
-                "there is no device {name:?}; --device can be auto, cpu{}",
+                "there is no device {name:?}{cause}; --device can be auto, cpu{}",
                 String::from_iter(others)
             ))
         },

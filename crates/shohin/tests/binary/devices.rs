@@ -24,12 +24,52 @@ fn with_no_driver_auto_is_the_cpu_and_a_named_device_is_an_error() {
     for name in ["cuda", "vulkan", "Vulkan1", "metal", "geforce"] {
         sandbox.assert_refused(&format!("{RUN} -dev {name}"), &["there is no device", "auto, cpu"]);
     }
+    sandbox.assert_refused(&format!("{RUN} -dev cuda"), &["NVIDIA"]);
+    sandbox.assert_refused(&format!("{RUN} -dev vulkan"), &["install"]);
     assert_eq!(sandbox.succeed("--list-devices").stdout.lines().count(), 1);
     let report = sandbox.succeed("doctor").stdout;
     assert!(
         report.contains(" GB/s") && report.ends_with("auto takes the CPU, since there is no GPU\n"),
         "{report}"
     );
+}
+
+#[test]
+fn the_full_doctor_checks_the_promise_times_the_kernels_and_keeps_an_earlier_report() {
+    let mut sandbox = Sandbox::new();
+    sandbox.variables.extend(["VK_DRIVER_FILES", "CUDA_VISIBLE_DEVICES"].map(|name| (name, "none".into())));
+    let printed = sandbox.succeed("doctor --full").stdout;
+    for part in [
+        "hybrid ternary, with drafts that are rejected: equal bits",
+        "with one thread: equal bits",
+        "DeltaNet",
+        "% of the bandwidth",
+    ] {
+        assert!(printed.contains(part), "{printed} lacks {part}");
+    }
+    sandbox.assert_refused("doctor --full", &["shohin-report.txt exists", "--overwrite"]);
+    assert_eq!(std::fs::read_to_string(sandbox.path("shohin-report.txt")).unwrap(), printed);
+}
+
+#[test]
+fn bench_times_a_shape_with_no_file() {
+    let sandbox = Sandbox::new();
+    let report = sandbox.succeed("bench --shape 2b --type q1_0 --mtp -p 0 -n 2 --rows 3 -r 1 -o json");
+    let rows: serde_json::Value = serde_json::from_str(&report.stdout).unwrap();
+    assert_eq!(rows[0]["model_type"], "qwen35 1.88B Q1_0");
+    assert!(!report.stderr.contains("warning"), "{}", report.stderr);
+    sandbox.assert_refused("bench --shape 8b --mtp", &["only the hybrids"]);
+}
+
+#[test]
+fn inspect_says_whether_a_model_fits_a_card() {
+    let sandbox = Sandbox::new();
+    for (flags, verdict) in
+        [("1000 -c 300", "it fits, with a context of 300 tokens"), ("200", "it does not fit")]
+    {
+        let report = sandbox.succeed(&format!("inspect model.gguf --gpu-memory {flags}")).stdout;
+        assert!(report.contains("of buffers, a margin of") && report.contains(verdict), "{report}");
+    }
 }
 
 /// The sandbox's default device is then that GPU.
@@ -70,6 +110,9 @@ fn a_gpu_is_checked_once_is_named_and_gives_one_answer_whatever_the_flags() {
         let answer = server.post("/v1/completions", &json!({"prompt": "hello", "max_tokens": 1}));
         assert!(answer["system_fingerprint"].as_str().unwrap().to_lowercase().contains(device), "{answer}");
     }
-    let report = sandbox.succeed("doctor").stdout;
-    assert!(report.contains("self-check, steps of any length: equal bits"), "{report}");
+    assert!(sandbox.succeed("inspect model.gguf").stdout.contains("it fits"));
+    let report = sandbox.succeed("doctor --full").stdout;
+    for part in ["self-check, steps of any length: equal bits", "weights at 1.75 bits: equal bits"] {
+        assert!(report.contains(part), "{report}");
+    }
 }

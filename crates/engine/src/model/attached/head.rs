@@ -56,13 +56,13 @@ impl<B: Backend> VocabLayers<B> {
         own: VocabWeights<B::Matrix>,
         tokens: Option<Vec<Token>>,
         vocabulary: usize,
-        step_rows: usize,
+        logit_rows: usize,
     ) -> Result<Self> {
         let VocabWeights { embedding, head, head_rows } = own;
         let own_bytes = embedding.iter().chain(&head).map(B::matrix_bytes).sum();
         let rows = tokens.as_ref().map_or(vocabulary, Vec::len);
         let head = head.filter(|_| head_rows == rows);
-        let logits = backend.new_buffer(step_rows, rows)?;
+        let logits = backend.new_buffer(logit_rows, rows)?;
         Ok(Self { embedding, head, tokens, vocabulary, rows, own_bytes, logits })
     }
 

@@ -1,7 +1,7 @@
 //! Checks a drafter's file against its model, and loads it.
 
 use shohin_backend::{AttentionShape, Backend, KvTypes};
-use shohin_formats::{Error as FileError, ModelFile};
+use shohin_formats::{Error as FileError, ModelFile, Tensor};
 
 use super::dflash::{self, Dflash, DflashWeights};
 use super::mtp::{Mtp, MtpWeights};
@@ -27,6 +27,8 @@ pub struct DrafterLoader<'a> {
     has_own_file: bool,
     /// Set for the DFlash family, and `None` for MTP.
     params: Option<dflash::DflashParams>,
+    /// In the order of loading.
+    pub matrices: Vec<Tensor>,
 }
 
 /// Checks an attached drafter's tensors against its own metadata, when there is no model to check it against.
@@ -46,10 +48,6 @@ pub fn check_lone_drafter(file: &ModelFile) -> Result<()> {
 }
 
 impl<'a> DrafterLoader<'a> {
-    pub fn file(&self) -> &'a ModelFile {
-        self.file
-    }
-
     /// Checks the MTP block in a model's own file.
     pub fn embedded(file: &'a ModelFile, config: &Config) -> Result<Self> {
         let rotations = Rotations::read(file, Extent::Whole)?;
@@ -60,12 +58,14 @@ impl<'a> DrafterLoader<'a> {
             rotations,
             has_own_file: false,
             params: None,
+            matrices: Vec::new(),
         };
-        let mut reader = TensorReader::new(file, &loader.rotations, config.norm_epsilon, DryRun);
+        let mut reader = TensorReader::new(file, &loader.rotations, config.norm_epsilon, DryRun::default());
         reader.skip(|name| !config.is_in_mtp_block(name));
         loader.check(&mut reader)?;
         reader.finish("an MTP block")?;
-        Ok(loader)
+        let DryRun(matrices) = reader.store;
+        Ok(Self { matrices, ..loader })
     }
 
     /// Checks a drafter that has a file of its own.
@@ -82,13 +82,16 @@ impl<'a> DrafterLoader<'a> {
             rotations: Rotations::read(file, Extent::Part)?,
             has_own_file: true,
             params,
+            matrices: Vec::new(),
         };
 
-        let mut reader = TensorReader::new(file, &loader.rotations, loader.config.norm_epsilon, DryRun);
+        let mut reader =
+            TensorReader::new(file, &loader.rotations, loader.config.norm_epsilon, DryRun::default());
         loader.check(&mut reader)?;
         take_angles(&loader.config, &mut reader)?;
         reader.finish(&format!("the {kind} that is implemented here"))?;
-        Ok(loader)
+        let DryRun(matrices) = reader.store;
+        Ok(Self { matrices, ..loader })
     }
 
     /// Checks that the drafter's tensors exist and have the right shapes.
@@ -99,13 +102,13 @@ impl<'a> DrafterLoader<'a> {
         }
     }
 
-    /// Loads the drafter. `weights` and `types` are the model's, and `rows` is the most rows in a step.
+    /// Loads the drafter. `weights` and `types` are the model's, and `rows` is the most in a step, and of those the most with logits.
     pub fn load<B: Backend>(
         mut self,
         backend: &mut B,
         weights: &Weights<B::Matrix, B::Buffer>,
         types: KvTypes,
-        rows: usize,
+        rows: [usize; 2],
     ) -> Result<(Attached<B>, AttachedInfo)> {
         self.config.attention.types = types.for_drafter(self.config.attention.head_size);
         let has_own_file = self.has_own_file;
@@ -113,8 +116,12 @@ impl<'a> DrafterLoader<'a> {
             .map_err(|error| if has_own_file { Error::InDrafter(Box::new(error)) } else { error })
     }
 
-    fn build<B: Backend>(self, target: Target<'_, B>, rows: usize) -> Result<(Attached<B>, AttachedInfo)> {
-        let Self { file, kind, config, rotations, has_own_file, params } = self;
+    fn build<B: Backend>(
+        self,
+        target: Target<'_, B>,
+        rows: [usize; 2],
+    ) -> Result<(Attached<B>, AttachedInfo)> {
+        let Self { file, kind, config, rotations, has_own_file, params, .. } = self;
         let Target { backend, weights } = target;
         let mut reader =
             TensorReader::new(file, &rotations, config.norm_epsilon, DeviceSink::new(backend, &rotations)?);

@@ -92,9 +92,10 @@ impl<B: Backend> Mtp<B> {
         Target { backend, weights: model }: Target<'_, B>,
         MtpWeights { block, vocab, token_map }: MtpWeights<B::Matrix, B::Buffer>,
         (config, shape, angles): (&Config, AttentionShape, Angles),
-        rows: usize,
+        [rows, logit_rows]: [usize; 2],
     ) -> Result<Self> {
         let tokens = match vocab.head.as_ref().filter(|_| vocab.head_rows < config.vocabulary) {
+            Some(_) if backend.is_dry_run() => Some((0..vocab.head_rows as Token).collect()),
             Some(head) => {
                 token_map::identify(backend, config, (head, vocab.head_rows), model.head(), &token_map)?
             }
@@ -103,7 +104,7 @@ impl<B: Backend> Mtp<B> {
         let width = config.width;
         Ok(Self {
             block,
-            vocab: VocabLayers::new(backend, vocab, tokens, config.vocabulary, rows)?,
+            vocab: VocabLayers::new(backend, vocab, tokens, config.vocabulary, logit_rows)?,
             width,
             attention_layer: AttentionLayer::new(backend, config, shape, angles, rows)?,
             ffn_layer: FeedForwardLayer::new(backend, config, rows)?,

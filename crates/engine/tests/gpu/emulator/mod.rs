@@ -1,5 +1,7 @@
 //! A double of the CUDA driver. Memory and kernels live in `host.cpp`, a process that has AddressSanitizer.
 
+#![allow(dead_code, reason = "each test program uses some of it")]
+
 use std::collections::HashMap;
 use std::io::{Read, Write, read_to_string};
 use std::path::{Path, PathBuf};
@@ -43,6 +45,22 @@ pub struct Emulator {
     /// Each captured graph, as encoded commands.
     graphs: Mutex<HashMap<Handle, Vec<u8>>>,
     pub replays: Arc<AtomicUsize>,
+    pub memory: Arc<Mutex<CardMemory>>,
+}
+
+/// What the card has handed out.
+#[derive(Default)]
+pub struct CardMemory {
+    /// Past this, allocations are refused.
+    pub capacity: Option<usize>,
+    pub peak: usize,
+    sizes: HashMap<Handle, usize>,
+}
+
+impl CardMemory {
+    pub fn used(&self) -> usize {
+        self.sizes.values().sum()
+    }
 }
 
 /// The result is kept, under a hash of what it is made from.
@@ -105,6 +123,7 @@ impl Emulator {
             faults: faults.to_vec(),
             graphs: Mutex::default(),
             replays: Arc::default(),
+            memory: Arc::default(),
         }
     }
 
@@ -138,15 +157,24 @@ impl Driver for Emulator {
         true
     }
 
+    fn shares_memory(&self) -> bool {
+        false
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Handle> {
-        self.ask(
-            Order::Allocate,
-            bytes as u64 - if self.faults.contains(&Fault::Overrun) { 16 } else { 0 },
-            &[],
-        )
+        let mut memory = self.memory.lock().unwrap();
+        if memory.capacity.is_some_and(|capacity| memory.used() + bytes > capacity) {
+            return Err(Error::OutOfMemory(bytes));
+        }
+        let shortfall = if self.faults.contains(&Fault::Overrun) { 16 } else { 0 };
+        let address = self.ask(Order::Allocate, bytes as u64 - shortfall, &[])?;
+        memory.sizes.insert(address, bytes);
+        memory.peak = memory.peak.max(memory.used());
+        Ok(address)
     }
 
     fn free(&self, address: Handle) {
+        self.memory.lock().unwrap().sizes.remove(&address);
         let _ = self.exchange(&encode(Order::Free, [address, 0], &[]), &mut []);
     }
 
@@ -213,7 +241,8 @@ impl Driver for Emulator {
     }
 
     fn free_bytes(&self) -> Option<usize> {
-        None
+        let memory = self.memory.lock().unwrap();
+        Some(memory.capacity? - memory.used())
     }
 }
 

@@ -5,7 +5,7 @@
 
 // The fours of columns in a quarter, and the words and chunks that they lie in.
 const OWN_FIELDS = SPAN / 16u;
-const OWN_WORDS = WORDS / 4u;
+const OWN_WORDS = select(WORDS / 4u, 2u, IS_BASE_3);
 const OWN_CHUNKS = max(OWN_FIELDS / 4u, 1u);
 const STEPS = max(OWN_FIELDS / 2u, 1u);
 const TILES_AHEAD = 4u;
@@ -41,11 +41,14 @@ fn load_token(record: u32) -> array<vec2<u32>, STEPS> {
 }
 
 fn add_span(tile: u32, span: u32) {
+    let first_field = thread % 4u * OWN_FIELDS;
     var words: array<vec4<u32>, OWN_WORDS>;
     for (var i = 0u; i < OWN_WORDS; i++) {
-        words[i] = load_weights(tile + 4u * (thread % 4u * OWN_WORDS + i) + own_quad());
+        let word = select(thread % 4u * OWN_WORDS + i, word_of(first_field + 5u * i), IS_BASE_3);
+        words[i] = load_weights(tile + 4u * word + own_quad());
     }
-    let scales = scales_of(load_scales(tile, own_quad()), own_quad());
+    let loaded_scales = load_scales(tile, own_quad());
+    let scales = scales_of(loaded_scales, own_quad());
     let minimums = minimums_of(tile, own_quad());
     var tokens: array<array<vec2<u32>, STEPS>, 4>;
     var factors: array<vec4<u32>, 4>;
@@ -56,7 +59,12 @@ fn add_span(tile: u32, span: u32) {
     }
     var codes: array<vec4<u32>, 2u * STEPS>;
     for (var field = 0u; field < OWN_FIELDS; field++) {
-        codes[field] = codes_of(words[field / FIELDS], field % FIELDS);
+        if IS_BASE_3 {
+            let word = select(words[field / 5u], loaded_scales, is_in_last_word(first_field + field));
+            codes[field] = codes_of(word, first_field + field);
+        } else {
+            codes[field] = codes_of(words[field / FIELDS], field);
+        }
     }
     for (var panel = 0u; panel < 4u; panel++) {
         let starts = vec2(start_of_sum(factors[panel].xy), start_of_sum(factors[panel].zw));

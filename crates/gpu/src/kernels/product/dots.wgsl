@@ -2,7 +2,7 @@
 
 // With one token, unpacking costs more than multiplying. So codes stay where they are in their nibble, and each place in a
 // nibble has a sum of its own, which is shifted down at the end.
-const PLACES = select(1u, max(4u / BITS, 1u), TOKENS == 1u);
+const PLACES = select(1u, max(4u / BITS, 1u), TOKENS == 1u && !IS_BASE_3 && !SUMS_IN_FLOATS);
 
 // One token's chunks are fetched together by the four threads of a slice, into each of two places in turn.
 const IS_STAGED = TOKENS == 1u;
@@ -18,7 +18,9 @@ fn load_tile(tile: u32, quad: u32) {
     for (var i = 0u; i < WORDS; i++) {
         words[i] = load_weights(tile + quad + 4u * i);
     }
-    if !IS_FLOAT {
+    if IS_BASE_3 {
+        loaded_scales = words[WORDS - 1u];
+    } else if !IS_FLOAT {
         loaded_scales = load_scales(tile, quad);
         minimums = minimums_of(tile, quad);
     }
@@ -64,7 +66,7 @@ fn codes_in_place(word: vec4<u32>, field: u32) -> vec4<u32> {
     if PLACES == 1u {
         return codes_of(word, field);
     }
-    return (word >> vec4(field / PLACES * 4u)) & vec4(CODE_MASK << (field % PLACES * BITS));
+    return (word >> vec4(field % FIELDS / PLACES * 4u)) & vec4(CODE_MASK << (field % PLACES * BITS));
 }
 
 fn add_column_products(codes: vec4<u32>, x: u32, sums: vec4<i32>) -> vec4<i32> {
@@ -76,13 +78,43 @@ fn add_column_products(codes: vec4<u32>, x: u32, sums: vec4<i32>) -> vec4<i32> {
     );
 }
 
-fn add_codes(quad: u32, record: u32, place: u32) {
-    var sums: array<vec4<i32>, TOKENS * PLACES>;
+// Each token's sum of codes times inputs, over the tile.
+var<private> sums: array<vec4<i32>, TOKENS * PLACES>;
+
+// Two half-precision numbers. A code in the low bits of one makes it 1024 plus the code, which spares a conversion.
+const RAISED = 0x64006400u;
+
+// For a GPU with no instruction for byte products. A tile's sum stays below 2^24, so it is exact, and the same in any order.
+fn sum_in_floats(record: u32, place: u32) {
+    var totals: array<vec4<f32>, TOKENS>;
+    for (var chunk = 0u; chunk < CHUNKS; chunk++) {
+        for (var k = 0u; k < 4u; k++) {
+            let codes = codes_of(words[word_of(4u * chunk + k)], 4u * chunk + k);
+            let even = (codes & vec4(EVEN_BYTES)) | vec4(RAISED);
+            let odd = ((codes >> vec4(8u)) & vec4(EVEN_BYTES)) | vec4(RAISED);
+            for (var column = 0u; column < 4u; column++) {
+                let raised = halves_of(select(even, odd, column % 2u == 1u), column / 2u);
+                for (var token = 0u; token < TOKENS; token++) {
+                    let x = bitcast<i32>(input(record + place + token, chunk)[k] << (24u - 8u * column)) >> 24u;
+                    totals[token] = fma(raised, vec4(f32(x)), totals[token]);
+                }
+            }
+        }
+    }
+    for (var token = 0u; token < TOKENS; token++) {
+        sums[token] = vec4<i32>(totals[token]) - 1024 * bitcast<i32>(factors_of(record, place, token).y);
+    }
+}
+
+fn sum_in_integers(record: u32, place: u32) {
+    for (var i = 0u; i < TOKENS * PLACES; i++) {
+        sums[i] = vec4(0);
+    }
     for (var chunk = 0u; chunk < CHUNKS; chunk++) {
         var codes: array<vec4<u32>, 4>;
         for (var k = 0u; k < 4u; k++) {
             let field = 4u * chunk + k;
-            codes[k] = codes_in_place(words[field / FIELDS], field % FIELDS);
+            codes[k] = codes_in_place(words[word_of(field)], field);
         }
         for (var token = 0u; token < TOKENS; token++) {
             let x = input(record + place + token, chunk);
@@ -97,10 +129,23 @@ fn add_codes(quad: u32, record: u32, place: u32) {
     if PLACES > 1u && BITS == 1u {
         sums[0] *= 2;
     }
+}
+
+// A token's scale, and the sum of its codes.
+fn factors_of(record: u32, place: u32, token: u32) -> vec2<u32> {
+    let two = input(record + place / 2u + token / 2u, CHUNKS);
+    return select(two.xy, two.zw, token % 2u == 1u);
+}
+
+fn add_codes(quad: u32, record: u32, place: u32) {
+    if SUMS_IN_FLOATS {
+        sum_in_floats(record, place);
+    } else {
+        sum_in_integers(record, place);
+    }
     let scales = scales_of(loaded_scales, quad);
     for (var token = 0u; token < TOKENS; token++) {
-        let two = input(record + place / 2u + token / 2u, CHUNKS);
-        let factors = select(two.xy, two.zw, token % 2u == 1u);
+        let factors = factors_of(record, place, token);
         partial[token] = add_term(partial[token], sums[token] + start_of_sum(factors), factors, scales, minimums);
     }
 }

@@ -6,11 +6,10 @@ var<immediate> params: Params;
 @group(0) @binding(2) var<storage, read_write> out: array<u32>;
 
 fn column_of_quad(tile: u32, quad: u32, column: u32) -> vec4<f32> {
-    let word = weights[tile + column * BITS / 32u * 4u + quad];
     if IS_FLOAT {
-        return floats_of(word, column % FIELDS);
+        return floats_of(weights[tile + column / FIELDS * 4u + quad], column % FIELDS);
     }
-    let bytes = codes_of(word, column / 4u % FIELDS) << vec4(24u - column % 4u * 8u);
+    let bytes = codes_of(weights[tile + word_of(column / 4u) * 4u + quad], column / 4u) << vec4(24u - column % 4u * 8u);
     let codes = (bitcast<vec4<i32>>(bytes) >> vec4(24u)) - ZERO;
     return fma(vec4<f32>(codes), scales_of(load_scales(tile, quad), quad), minimums_of(tile, quad));
 }

@@ -95,10 +95,10 @@ impl<B: Backend> Dflash<B> {
         DflashWeights { stack, vocab, tokens, rescorer }: DflashWeights<B::Matrix, B::Buffer>,
         params: DflashParams,
         (config, shape, angles): (&Config, AttentionShape, Angles),
-        rows: usize,
+        [rows, logit_rows]: [usize; 2],
     ) -> Result<Self> {
         let width = config.width;
-        let vocab = VocabLayers::new(backend, vocab, tokens, config.vocabulary, rows)?;
+        let vocab = VocabLayers::new(backend, vocab, tokens, config.vocabulary, logit_rows)?;
         let shifts =
             params.dflash2.map_or(1, |dflash2| dflash2.convolution_taps * dflash2.convolution_groups);
         let mut buffer = |width| backend.new_buffer(rows, width);
