@@ -3,7 +3,9 @@
 import ctypes
 import subprocess
 
+import gguf
 import llama_cpp
+import numpy as np
 import pytest
 from support import (
     BINARY,
@@ -12,9 +14,11 @@ from support import (
     SMOLLM,
     TRAINED,
     capital_of_france,
+    copy_keys,
     float_copy,
     gap,
     sampled_probabilities,
+    save,
     serve,
     stand_in,
     twin,
@@ -72,7 +76,8 @@ def test_float_qwen3_with_yarn_agrees(float_qwen3):
 
 @pytest.mark.parametrize(
     ("kind", "file_type"),
-    [("BF16", 32), ("Q4_1", 3), ("Q4_K", 15), ("Q5_K", 17), ("Q6_K", 18), ("TQ1_0", 36), ("TQ2_0", 37)],
+    [("BF16", 32), ("Q4_1", 3), ("Q4_K", 15), ("Q5_K", 17), ("Q6_K", 18), ("TQ1_0", 36), ("TQ2_0", 37)]
+    + [("Q5_0", 8), ("Q5_1", 9), ("Q2_K", 10), ("Q3_K", 12), ("IQ4_NL", 25), ("IQ4_XS", 30)],
 )
 def test_what_llama_cpp_quantises_agrees(float_qwen3, kind, file_type):
     path, settings = (
@@ -83,3 +88,15 @@ def test_what_llama_cpp_quantises_agrees(float_qwen3, kind, file_type):
     assert llama_cpp.llama_model_quantize(bytes(float_qwen3), bytes(path), ctypes.byref(settings)) == 0
     assert f"  {kind} (type" in subprocess.check_output([BINARY, "inspect", path], text=True)
     assert gap(path) < RANDOM
+
+
+def test_llama_3s_frequency_factors_agree(tmp_path):
+    """These factors slow all but the fastest pairs, so ignoring them would show within a few tokens."""
+    reader = gguf.GGUFReader(stand_in("plain", "135M", "--type", "f16"))
+    out = gguf.GGUFWriter(tmp_path / "scaled.gguf", "llama")
+    copy_keys(reader.fields, out, "llama.", "tokenizer.")
+    out.add_tensor("rope_freqs.weight", np.linspace(1, 32, 32, dtype=np.float32))
+    for tensor in reader.tensors:
+        out.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    save(out)
+    assert gap(tmp_path / "scaled.gguf") < FLOAT

@@ -13,7 +13,7 @@ use shohin_testkit::TinyModel;
 
 pub use self::saved_cache::SavedCache;
 
-pub const ROUTES: [&str; 9] = [
+pub const ROUTES: [&str; 12] = [
     "/v1/chat/completions",
     "/v1/responses",
     "/v1/messages",
@@ -23,6 +23,9 @@ pub const ROUTES: [&str; 9] = [
     "/tokenize",
     "/detokenize",
     "/apply-template",
+    "/api/chat",
+    "/api/generate",
+    "/api/show",
 ];
 
 /// A hybrid with an MTP head: it has every kind of layer and of state.

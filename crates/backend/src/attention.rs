@@ -8,7 +8,7 @@ use crate::{Backend, KvSide, KvTypes, Panels};
 pub const PAGE_TOKENS: usize = 128;
 
 /// The shape of a model's attention.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AttentionShape {
     /// Layers that keep keys and values.
     pub layers: usize,

@@ -15,7 +15,7 @@ use std::ops::Range;
 use crate::{Backend, Norm};
 
 /// The shape of a model's recurrent layers.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecurrenceShape {
     /// Layers that keep a state.
     pub layers: usize,

@@ -30,6 +30,8 @@ pub struct AnswerPlan {
     pub guide: Option<Guide>,
     /// An answer with nothing in it yet.
     pub answer: Answer,
+    /// Whether the answer may start with reasoning.
+    pub may_think: bool,
 }
 
 impl Prompt {
@@ -109,7 +111,7 @@ impl ChatProcessor {
             prefix = format!("{THINK_OPEN}\n");
         }
         let answer = Answer::new(parser, prefix);
-        Ok(AnswerPlan { guide, answer })
+        Ok(AnswerPlan { guide, answer, may_think: section != Section::Content && budget != Some(0) })
     }
 
     /// The plan for an answer that is all content: no reasoning or calls are looked for in it.
@@ -117,6 +119,7 @@ impl ChatProcessor {
         Ok(AnswerPlan {
             guide: self.guide(Section::Content, None, constraint, None)?,
             answer: Answer::new(AnswerParser::new(Section::Content, Arc::default()), String::new()),
+            may_think: false,
         })
     }
 

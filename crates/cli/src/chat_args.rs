@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 use shohin_chat::{ChatDefaults, Effort};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Chats")]
 pub struct ChatArgs {
     /// Variables for the template, as a JSON object

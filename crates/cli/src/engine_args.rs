@@ -9,10 +9,10 @@ use shohin_chat::{CHATML, ChatTemplate};
 use shohin_engine::Generation;
 use shohin_runtime::{LoadedModel, ModelSpec, Options, Runtime};
 
-use crate::model_args::ModelArgs;
+use crate::model_args::{ModelArgs, SourceArgs};
 use crate::sampling_args::SamplingArgs;
 use crate::speculation_args::SpeculationArgs;
-use crate::text_input;
+use crate::{model_name, text_input};
 
 #[derive(Args)]
 pub struct EngineArgs {
@@ -59,21 +59,39 @@ pub struct EngineArgs {
 }
 
 impl EngineArgs {
-    /// What these flags ask for. The model and the drafter are fetched, if need be.
-    pub fn resolve(&self) -> Result<ModelSpec> {
-        let source = self.model.source.resolve_as(self.speculation.model_role())?;
-        let options = self.options(&source.path)?;
+    /// What these flags ask for, with `name` as the model if they name none. The model and the drafter are fetched, if need be.
+    pub fn resolve(&self, name: Option<&str>) -> Result<ModelSpec> {
+        let Some(name) = name else {
+            let source = self.model.source.resolve_as(self.speculation.model_role())?;
+            return Ok(ModelSpec { name: source.name, ..self.settings_for(&source.path)? });
+        };
+        let named =
+            model_name::resolve(&self.model.source.hub.open(), name, self.speculation.wants_any_drafter())?;
+        Ok(named.apply_to(self.settings_for(named.path())?))
+    }
+
+    /// These flags, as the settings of the model at `path`.
+    pub fn settings_for(&self, path: &Path) -> Result<ModelSpec> {
         Ok(ModelSpec {
-            name: source.name,
             drafter_kind: self.speculation.wanted_kind(),
             defaults: Generation { drafts: self.speculation.limits(), ..self.sampling.generation() },
             sampling: self.sampling.overrides(),
-            ..ModelSpec::new(source.path, options)
+            ..ModelSpec::new(path.to_owned(), self.options(path)?)
         })
     }
 
+    pub fn source(&self) -> &SourceArgs {
+        &self.model.source
+    }
+
+    /// Whether some flag can suit only one model, as a drafter or a tokenizer does.
+    pub fn is_for_one_model(&self) -> bool {
+        let has_template = self.chat_template.is_some() || self.chat_template_file.is_some();
+        has_template || self.speculation.names_drafter() || self.model.source.has_tokenizer()
+    }
+
     /// Loads `spec`, and warns if it is not on the device that the flags ask for.
-    pub fn load(&self, runtime: &Runtime, spec: ModelSpec) -> Result<Arc<LoadedModel>> {
+    pub fn load(&self, runtime: &Runtime, spec: &ModelSpec) -> Result<Arc<LoadedModel>> {
         let model = runtime.load(spec)?;
         self.model.device.warn_if_unmet(model.engine().info());
         Ok(model)

@@ -4,10 +4,13 @@ use clap::Command;
 
 /// Each example is shown in the help of the command that it starts with.
 const EXAMPLES: &[&str] = &[
-    "run -hf prism-ml/Ternary-Bonsai-8B-gguf",
+    "run bonsai-2:9b",
+    "run hf.co/prism-ml/Ternary-Bonsai-8B-gguf:PQ2_0 'Why are bonsai small?'",
     "run -m model.gguf -sys 'Be brief.' -p 'Why are bonsai small?'",
     "run -m model.gguf --raw -p 'Once upon a' -n 64 --seed 7",
-    "serve -m model.gguf",
+    "serve",
+    "serve --models-dir models --port 11434",
+    "serve model.gguf",
     "serve -m model.gguf -md drafter.gguf --cache-dir cache",
     "serve -m model.gguf --host 0.0.0.0 --api-key-file keys.txt",
     "connect codex",
@@ -21,6 +24,11 @@ const EXAMPLES: &[&str] = &[
     "perplexity -m model.gguf -f text.txt -ctk q8_0 --kl-against '-ctk f16'",
     "inspect model.gguf --tensors",
     "inspect model.gguf -c 32768 --gpu-memory 8000",
+    "list",
+    "list --published",
+    "rm bonsai-2:9b",
+    "ps --port 11434",
+    "pull bonsai-2:9b",
     "pull prism-ml/Ternary-Bonsai-8B-gguf",
     "convert prism-ml/Ternary-Bonsai-8B-unpacked -o bonsai.gguf",
     "convert Qwen/Qwen3-0.6B --match-vocab bonsai.gguf --type q4_0 -o drafter.gguf",

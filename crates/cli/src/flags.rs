@@ -17,7 +17,7 @@ pub fn parse<T: Parser>(words: impl IntoIterator<Item = impl Into<OsString>>) ->
     let command = examples::add_to(lenient(T::command()), "");
     let mut command = command.mut_subcommands(|command| match command.get_name() {
         "serve" => command.mut_args(with_env_var),
-        "connect" => {
+        "connect" | "ps" => {
             ["host", "port", "api_key"].iter().fold(command, |command, id| command.mut_arg(id, with_env_var))
         }
         _ => command,
@@ -25,6 +25,13 @@ pub fn parse<T: Parser>(words: impl IntoIterator<Item = impl Into<OsString>>) ->
     command.build();
     let words = normalise(&command, words.into_iter().map(Into::into))?;
     T::from_arg_matches(&command.try_get_matches_from(words)?)
+}
+
+/// The flags of `T`, with the variables that `serve` reads for them.
+pub fn of_server<T: Parser>() -> Command {
+    let mut command = T::command().mut_args(with_env_var);
+    command.build();
+    command
 }
 
 /// As in llama.cpp, `-n -1` is a value, and the last of a repeated flag wins.
@@ -98,7 +105,7 @@ fn normalise(
     Ok(normalised)
 }
 
-fn is_called(arg: &Arg, name: &str) -> bool {
+pub fn is_called(arg: &Arg, name: &str) -> bool {
     arg.get_long() == Some(name)
         || arg.get_all_aliases().is_some_and(|aliases| aliases.contains(&name))
         || arg.get_short().is_some_and(|short| name.chars().eq([short]))

@@ -17,13 +17,17 @@ mod kv_args;
 mod line_queue;
 mod logger;
 mod model_args;
+mod model_name;
+mod models;
 mod output_file;
 mod perplexity;
 mod run;
 mod sampling_args;
 mod serve;
+mod server_address;
 mod speculation_args;
 mod statistics;
+mod table;
 mod text_input;
 mod tokenizer;
 
@@ -35,8 +39,6 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use log::LevelFilter;
 use shohin_runtime::FLAGS;
-
-use self::model_args::SourceArgs;
 
 /// Runs the 1-bit and ternary Bonsai language models. Faster, never different.
 #[derive(Parser)]
@@ -50,6 +52,9 @@ struct Cli {
     /// Print errors and warnings only
     #[arg(short, long, global = true, help_heading = "Log")]
     quiet: bool,
+    /// Print errors only
+    #[arg(long, global = true, help_heading = "Log")]
+    log_disable: bool,
     /// Print more, such as where a prompt left the cached one
     #[arg(short, long, alias = "log-verbose", global = true, help_heading = "Log", overrides_with = "quiet")]
     verbose: bool,
@@ -62,8 +67,17 @@ struct Cli {
 enum Command {
     /// Answer one prompt, or chat
     Run(Box<run::Args>),
-    /// Serve a chat page, and the APIs of OpenAI, Anthropic and llama-server
+    /// Serve a chat page, and the APIs of OpenAI, Anthropic, Ollama and llama-server
     Serve(Box<serve::Args>),
+    /// List the models on this machine, or those that can be downloaded
+    #[command(alias = "ls")]
+    List(models::ListArgs),
+    /// Download a model into the hub cache, and print its path
+    Pull(models::PullArgs),
+    /// Delete models from the hub cache
+    Rm(models::RemoveArgs),
+    /// List the models that a running server has loaded
+    Ps(server_address::ServerAddress),
     /// Print the configuration that points a coding agent or a front end at a running server
     Connect(connect::Args),
     /// Time prefill and decoding, against this machine's limits
@@ -72,8 +86,6 @@ enum Command {
     Perplexity(perplexity::Args),
     /// Show a model's metadata, true packing and memory needs
     Inspect(inspect::Args),
-    /// Fetch a model into the hub cache, and print its path
-    Pull(PullArgs),
     /// Write a checkpoint, or an old GGUF file, as a standard one
     Convert(convert::ConvertArgs),
     /// Repack or quantise a GGUF file
@@ -90,15 +102,6 @@ enum Command {
     Doctor(doctor::Args),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
-}
-
-#[derive(clap::Args)]
-struct PullArgs {
-    /// The same as -hf
-    #[arg(value_name = "REPO[:TAG]", conflicts_with_all = ["model", "hf_repo"])]
-    name: Option<String>,
-    #[command(flatten)]
-    source: SourceArgs,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -118,7 +121,10 @@ impl Command {
             Self::Bench(args) => bench::main(&args),
             Self::Perplexity(args) => perplexity::main(&args),
             Self::Inspect(args) => inspect::main(args),
-            Self::Pull(args) => pull(args),
+            Self::List(args) => models::list(args),
+            Self::Pull(args) => models::pull(args),
+            Self::Rm(args) => models::remove(args),
+            Self::Ps(server) => models::loaded(&server),
             Self::Convert(args) => convert::convert(&args),
             Self::Quantize(args) => convert::quantize(args),
             Self::Tokenizer(command) => tokenizer::main(command),
@@ -134,6 +140,7 @@ impl Command {
 pub fn main() -> ExitCode {
     let cli: Cli = flags::parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
     logger::install(match (cli.quiet, cli.verbose) {
+        _ if cli.log_disable => LevelFilter::Error,
         (true, _) => LevelFilter::Warn,
         (_, true) => LevelFilter::Debug,
         _ => LevelFilter::Info,
@@ -184,10 +191,4 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "shohin", &mut script);
     Ok(io::stdout().write_all(&script)?)
-}
-
-fn pull(PullArgs { name, mut source }: PullArgs) -> Result<()> {
-    anyhow::ensure!(source.model.is_none(), "pull takes a hub name, not a file");
-    source.hf_repo = name.or(source.hf_repo);
-    Ok(writeln!(io::stdout(), "{}", source.resolve()?.path.display())?)
 }

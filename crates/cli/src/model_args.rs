@@ -49,10 +49,19 @@ impl HubArgs {
         let is_file_name = name.extension().is_some_and(|end| {
             ["gguf", "json", "model", "onnx", "safetensors"].iter().any(|known| end == *known)
         });
-        let is_local = name.exists() || is_file_name || name.parent().is_some_and(Path::is_dir);
-        match name.to_str().and_then(|name| RepoSpec::parse(name).ok()).filter(|_| !is_local) {
-            Some(wanted) => Ok(self.open().fetch(&RepoSpec { role, ..wanted })?),
-            None => Ok(name.to_owned()),
+        let is_address = name.to_string_lossy().contains("://");
+        let is_local =
+            !is_address && (name.exists() || is_file_name || name.parent().is_some_and(Path::is_dir));
+        match name.to_str().and_then(|name| RepoSpec::parse(name).ok()) {
+            Some(wanted) if !is_local => Ok(self.open().fetch(&RepoSpec { role, ..wanted })?),
+            Some(wanted) if name.is_dir() => {
+                log::warn!(
+                    "the folder {} is used; for the repository of that name, write hf.co/{wanted}",
+                    name.display()
+                );
+                Ok(name.to_owned())
+            }
+            _ => Ok(name.to_owned()),
         }
     }
 
@@ -86,7 +95,8 @@ impl SourceArgs {
         let hub = self.hub.open();
         let (path, wanted) = match &self.hf_repo {
             Some(name) => {
-                let wanted = RepoSpec { file: self.hf_file.clone(), role, ..RepoSpec::parse(name)? };
+                let named = RepoSpec::parse(name)?;
+                let wanted = RepoSpec { file: self.hf_file.clone().or(named.file), role, ..named };
                 (hub.fetch(&wanted)?, wanted)
             }
             None => {
@@ -104,8 +114,16 @@ impl SourceArgs {
 
     /// Fetches a drafter from the model's repository, if the model came from the hub. The model's tag is ignored.
     pub fn fetch_companion(&self, kind: DrafterKind) -> Result<Option<PathBuf>> {
-        let repo = self.hf_repo.as_deref().and_then(|name| name.split(':').next());
-        repo.map(|repo| self.fetch_other(repo, Role::Companion(kind))).transpose()
+        let named = self.hf_repo.as_deref().map(RepoSpec::parse).transpose()?;
+        named.map(|named| self.fetch_other(&named.repo, Role::Companion(kind))).transpose()
+    }
+
+    pub fn names_model(&self) -> bool {
+        self.model.is_some() || self.hf_repo.is_some() || self.hf_file.is_some()
+    }
+
+    pub fn has_tokenizer(&self) -> bool {
+        self.tokenizer.is_some()
     }
 
     pub fn tokenizer(&self) -> Result<Option<PathBuf>> {

@@ -76,10 +76,18 @@ impl SpeculationArgs {
         self.spec_type.iter().rev().find_map(|kind| kind.drafter()).filter(|_| !self.is_off())
     }
 
+    pub fn names_drafter(&self) -> bool {
+        self.model_draft.is_some() || self.hf_repo_draft.is_some()
+    }
+
+    /// Whether a drafter that comes with the model would be used.
+    pub fn wants_any_drafter(&self) -> bool {
+        !self.names_drafter() && (self.spec_type.is_empty() || self.wanted_kind().is_some())
+    }
+
     /// What to look for in the model's repository.
     pub fn model_role(&self) -> Role {
-        let is_named = self.model_draft.is_some() || self.hf_repo_draft.is_some();
-        if self.wanted_kind() == Some(DrafterKind::Mtp) && !is_named {
+        if self.wanted_kind() == Some(DrafterKind::Mtp) && !self.names_drafter() {
             Role::ModelWithHead
         } else {
             Role::Model
@@ -93,7 +101,7 @@ impl SpeculationArgs {
             log::warn!("EAGLE-3 drafters are not supported, so --spec-type draft-eagle3 has no effect");
         }
         if self.is_off() {
-            if self.model_draft.is_some() || self.hf_repo_draft.is_some() {
+            if self.names_drafter() {
                 log::warn!("--spec-type is none, so the drafter is not loaded");
             }
             options.lookup = false;

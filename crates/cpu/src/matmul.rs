@@ -40,8 +40,8 @@ impl Matmul {
 
     /// Reserves scratch memory for an input of this size, whatever the matrix's layout.
     pub fn reserve(&mut self, rows: usize, columns: usize) -> Result<()> {
-        // `Byte16` records take the most bytes per column.
-        let bytes = RecordFormat::of(Layout::Byte16).bytes(rows, columns);
+        // These records take the most bytes per column.
+        let bytes = RecordFormat::of(Layout::Byte16WithMinimum).bytes(rows, columns);
         if bytes > self.records.len() {
             self.records = Block::new(bytes)?;
         }

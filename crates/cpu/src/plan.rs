@@ -243,6 +243,7 @@ fn by_layout<S: SpanSums<FloatTier: SpanSums>>(
         Byte => dots::<S, { Byte as usize }>,
         ByteWithMinimum => dots::<S, { ByteWithMinimum as usize }>,
         Byte16 => dots::<S, { Byte16 as usize }>,
+        Byte16WithMinimum => dots::<S, { Byte16WithMinimum as usize }>,
         F32 => dots::<S::FloatTier, { F32 as usize }>,
         F16 => dots::<S::FloatTier, { F16 as usize }>,
         Bf16 => dots::<S::FloatTier, { Bf16 as usize }>,

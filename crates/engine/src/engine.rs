@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::worker::JoinOnDrop;
-use crate::{Error, ModelInfo, Result, Scheduler, SchedulerHandle};
+use crate::{Error, ModelInfo, ParkedCache, Result, Scheduler, SchedulerHandle};
 
 /// The longest that one layer may take. The largest model needs about half a second for 256 rows on two cores.
 const LAYER_TIME_LIMIT: Duration = Duration::from_secs(20);
@@ -15,11 +15,15 @@ const ROWS_IN_LIMIT: usize = 256;
 /// How long a step waits for a grammar before it goes on without that request.
 const GUIDE_TIMEOUT: Duration = Duration::from_millis(10);
 
+type Worker = JoinOnDrop<Option<ParkedCache>>;
+
 /// A running model. It dereferences to the [`SchedulerHandle`] that takes its requests. Dropping it [stops](Self::stop) it.
 pub struct Engine {
     handle: SchedulerHandle,
     /// `None` once it has been stopped.
-    worker: Mutex<Option<JoinOnDrop>>,
+    worker: Mutex<Option<Worker>>,
+    /// Held while it stops, so that a second caller waits for that too.
+    stopping: Mutex<()>,
 }
 
 impl Engine {
@@ -29,17 +33,19 @@ impl Engine {
         on_lost: impl FnOnce(Error) + Send + 'static,
     ) -> Result<Self> {
         scheduler.use_guide_threads(GUIDE_TIMEOUT);
-        let serve = move || scheduler.serve().unwrap_or_else(on_lost);
+        let serve = move || scheduler.serve().map_err(on_lost).ok();
         let thread = thread::Builder::new().name("shohin-engine".to_owned()).spawn(serve);
         let worker = JoinOnDrop::new(thread.map_err(|_| Error::Stopped)?);
-        Ok(Self { handle, worker: Mutex::new(Some(worker)) })
+        Ok(Self { handle, worker: Mutex::new(Some(worker)), stopping: Mutex::default() })
     }
 
-    /// Cancels all requests, and waits until the cache on disk is written and the model is freed.
-    pub fn stop(&self) {
+    /// Cancels all requests, and waits until the cache on disk is written and the model is freed. The first call returns
+    /// the prefix cache, unless the device was lost.
+    pub fn stop(&self) -> Option<ParkedCache> {
         self.handle.stop();
+        let _turn = self.stopping.lock().unwrap_or_else(PoisonError::into_inner);
         let worker = self.worker().take();
-        drop(worker);
+        worker?.join()?
     }
 
     /// Whether its thread is still alive.
@@ -60,7 +66,7 @@ impl Engine {
         }
     }
 
-    fn worker(&self) -> MutexGuard<'_, Option<JoinOnDrop>> {
+    fn worker(&self) -> MutexGuard<'_, Option<Worker>> {
         self.worker.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -34,7 +34,7 @@ pub use error::{Error, Result, SettingNames};
 pub use event::{Event, Finish, GeneratedToken, Summary};
 pub use fim::FimTokens;
 pub use heartbeat::Heartbeat;
-pub use memory::Budget;
+pub use memory::{Budget, ParkedCache};
 pub use miss::{CacheMiss, MissReason};
 pub use model::{
     AttachedInfo, Config, DraftQuery, DraftScores, DrafterKind, KvMeter, Model, ModelInfo, ModelLoader,

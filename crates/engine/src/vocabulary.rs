@@ -39,11 +39,7 @@ impl Vocabulary {
             let fault = format!("the tokenizer has {} tokens and the embedding only {size}", tokens.len());
             return Err(FileError::Malformed(fault).into());
         }
-        let special = |role: &str| -> Result<Option<Token>> {
-            let id = metadata.get::<i64>(&format!("tokenizer.ggml.{role}_token_id"))?;
-            // Some writers mark an absent token with -1.
-            Ok(id.and_then(|id| Token::try_from(id).ok()).filter(|&id| (id as usize) < size))
-        };
+        let special = |role: &str| special_token(metadata, role, size);
         let bos = special("bos")?;
         let eos = special("eos")?;
         let is_llama = table.as_ref().is_some_and(|table| match &table.scheme {
@@ -67,6 +63,12 @@ impl Vocabulary {
             eos_text: text_of(eos),
             grammars: OnceLock::new(),
         }))
+    }
+
+    /// Whether a model has the tokens for filling in the middle of a text. This builds no tokenizer, so it is quick.
+    pub fn can_fill_in(metadata: &Metadata, size: usize) -> Result<bool> {
+        let Some(table) = read_token_table(metadata)? else { return Ok(false) };
+        Ok(FimTokens::find(&table.tokens, |role| special_token(metadata, role, size))?.is_some())
     }
 
     /// The tokenizer, if the file has one.
@@ -136,4 +138,10 @@ impl Vocabulary {
     pub fn end_tokens(&self) -> &[Token] {
         &self.end_tokens
     }
+}
+
+fn special_token(metadata: &Metadata, role: &str, size: usize) -> Result<Option<Token>> {
+    let id = metadata.get::<i64>(&format!("tokenizer.ggml.{role}_token_id"))?;
+    // Some writers mark an absent token with -1.
+    Ok(id.and_then(|id| Token::try_from(id).ok()).filter(|&id| (id as usize) < size))
 }

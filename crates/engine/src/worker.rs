@@ -2,23 +2,25 @@
 
 use std::thread::JoinHandle;
 
-pub struct JoinOnDrop(Option<JoinHandle<()>>);
+pub struct JoinOnDrop<T = ()>(Option<JoinHandle<T>>);
 
-impl JoinOnDrop {
-    pub fn new(thread: JoinHandle<()>) -> Self {
+impl<T> JoinOnDrop<T> {
+    pub fn new(thread: JoinHandle<T>) -> Self {
         Self(Some(thread))
     }
 
     pub fn is_running(&self) -> bool {
         self.0.as_ref().is_some_and(|thread| !thread.is_finished())
     }
+
+    /// The thread's result. `None` if it was joined before, or if it panicked, which has been reported.
+    pub fn join(&mut self) -> Option<T> {
+        self.0.take()?.join().ok()
+    }
 }
 
-impl Drop for JoinOnDrop {
+impl<T> Drop for JoinOnDrop<T> {
     fn drop(&mut self) {
-        // If it panicked, that has been reported.
-        if let Some(thread) = self.0.take() {
-            let _ = thread.join();
-        }
+        self.join();
     }
 }

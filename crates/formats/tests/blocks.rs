@@ -78,10 +78,16 @@ fn the_first_bytes_of_a_published_file() {
 /// The expected sums are from `gguf.dequantize` in llama.cpp's Python package.
 #[test]
 fn general_blocks_decode_as_llama_cpp_decodes_them() {
-    let cases: [(BlockType, &[usize], f64); 6] = [
+    let cases: [(BlockType, &[usize], f64); 12] = [
         (Q8_0, &[0], -3264.0),
         (Q4_0, &[0], 26.5),
         (Q4_1, &[0, 2], 2239.0),
+        (Q5_0, &[0], 333.5),
+        (Q5_1, &[0, 2], 4598.0),
+        (Q2_K, &[80, 82], 162042.0),
+        (Q3_K, &[108], 15532.0),
+        (IQ4_NL, &[0], 1280.0),
+        (IQ4_XS, &[0], 1647982.0),
         (Q4_K, &[0, 2], 4243744.0),
         (Q5_K, &[0, 2], 8818544.0),
         (Q6_K, &[208], -1289552.0),

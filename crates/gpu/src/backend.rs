@@ -174,7 +174,12 @@ impl Gpu {
     fn take_page(&mut self, shape: AttentionShape, original: Option<&Slot>) -> Result<Page> {
         let words = shape.page_bytes() / 4 / shape.layers.max(1);
         Ok(Page {
-            slot: self.pools.take(&self.queue, Contents::Page, [shape.layers, words], original)?,
+            slot: self.pools.take(
+                &self.queue,
+                Contents::Pages(shape.open()),
+                [shape.layers, words],
+                original,
+            )?,
             shape,
         })
     }
@@ -276,7 +281,7 @@ impl Backend for Gpu {
 
     fn new_state(&mut self, shape: RecurrenceShape, original: Option<&Slot>) -> Result<Slot> {
         let words = shape.state_bytes() / 4 / shape.layers.max(1);
-        self.pools.take(&self.queue, Contents::State, [shape.layers, words], original)
+        self.pools.take(&self.queue, Contents::States(shape), [shape.layers, words], original)
     }
 
     fn write(&mut self, values: &[f32], out: &mut Buffer) {

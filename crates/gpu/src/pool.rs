@@ -9,7 +9,7 @@ use std::io::{self, Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use shohin_backend::{Error, Persistent, Result};
+use shohin_backend::{AttentionShape, Error, Persistent, RecurrenceShape, Result};
 
 use crate::Kernel;
 use crate::device::Id;
@@ -34,27 +34,40 @@ impl Default for DevicePools {
 }
 
 impl DevicePools {
+    fn find_or_add(&mut self, queue: &SharedQueue, contents: Contents) -> Arc<Pool> {
+        self.pools.retain(|pool| pool.strong_count() > 0);
+        let known = self.pools.iter().filter_map(Weak::upgrade).find(|pool| pool.contents == contents);
+        known.unwrap_or_else(|| {
+            let pool = Arc::new(Pool { contents, queue: queue.clone(), state: Mutex::default() });
+            self.pools.push(Arc::downgrade(&pool));
+            pool
+        })
+    }
+
     pub fn words(&self) -> usize {
         self.pools.iter().filter_map(Weak::upgrade).map(|pool| lock(&pool.state).words()).sum()
     }
 }
 
-/// What a slot holds.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+/// What a slot holds. Models with the same contents share a pool, so pages that outlive their model suit it when it is
+/// loaded again.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Contents {
-    Page,
-    State,
+    /// Pages of this shape when open.
+    Pages(AttentionShape),
+    States(RecurrenceShape),
 }
 
-/// One model's pools.
+/// The pools that one model uses.
 #[derive(Default)]
 pub struct Pools {
-    own: HashMap<(Contents, usize), Arc<Pool>>,
+    own: Vec<Arc<Pool>>,
     device: Arc<Mutex<DevicePools>>,
 }
 
 /// One buffer for each layer, divided into slots. To avoid deadlock, lock the queue before any pool.
 struct Pool {
+    contents: Contents,
     queue: SharedQueue,
     state: Mutex<PoolState>,
 }
@@ -77,7 +90,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Pools {
     /// The pools for another model on the same device.
     pub fn sibling(&self) -> Self {
-        Self { own: HashMap::new(), device: self.device.clone() }
+        Self { own: Vec::new(), device: self.device.clone() }
     }
 
     pub fn of_device(&self) -> MutexGuard<'_, DevicePools> {
@@ -95,12 +108,10 @@ impl Pools {
         let mut queue = shared.lock();
         queue.health()?;
         let mut device = lock(&self.device);
-        let pool = self.own.entry((contents, layers)).or_insert_with(|| {
-            let pool = Arc::new(Pool { queue: shared.clone(), state: Mutex::default() });
-            device.pools.retain(|pool| pool.strong_count() > 0);
-            device.pools.push(Arc::downgrade(&pool));
-            pool
-        });
+        let pool = &device.find_or_add(shared, contents);
+        if !self.own.iter().any(|own| Arc::ptr_eq(own, pool)) {
+            self.own.push(pool.clone());
+        }
         let mut state = lock(&pool.state);
         let first = match state.free.get_mut(&words).and_then(BTreeSet::pop_first) {
             Some(first) => first,

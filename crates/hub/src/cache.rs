@@ -19,6 +19,12 @@ fn hub_home() -> PathBuf {
     path_variable("HF_HOME").unwrap_or_else(|| shohin_platform::cache_home().join("huggingface"))
 }
 
+/// The folder that holds every repository's part of the cache.
+pub fn root() -> PathBuf {
+    let chosen = ["LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"].into_iter().find_map(path_variable);
+    chosen.unwrap_or_else(|| hub_home().join("hub"))
+}
+
 /// The token that `hf auth login` stored.
 pub fn saved_token() -> Option<String> {
     let path = path_variable("HF_TOKEN_PATH").unwrap_or_else(|| hub_home().join("token"));
@@ -38,15 +44,13 @@ pub fn saved_token() -> Option<String> {
 
 /// One repository's part of the cache.
 pub struct RepoCache {
-    folder: PathBuf,
+    pub folder: PathBuf,
     locks: PathBuf,
 }
 
 impl RepoCache {
     pub fn new(repo: &str) -> Self {
-        let chosen =
-            ["LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"].into_iter().find_map(path_variable);
-        let root = chosen.unwrap_or_else(|| hub_home().join("hub"));
+        let root = root();
         let name = format!("models--{}", repo.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
@@ -59,12 +63,19 @@ impl RepoCache {
         self.folder.join("snapshots").join(commit)
     }
 
-    /// Finds the files in the cache alone: in the snapshot of the current commit, or else in any other.
-    pub fn find(&self, wanted: &RepoSpec) -> Option<PathBuf> {
+    /// The folder of each snapshot, that of the current commit first.
+    pub fn snapshots(&self) -> Vec<PathBuf> {
         let main =
             fs::read_to_string(self.folder.join("refs/main")).ok().map(|commit| self.snapshot(commit.trim()));
-        let others = fs::read_dir(self.folder.join("snapshots")).ok()?.flatten().map(|entry| entry.path());
-        main.into_iter().chain(others).find_map(|snapshot| {
+        let entries = fs::read_dir(self.folder.join("snapshots")).into_iter().flatten().flatten();
+        let mut snapshots: Vec<_> = entries.map(|entry| entry.path()).collect();
+        snapshots.sort_by_key(|snapshot| (Some(snapshot) != main.as_ref(), snapshot.clone()));
+        snapshots
+    }
+
+    /// Finds the files in the cache alone: in the snapshot of the current commit, or else in any other.
+    pub fn find(&self, wanted: &RepoSpec) -> Option<PathBuf> {
+        self.snapshots().into_iter().find_map(|snapshot| {
             let files = files_under(&snapshot);
             let choice =
                 choice::choose(&files.iter().map(String::as_str).collect::<Vec<_>>(), wanted).ok()?;
@@ -112,7 +123,7 @@ pub fn create_parent(path: &Path) -> io::Result<()> {
 }
 
 /// The relative paths of all files under `folder`, with `/` as the separator. Dangling links are left out.
-fn files_under(folder: &Path) -> Vec<String> {
+pub fn files_under(folder: &Path) -> Vec<String> {
     let mut files = Vec::new();
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();

@@ -129,7 +129,7 @@ fn candidates<'a>(paths: &[&'a str], wanted: &RepoSpec) -> Result<Vec<&'a str>> 
 
 /// Guesses from its name what a file would be as a drafter. An ordinary model is a simple drafter, even if `MTP`
 /// later in its name says that it includes an MTP block. `None` for other files.
-fn kind_by_name(path: &str) -> Option<DrafterKind> {
+pub fn kind_by_name(path: &str) -> Option<DrafterKind> {
     let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
     let words =
         [("dspark", DrafterKind::Dspark), ("dflash2", DrafterKind::Dflash2), ("dflash", DrafterKind::Dflash)];
@@ -145,6 +145,24 @@ fn kind_by_name(path: &str) -> Option<DrafterKind> {
                 .map_or(DrafterKind::Simple, |(_, kind)| kind),
         )
     }
+}
+
+/// Whether a file is named as a vision projector.
+pub fn is_projector(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
+    name.ends_with(".gguf") && name.contains("mmproj")
+}
+
+/// Whether a lower-case word of a file's name is a type of weights, such as `q4_k_m` or `bf16`.
+pub fn is_type_tag(word: &str) -> bool {
+    let mut bits = ["q", "iq", "pq", "tq", "ptq"].iter().filter_map(|prefix| word.strip_prefix(prefix));
+    UNQUANTISED_TAGS.contains(&word)
+        || bits.any(|bits| bits.starts_with(|digit: char| digit.is_ascii_digit()))
+}
+
+/// Whether a model's name says that its file includes an MTP block.
+pub fn names_mtp_head(path: &Path) -> bool {
+    tag_match(&path.file_name().unwrap_or_default().to_string_lossy(), "mtp").is_some()
 }
 
 /// Whether the name ends in `tag`. A name that only contains the tag, as `PQ2_0-MTP-Q8_0` contains `PQ2_0`, may hold
@@ -170,7 +188,7 @@ fn preference(path: &str) -> usize {
         .unwrap_or_else(|| PREFERRED_TAGS.len() + position(&UNQUANTISED_TAGS).map_or(0, |at| at + 1))
 }
 
-fn checkpoint<'a>(paths: &[&'a str]) -> Option<Choice<'a>> {
+pub fn checkpoint<'a>(paths: &[&'a str]) -> Option<Choice<'a>> {
     let is_shard =
         |path: &&str| path.starts_with("model") && path.ends_with(".safetensors") && !path.contains('/');
     let mut weights: Vec<_> = paths.iter().copied().filter(is_shard).collect();

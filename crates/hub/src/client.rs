@@ -14,14 +14,16 @@ use ureq::{Agent, Body};
 use url::{Host, Url};
 
 use crate::progress;
-use crate::{Error, Result, proxy};
+use crate::{Error, FileProgress, Result, proxy};
 
 const MAX_REDIRECTS: usize = 10;
 const MAX_LISTING_PAGES: usize = 100;
 /// The longest total wait for a rate limit, for one request.
 const MAX_WAIT_SECONDS: u64 = 60;
 
+#[derive(Clone)]
 pub struct Client {
+    pub watcher: Option<Arc<dyn Fn(FileProgress) -> bool + Send + Sync>>,
     agent: Agent,
     endpoint: String,
     token: Option<String>,
@@ -105,7 +107,12 @@ impl Client {
             .timeout_recv_response(Some(Duration::from_secs(120)))
             // This ends a stalled download. One that is merely long resumes where it was.
             .timeout_recv_body(Some(Duration::from_secs(120)));
-        Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').to_owned(), token }
+        Self {
+            watcher: None,
+            agent: config.build().into(),
+            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            token,
+        }
     }
 
     /// The URL of `path` under the endpoint, with each segment escaped.

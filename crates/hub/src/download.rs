@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -18,6 +18,21 @@ use crate::{Error, Result};
 const MAX_FAILED_ATTEMPTS: u32 = 3;
 const PARALLEL_FILES: usize = 4;
 const CHUNK_BYTES: usize = 1 << 18;
+
+/// How much of one file has been downloaded.
+#[derive(Clone, Debug)]
+pub struct FileProgress {
+    /// Its path in its repository.
+    pub name: String,
+    /// Its checksum, in hexadecimal.
+    pub hash: String,
+    /// The bytes that have arrived.
+    pub done: u64,
+    /// Its size.
+    pub total: u64,
+    /// Where those bytes are until all have arrived.
+    pub partial: PathBuf,
+}
 
 /// Downloads several files at a time. With `last_file_last`, the last file is fetched after all others, so that its
 /// presence shows that the folder is complete.
@@ -97,6 +112,7 @@ impl Download<'_> {
             .map_err(&disk)?;
         let progress = self.announce(out.metadata().map_err(&disk)?.len());
 
+        self.report(progress.position())?;
         let mut furthest = progress.position();
         let mut failed_attempts = 0;
         while progress.position() < self.file.size {
@@ -119,6 +135,21 @@ impl Download<'_> {
             return Err(Error::Checksum(self.file.path.clone()));
         }
         out.sync_all().map_err(&disk)
+    }
+
+    fn report(&self, done: u64) -> Result<()> {
+        let progress = || FileProgress {
+            name: self.file.path.clone(),
+            hash: self.file.hash().to_owned(),
+            done,
+            total: self.file.size,
+            partial: self.path.to_owned(),
+        };
+        if self.client.watcher.as_ref().is_none_or(|watcher| watcher(progress())) {
+            Ok(())
+        } else {
+            Err(Error::Cancelled)
+        }
     }
 
     /// Logs the download and makes its progress bar. The bar's position also counts the bytes on disk, even when
@@ -151,6 +182,7 @@ impl Download<'_> {
             };
             out.write_all(&chunk[..count]).map_err(&disk)?;
             progress.inc(count as u64);
+            self.report(progress.position())?;
         }
         Ok(())
     }

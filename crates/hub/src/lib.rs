@@ -4,19 +4,28 @@ mod cache;
 mod choice;
 mod client;
 mod download;
+mod local;
 mod name;
 pub mod progress;
 mod proxy;
+mod published;
+mod removal;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use shohin_engine::DrafterKind;
 
 use self::cache::RepoCache;
 use self::choice::Choice;
 pub use self::choice::TOKENIZER_SETTINGS;
 use self::client::Client;
 pub use self::client::agent_for;
+pub use self::download::FileProgress;
+pub use self::local::{LocalModel, Snapshot, models_in_cache, models_in_folder};
 pub use self::name::{RepoSpec, Role};
+pub use self::published::{PUBLISHED, Published};
 
 const DEFAULT_MODEL: &str = "prism-ml/Ternary-Bonsai-1.7B-gguf";
 const SUBSTITUTE_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -27,8 +36,16 @@ type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each has its message")]
 pub enum Error {
-    #[error("{0:?} is not a hub name; write it as OWNER/REPO or OWNER/REPO:TAG")]
+    #[error(
+        "{0:.200?} is not a hub name; write it as OWNER/REPO or OWNER/REPO:TAG, or use a short name from `shohin list --published`"
+    )]
     BadName(String),
+    #[error("{0:.200?} is not the address of a model's page, or of a file on its main branch")]
+    BadAddress(String),
+    #[error("the download was stopped; start it again to resume")]
+    Cancelled,
+    #[error("cannot delete {}: {cause}", path.display())]
+    Undeletable { path: PathBuf, cause: io::Error },
     #[error(
         "the hub refused {repo} (HTTP {status}); check the name, and set HF_TOKEN if it is private or gated"
     )]
@@ -83,6 +100,7 @@ impl Error {
 }
 
 /// A connection to the hub, and its cache.
+#[derive(Clone)]
 pub struct Hub {
     /// `None` when offline.
     client: Option<Client>,
@@ -100,6 +118,29 @@ impl Hub {
             client: (!offline)
                 .then(|| Client::new(endpoint.as_deref().unwrap_or("https://huggingface.co"), token)),
         }
+    }
+
+    /// Tells `watcher` how its downloads are going. If that returns false, they stop.
+    pub fn watched(mut self, watcher: impl Fn(FileProgress) -> bool + Send + Sync + 'static) -> Self {
+        if let Some(client) = &mut self.client {
+            client.watcher = Some(Arc::new(watcher));
+        }
+        self
+    }
+
+    /// As [`fetch`](Self::fetch). A short name also brings the model's published drafter.
+    pub fn fetch_with_drafter(&self, wanted: &RepoSpec) -> Result<PathBuf> {
+        let wanted = &wanted.preferring_own_drafter();
+        let path = self.fetch(wanted)?;
+        if wanted.published.is_some_and(|model| model.has_drafter) && !choice::names_mtp_head(&path) {
+            match self.fetch(&RepoSpec { role: Role::Companion(DrafterKind::Dflash), ..wanted.clone() }) {
+                Err(error @ (Error::NoSuchFile(_) | Error::NotCached(_))) => {
+                    log::warn!("there is no drafter: {error}")
+                }
+                outcome => _ = outcome?,
+            }
+        }
+        Ok(path)
     }
 
     /// Downloads whatever is missing from the cache, and returns the path of a GGUF file or a folder.

@@ -3,7 +3,7 @@
 use std::fs::{DirBuilder, File, Permissions};
 use std::io;
 #[cfg(unix)]
-use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 /// Where Hugging Face's tools look for caches, on every system.
@@ -58,6 +58,16 @@ fn read_some(file: &File, offset: u64, out: &mut [u8]) -> io::Result<usize> {
 #[cfg(not(any(unix, windows)))]
 fn read_some(_: &File, _: u64, _: &mut [u8]) -> io::Result<usize> {
     Err(io::ErrorKind::Unsupported.into())
+}
+
+/// A text that changes whenever a file is written or replaced. On Unix that holds even if its time is then set back.
+pub fn file_version(path: &Path) -> io::Result<String> {
+    let file = path.metadata()?;
+    #[cfg(unix)]
+    let change = (file.ino(), file.ctime(), file.ctime_nsec());
+    #[cfg(not(unix))]
+    let change = file.created().ok();
+    Ok(format!("{} {:?} {change:?}", file.len(), file.modified()?))
 }
 
 /// Makes a symbolic link to a file. Windows allows that only in Developer Mode, and some file systems never do.

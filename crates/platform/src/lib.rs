@@ -17,8 +17,8 @@ mod time;
 pub use amx::request_amx;
 pub use cores::default_threads;
 pub use files::{
-    cache_home, create_private_folder, expand_home, link, ordinary_permissions, others_can_write,
-    path_variable, read_at,
+    cache_home, create_private_folder, expand_home, file_version, link, ordinary_permissions,
+    others_can_write, path_variable, read_at,
 };
 pub use pages::Pages;
 #[cfg(feature = "process")]

@@ -22,33 +22,66 @@ type CpuKey = (Option<Isa>, Threads);
 /// Each device is opened when a model first asks for it.
 pub struct Devices {
     cpus: Mutex<Vec<(CpuKey, Cpu)>>,
-    gpus: Mutex<Vec<(SharedGpu, Budget)>>,
+    /// What each `--device` has turned out to mean. `None` is the CPU.
+    gpus: Mutex<Vec<(Device, Option<BudgetedGpu>)>>,
     host_budget: Budget,
+    /// The user's limit on each device's shared budget.
+    kv_limit: Option<usize>,
+}
+
+type BudgetedGpu = (SharedGpu, Budget);
+
+/// Whether there is memory for a model, from the best case to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Room {
+    /// It fits beside the models that are loaded.
+    Enough,
+    /// Some of those must go first.
+    AfterUnloading,
+    /// It is too large for the GPU, and fits on the CPU.
+    OnlyOnCpu,
+    /// It is too large for the GPU, and fits on the CPU once other models have gone.
+    OnCpuAfterUnloading,
+    /// It needs so many bytes, and the machine has fewer.
+    Never(usize),
 }
 
 impl Default for Devices {
     fn default() -> Self {
-        Self { cpus: Mutex::default(), gpus: Mutex::default(), host_budget: Budget::new(0) }
+        Self::new(None)
     }
 }
 
 impl Devices {
+    pub fn new(kv_limit: Option<usize>) -> Self {
+        Self { cpus: Mutex::default(), gpus: Mutex::default(), host_budget: Budget::new(0), kv_limit }
+    }
+
     /// The devices that `options` ask for.
-    pub fn place(&self, options: &Options) -> Result<Placement> {
+    pub fn place(&self, options: &Options, stays_on_gpu: bool) -> Result<Placement<'_>> {
         let threads = options.threads.unwrap_or_else(shohin_platform::default_threads);
         let batch = options.batch_threads.unwrap_or(threads);
         let cpu = self.cpu(options.isa, Threads { decoding: threads, batch })?;
         let wants_cpu =
             options.device == Device::Cpu || options.device == Device::Auto && options.isa.is_some();
         Ok(Placement {
+            devices: self,
             warns_of_slow_cpu: options.isa.is_none() && cpu.isa() == Isa::Portable,
             cpu,
             gpu: if wants_cpu { None } else { self.gpu(&options.device, threads)? },
-            is_gpu_named: matches!(options.device, Device::Gpu(_)),
+            insists_on_gpu: stays_on_gpu || matches!(options.device, Device::Gpu(_)),
             drafter_on_cpu: options.drafter_on_cpu,
             cache_bytes: options.cache_bytes,
-            host_budget: self.host_budget.clone(),
         })
+    }
+
+    /// Sizes the host's shared budget for the memory that is available, of which `coming` bytes are about to be taken.
+    pub fn resize_host_budget(&self, coming: usize) {
+        let share = |free: usize| {
+            ((free + self.host_budget.used()).saturating_sub(coming) as f64 * KV_SHARE) as usize
+        };
+        let default = || shohin_platform::available_memory().map_or(FALLBACK_KV_BYTES, share);
+        self.host_budget.set_limit(self.kv_limit.unwrap_or_else(default));
     }
 
     fn cpu(&self, isa: Option<Isa>, threads: Threads) -> Result<Cpu> {
@@ -61,17 +94,20 @@ impl Devices {
         Ok(cpu)
     }
 
-    fn gpu(&self, device: &Device, threads: usize) -> Result<Option<(SharedGpu, Budget)>> {
+    fn gpu(&self, device: &Device, threads: usize) -> Result<Option<BudgetedGpu>> {
         let mut gpus = lock(&self.gpus);
-        gpus.retain(|(gpu, _)| !gpu.is_lost());
-        let Some(chosen) = SharedGpu::open(device, threads)? else { return Ok(None) };
-        // Two names may mean one card, which must have one budget.
-        if let Some(known) = gpus.iter().find(|(gpu, _)| gpu.name() == chosen.name()) {
-            return Ok(Some(known.clone()));
+        gpus.retain(|(_, gpu)| gpu.as_ref().is_none_or(|(gpu, _)| !gpu.is_lost()));
+        if let Some((_, known)) = gpus.iter().find(|(name, _)| name == device) {
+            return Ok(known.clone());
         }
-        let budget = Budget::new(0);
-        gpus.push((chosen, budget));
-        Ok(gpus.last().cloned())
+        let chosen = SharedGpu::open(device, threads)?.map(|chosen| {
+            // Two names may mean one card, which must have one budget.
+            let same =
+                gpus.iter().filter_map(|(_, gpu)| gpu.as_ref()).find(|(gpu, _)| gpu.name() == chosen.name());
+            same.cloned().unwrap_or_else(|| (chosen, Budget::new(0)))
+        });
+        gpus.push((device.clone(), chosen.clone()));
+        Ok(chosen)
     }
 }
 
@@ -80,15 +116,15 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// What one model and its drafter may run on.
-pub struct Placement {
+pub struct Placement<'a> {
+    devices: &'a Devices,
     cpu: Cpu,
-    gpu: Option<(SharedGpu, Budget)>,
-    /// Whether the GPU was asked for by name, and so nothing else will do.
-    is_gpu_named: bool,
+    gpu: Option<BudgetedGpu>,
+    /// Whether nothing but the GPU will do, as when it was asked for by name.
+    insists_on_gpu: bool,
     drafter_on_cpu: bool,
     warns_of_slow_cpu: bool,
     cache_bytes: Option<usize>,
-    host_budget: Budget,
 }
 
 /// A loaded model, and any smaller one that drafts for it.
@@ -114,7 +150,30 @@ pub struct Placed {
     pub is_on_gpu: bool,
 }
 
-impl Placement {
+impl Placement<'_> {
+    /// `on_cpu` is the memory that the weights of other models take on the CPU.
+    pub fn room_for(&self, workload: &Workload<'_>, on_cpu: usize) -> Room {
+        if let Some((gpu, _)) = &self.gpu {
+            let small_model = workload.small_model.clone().filter(|_| !self.drafter_on_cpu);
+            match gpu.room_for(&Workload { small_model, ..workload.clone() }) {
+                Some(room) => return room,
+                // Loading will say what is wrong.
+                None if self.insists_on_gpu => return Room::OnlyOnCpu,
+                None => {}
+            }
+        }
+        let needed = workload.host_bytes();
+        let free = shohin_platform::available_memory()
+            .map_or(usize::MAX, |free| free + self.devices.host_budget.used());
+        match (needed <= free, self.gpu.is_some()) {
+            _ if needed > free.saturating_add(on_cpu) => Room::Never(needed),
+            (true, false) => Room::Enough,
+            (false, false) => Room::AfterUnloading,
+            (true, true) => Room::OnlyOnCpu,
+            (false, true) => Room::OnCpuAfterUnloading,
+        }
+    }
+
     /// If a GPU that was not named cannot take everything, first a small drafter and then the model go to the CPU.
     pub fn load(&self, workload: &Workload<'_>) -> Result<Placed> {
         if let Some((gpu, budget)) = &self.gpu {
@@ -129,7 +188,7 @@ impl Placement {
                 if weights.small_model.is_none() {
                     weights.small_model = self.load_small_model_on_cpu(workload, &*weights.model)?;
                 }
-                budget.set_limit(kv_bytes);
+                budget.set_limit(self.devices.kv_limit.unwrap_or(usize::MAX).min(kv_bytes));
                 let own_budget = self.cache_bytes.filter(|&bytes| bytes < kv_bytes).map(Budget::new);
                 return Ok(Placed {
                     weights,
@@ -138,20 +197,12 @@ impl Placement {
                 });
             }
         }
+        self.devices.resize_host_budget(workload.host_bytes());
         let model = self.load_on_cpu(&workload.model, workload.context(), workload.step_rows)?;
         let weights = Weights { small_model: self.load_small_model_on_cpu(workload, &*model)?, model };
-        Ok(Placed {
-            weights,
-            budget: self.cache_bytes.map_or_else(|| self.host_budget(), Budget::new),
-            is_on_gpu: false,
-        })
-    }
-
-    /// The host's shared budget for KV, sized again for what the weights that are now loaded have left.
-    fn host_budget(&self) -> Budget {
-        let share = |free: usize| ((free + self.host_budget.used()) as f64 * KV_SHARE) as usize;
-        self.host_budget.set_limit(shohin_platform::available_memory().map_or(FALLBACK_KV_BYTES, share));
-        self.host_budget.clone()
+        self.devices.resize_host_budget(0);
+        let budget = self.cache_bytes.map_or_else(|| self.devices.host_budget.clone(), Budget::new);
+        Ok(Placed { weights, budget, is_on_gpu: false })
     }
 
     fn load_small_model_on_cpu(
@@ -185,7 +236,7 @@ impl Placement {
         };
         match device_fault(&error) {
             None => Err(error),
-            Some(fault) if self.is_gpu_named => Err(unusable_device(&gpu.name(), fault).into()),
+            Some(fault) if self.insists_on_gpu => Err(unusable_device(&gpu.name(), fault).into()),
             Some(fault) => {
                 log::warn!("{} cannot take the {what}, so that runs on the CPU: {fault}", gpu.name());
                 Ok(None)

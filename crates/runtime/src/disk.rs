@@ -65,11 +65,17 @@ impl<'a> Disk<'a> {
 }
 
 impl CachedModel<'_> {
+    /// What must not have changed for its pages to be used again within this process. It reads no weights.
+    pub fn identity_in_memory(&self) -> String {
+        let files = Vec::from_iter(self.files.iter().map(|file| (&file.version, file.file.main_type())));
+        format!("{files:?} {:?} {}", Vec::from_iter(self.info.parts()), self.info.arithmetic)
+    }
+
     fn identity(&self) -> Result<ModelIdentity> {
-        let fingerprint = |NamedFile { path, file }: &NamedFile| {
+        let fingerprint = |NamedFile { path, file, .. }: &NamedFile| {
             file.fingerprint().map_err(|error| error::of_loading(path, error))
         };
-        let NamedFile { path, file } = self.files[0];
+        let NamedFile { path, file, .. } = self.files[0];
         let own_name = file.metadata.get::<&str>("general.name").ok().flatten().filter(|_| path.is_dir());
         Ok(ModelIdentity {
             name: own_name

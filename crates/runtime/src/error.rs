@@ -17,7 +17,7 @@ pub const FLAGS: SettingNames = SettingNames {
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// A failure. Its message is one line, naming the cause and the fix.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
@@ -46,6 +46,11 @@ impl Error {
     /// What the error is about.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// Whether it blames the file at `path`.
+    pub(crate) fn is_about(&self, path: &Path) -> bool {
+        self.message.starts_with(&format!("{}: ", path.display()))
     }
 }
 

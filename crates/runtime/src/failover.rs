@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use shohin_engine::{Engine, Error, Result, Scheduler, SchedulerHandle};
+use shohin_engine::{Engine, Error, ParkedCache, Result, Scheduler, SchedulerHandle};
 
 /// Loads the model again, on the CPU. If it cannot, it logs why.
 pub type Standby = Box<dyn FnOnce() -> Option<(Scheduler, SchedulerHandle)> + Send>;
@@ -56,9 +56,11 @@ impl Failover {
         }
     }
 
-    pub(crate) fn stop(&self) {
+    /// Returns the first engine's cache, unless its device was lost.
+    pub(crate) fn stop(&self) -> Option<ParkedCache> {
         // The first engine's thread is the one that starts the replacement, so it must end first.
-        self.first.stop();
+        let cache = self.first.stop();
         self.current().stop();
+        cache
     }
 }

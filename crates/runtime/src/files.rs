@@ -1,10 +1,11 @@
 //! Opening a model's file as it is to be run.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use indicatif::HumanBytes;
 use shohin_engine::{ModelInfo, is_attached_drafter};
-use shohin_formats::{BlockType, Container, ModelFile, Packing, read_tokenizer};
+use shohin_formats::{BlockType, Container, ModelFile, Packing, SplitName, read_tokenizer};
 
 use crate::{ErrorKind, Result, WeightType, error};
 
@@ -55,6 +56,29 @@ pub fn find_tokenizer(file: &mut ModelFile, path: &Path, named: Option<&Path>) -
     }
     file.set_tokenizer(&keys);
     Ok(())
+}
+
+/// The files that the model at `path` is read from: the parts of a GGUF model, or all that a checkpoint's folder holds.
+pub fn parts(path: &Path) -> Vec<PathBuf> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    if let Some(part) = SplitName::of(&name) {
+        return part.names().map(|name| path.with_file_name(name)).collect();
+    }
+    if !path.is_dir() {
+        return vec![path.to_owned()];
+    }
+    let entries = [path, &path.join("onnx")].map(fs::read_dir).into_iter().flatten().flatten().flatten();
+    let mut files: Vec<_> = entries.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+    files.sort();
+    files
+}
+
+/// A text that changes whenever the model at `path` does.
+pub fn version(path: &Path) -> String {
+    format!(
+        "{:?}",
+        Vec::from_iter(parts(path).iter().map(|part| (part, shohin_platform::file_version(part).ok())))
+    )
 }
 
 /// A model's architecture, packing and sizes, for the log.

@@ -1,62 +1,27 @@
 //! From paths and options to a running model. The weights are read last, so that every other fault shows at once.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use indicatif::HumanBytes;
 use shohin_chat::ChatProcessor;
 use shohin_engine::{
-    Budget, Capacity, Clock, DrafterKind, Drafters, Generation, Model, ModelInfo, Overrides, Sampling,
-    Scheduler, SchedulerHandle, Vocabulary,
+    Budget, Capacity, Clock, DrafterKind, Drafters, Model, ModelInfo, Sampling, Scheduler, SchedulerHandle,
+    Vocabulary,
 };
 use shohin_formats::ModelFile;
 
 use crate::devices::{Devices, Placed, Weights};
 use crate::disk::{CachedModel, Disk};
 use crate::{
-    Device, ErrorKind, FLAGS, Failover, LoadedModel, ModelFiles, Options, Result, Standby, Workload, error,
-    files,
+    Device, ErrorKind, FLAGS, Failover, KeptCache, LoadedModel, ModelFiles, ModelSpec, NamedFile, Options,
+    Result, Standby, Workload, error, files,
 };
 
 /// The memory that one chat's snapshots of a recurrent state may take.
 const CHAT_SNAPSHOT_BYTES: usize = 1 << 30;
 /// A chat may keep so many snapshots however large they are.
 const LEAST_CHAT_SNAPSHOTS: usize = 4;
-
-/// What to load, and how its requests are to start out.
-#[derive(Clone)]
-pub struct ModelSpec {
-    /// A GGUF file, or a checkpoint's folder.
-    pub path: PathBuf,
-    /// The model's name in answers.
-    pub name: String,
-    /// How to load and run it.
-    pub options: Options,
-    /// The kind of drafter that the user has asked for, if any. Finding none is then an error.
-    pub drafter_kind: Option<DrafterKind>,
-    /// Set to record hidden states: the last block's output, and the inputs of these blocks.
-    pub taps: Option<Vec<usize>>,
-    /// The default settings of its requests, apart from their sampling.
-    pub defaults: Generation,
-    /// Changes to the sampling that the model's file recommends.
-    pub sampling: Overrides,
-}
-
-impl ModelSpec {
-    /// A model that is named after its path, with the default settings.
-    pub fn new(path: PathBuf, options: Options) -> Self {
-        Self {
-            name: path.display().to_string(),
-            path,
-            options,
-            drafter_kind: None,
-            taps: None,
-            defaults: Generation::default(),
-            sampling: Overrides::default(),
-        }
-    }
-}
 
 /// A model on its device, with no scheduler.
 pub struct BareModel {
@@ -71,26 +36,43 @@ pub struct BareModel {
 pub fn load_bare(devices: &Devices, files: &ModelFiles, options: &Options) -> Result<BareModel> {
     let workload = files.workload(options)?;
     let vocabulary = read_vocabulary(files, &workload)?;
-    let model = load_weights(devices, files, &workload, options)?.weights.model;
+    let model = load_weights(devices, files, &workload, options, false)?.weights.model;
     Ok(BareModel { model, vocabulary, packing: files::packing(&files.model.file) })
 }
 
-pub fn load(devices: &Arc<Devices>, spec: ModelSpec) -> Result<LoadedModel> {
-    let Prepared { scheduler, processor, mut sampling, has_standby } = prepare(devices, &spec)?;
+pub fn load(
+    devices: &Arc<Devices>,
+    spec: &ModelSpec,
+    files: &mut ModelFiles,
+    kept: &mut Option<KeptCache>,
+) -> Result<LoadedModel> {
+    let prepared = prepare(devices, spec, files).or_else(|error| {
+        // Nobody asked for a spare drafter, so its faults must not fail the model.
+        let is_to_blame =
+            |drafter: &mut NamedFile| spec.options.drafter.is_none() && error.is_about(&drafter.path);
+        files.drafter.take_if(is_to_blame).ok_or_else(|| error.clone())?;
+        log::warn!("the drafter is not used: {error}");
+        prepare(devices, spec, files)
+    });
+    let Prepared { mut scheduler, processor, sampling, has_standby, cache_identity } = prepared?;
+    if let Some(kept) = kept.take().filter(|kept| kept.identity == cache_identity) {
+        scheduler.0.adopt_cache(kept.cache);
+    }
     let standby = has_standby.then(|| standby(devices.clone(), spec.clone()));
     let engines =
         Failover::start(scheduler, standby).map_err(|error| error::of_loading(&spec.path, error))?;
-    spec.sampling.apply(&mut sampling);
-    let defaults = Generation { sampling, ..spec.defaults };
-    engines.current().check_generation(&defaults).map_err(|error| error::of_request(error, &FLAGS))?;
-    Ok(LoadedModel { name: spec.name, path: spec.path, processor, defaults, engines })
+    let defaults = spec.defaults(&sampling);
+    engines.current().check_generation(&defaults.direct).map_err(|error| error::of_request(error, &FLAGS))?;
+    let ModelSpec { name, path, chat, .. } = spec.clone();
+    Ok(LoadedModel { name, path, processor, defaults, chat, engines, cache_identity })
 }
 
 fn standby(devices: Arc<Devices>, mut spec: ModelSpec) -> Standby {
     spec.options.device = Device::Cpu;
     Box::new(move || {
-        let prepared = prepare(&devices, &spec).inspect_err(|error| log::error!("{error}"));
-        Some(prepared.ok()?.scheduler)
+        let prepared =
+            ModelFiles::open(&spec.path, &spec.options).and_then(|files| prepare(&devices, &spec, &files));
+        Some(prepared.inspect_err(|error| log::error!("{error}")).ok()?.scheduler)
     })
 }
 
@@ -100,11 +82,11 @@ struct Prepared {
     processor: ChatProcessor,
     sampling: Sampling,
     has_standby: bool,
+    cache_identity: String,
 }
 
-fn prepare(devices: &Devices, spec: &ModelSpec) -> Result<Prepared> {
+fn prepare(devices: &Devices, spec: &ModelSpec, files: &ModelFiles) -> Result<Prepared> {
     let ModelSpec { path, options, .. } = spec;
-    let files = ModelFiles::open(path, options)?;
     let file = &files.model.file;
     let sampling =
         Sampling::recommended_by(&file.metadata).map_err(|error| error::of_loading(path, error))?;
@@ -113,12 +95,12 @@ fn prepare(devices: &Devices, spec: &ModelSpec) -> Result<Prepared> {
     if let Some(taps) = &spec.taps {
         workload.model.record_states(taps).map_err(|error| files.blame(error))?;
     }
-    let vocabulary = read_vocabulary(&files, &workload)?;
+    let vocabulary = read_vocabulary(files, &workload)?;
     let processor = chat_processor(file, vocabulary.clone(), spec)?;
     let disk = Disk::open(options)?;
 
     let Placed { weights: Weights { model, small_model }, budget, is_on_gpu } =
-        load_weights(devices, &files, &workload, options)?;
+        load_weights(devices, files, &workload, options, spec.stays_on_gpu)?;
     let info = model.info();
     if options.drafter_on_cpu && is_on_gpu && info.drafter.is_some() {
         log::warn!(
@@ -140,13 +122,14 @@ fn prepare(devices: &Devices, spec: &ModelSpec) -> Result<Prepared> {
         Some(model) => cached.push(CachedModel { info: model.info(), files: files.drafter.iter().collect() }),
         None => cached[0].files.extend(&files.drafter),
     }
+    let cache_identity = String::from_iter(cached.iter().map(CachedModel::identity_in_memory));
     let disk = disk.map(|disk| disk.start(&cached)).transpose()?;
     let (mut scheduler, handle) = Scheduler::new(model, vocabulary, drafters, capacity, Clock::default());
     if let Some(disk) = disk {
         scheduler.use_disk(disk);
     }
     let has_standby = is_on_gpu && options.device == Device::Auto;
-    Ok(Prepared { scheduler: (scheduler, handle), processor, sampling, has_standby })
+    Ok(Prepared { scheduler: (scheduler, handle), processor, sampling, has_standby, cache_identity })
 }
 
 fn read_vocabulary(files: &ModelFiles, workload: &Workload<'_>) -> Result<Arc<Vocabulary>> {
@@ -187,10 +170,11 @@ fn load_weights(
     files: &ModelFiles,
     workload: &Workload<'_>,
     options: &Options,
+    stays_on_gpu: bool,
 ) -> Result<Placed> {
     let start = Instant::now();
     let placed = devices
-        .place(options)
+        .place(options, stays_on_gpu)
         .and_then(|placement| placement.load(workload))
         .map_err(|error| files.blame(error))?;
 

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use shohin_backend::Error;
 
 use crate::devices::GpuLoad;
-use crate::{Device, Workload};
+use crate::{Device, Room, Workload};
 
 /// There is no value of this type.
 #[derive(Clone)]
@@ -22,6 +22,10 @@ impl SharedGpu {
     }
 
     pub fn is_lost(&self) -> bool {
+        match self.0 {}
+    }
+
+    pub fn room_for(&self, _: &Workload<'_>) -> Option<Room> {
         match self.0 {}
     }
 

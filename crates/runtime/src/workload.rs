@@ -2,14 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
+use shohin_cpu::Cpu;
 use shohin_engine::{DrafterKind, Error as EngineError, ModelLoader, check_drafter_vocabulary};
 use shohin_formats::ModelFile;
 
-use crate::{Error, ErrorKind, Options, Result, error, files};
+use crate::{Error, ErrorKind, Options, Result, WeightType, error, files};
 
 /// Enough tokens to hide reading the weights, and few enough for their activations to stay cached.
 const DEFAULT_STEP_TOKENS: usize = 256;
 const MAX_STEP_TOKENS: usize = 8192;
+const LEAST_TOKENS: usize = 4096;
 
 /// An open file, and the path that names it in errors.
 pub struct NamedFile {
@@ -17,6 +19,24 @@ pub struct NamedFile {
     pub path: PathBuf,
     /// Its keys and tensors.
     pub file: ModelFile,
+    /// The [version](files::version) that it had just before it was opened.
+    pub(crate) version: String,
+}
+
+impl NamedFile {
+    /// A model that no file holds.
+    pub fn in_memory(name: &str, file: ModelFile) -> Self {
+        Self { path: name.into(), file, version: String::new() }
+    }
+
+    pub(crate) fn open(
+        path: &Path,
+        weight_type: Option<WeightType>,
+        tokenizer: Option<&Path>,
+    ) -> Result<Self> {
+        let version = files::version(path);
+        Ok(Self { path: path.to_owned(), file: files::open(path, weight_type, tokenizer)?, version })
+    }
 }
 
 /// The files of a model and its drafter.
@@ -47,17 +67,28 @@ impl Workload<'_> {
     pub fn context(&self) -> usize {
         self.wanted_context.unwrap_or(self.model.config.trained_context)
     }
+
+    /// A device that holds fewer tokens than this is too small.
+    pub fn least_tokens(&self) -> usize {
+        LEAST_TOKENS.min(self.context())
+    }
+
+    /// Roughly the least memory that it needs on the CPU: its weights, and the KV of [a short context](Self::least_tokens).
+    pub fn host_bytes(&self) -> usize {
+        let loaders = [&self.model].into_iter().chain(&self.small_model);
+        let config = &self.model.config;
+        loaders.flat_map(ModelLoader::matrices).map(Cpu::packed_bytes).sum::<usize>()
+            + config.state_bytes()
+            + self.least_tokens() * config.attention.kv_bytes_per_token()
+    }
 }
 
 impl ModelFiles {
     /// Reads the headers of the model at `path`, and of any drafter that `options` name.
     pub fn open(path: &Path, options: &Options) -> Result<Self> {
-        let file = files::open(path, options.weight_type, options.tokenizer.as_deref())?;
-        let open_drafter =
-            |path: &PathBuf| Ok(NamedFile { file: files::open(path, None, None)?, path: path.clone() });
         Ok(Self {
-            model: NamedFile { path: path.to_owned(), file },
-            drafter: options.drafter.as_ref().map(open_drafter).transpose()?,
+            model: NamedFile::open(path, options.weight_type, options.tokenizer.as_deref())?,
+            drafter: options.drafter.as_ref().map(|path| NamedFile::open(path, None, None)).transpose()?,
         })
     }
 

@@ -18,7 +18,7 @@ use self::emulator::Emulator;
 const MIB: usize = 1 << 20;
 
 fn files(model: ModelFile, drafter: Option<ModelFile>) -> ModelFiles {
-    let named = |file| NamedFile { path: "model".into(), file };
+    let named = |file| NamedFile::in_memory("model", file);
     ModelFiles { model: named(model), drafter: drafter.map(named) }
 }
 

@@ -19,7 +19,7 @@ fn two_models_have_one_pool_and_one_budget_and_each_unloads_alone() {
     options.threads = Some(4);
     let runtime = Runtime::default();
     let [first, second] =
-        [(); 2].map(|()| runtime.load(ModelSpec::new(path.to_path_buf(), options.clone())).unwrap());
+        [(); 2].map(|()| runtime.load(&ModelSpec::new(path.to_path_buf(), options.clone())).unwrap());
 
     let budget = &second.engine().capacity().budget;
     assert_eq!(answer(&first).unwrap(), 5);
@@ -32,8 +32,10 @@ fn two_models_have_one_pool_and_one_budget_and_each_unloads_alone() {
         assert!(workers.count() <= 3);
     }
 
-    runtime.unload(&first);
+    let kept = runtime.unload(&first);
+    assert!(budget.used() > 0);
+    drop(kept);
     assert_eq!(budget.used(), 0);
     assert!(matches!(answer(&first), Err(shohin_chat::Error::Engine(Error::Stopped))));
-    assert_eq!(answer(&runtime.default_model().unwrap()).unwrap(), 5);
+    assert_eq!(answer(&second).unwrap(), 5);
 }

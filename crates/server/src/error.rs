@@ -9,6 +9,10 @@ use serde_json::{Value, json};
 use shohin_engine::Error;
 use shohin_runtime::FLAGS;
 
+use crate::api::Dialect;
+
+const UNKNOWN_MODEL: &str = "model_not_found";
+
 pub type Result<T> = std::result::Result<T, ApiError>;
 
 #[derive(Clone, Debug)]
@@ -43,6 +47,15 @@ impl ApiError {
 
     pub fn unsupported(name: &str) -> Self {
         Self::field(name, "this is not supported; leave it out")
+    }
+
+    /// A 400, as from llama-server.
+    pub fn unknown_model(message: impl ToString) -> Self {
+        Self { param: Some("model".to_owned()), ..Self::invalid(message).with_code(UNKNOWN_MODEL) }
+    }
+
+    pub fn is_unknown_model(&self) -> bool {
+        self.code == Some(UNKNOWN_MODEL)
     }
 
     /// Puts `parent` before the path of the field that it blames. Other errors than a client's mistakes have no field.
@@ -113,6 +126,10 @@ impl ApiError {
         json!({"error": error})
     }
 
+    pub fn ollama_body(&self) -> Value {
+        json!({"error": self.message})
+    }
+
     pub fn anthropic_body(&self) -> Value {
         let kind = match self.status {
             StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
@@ -164,11 +181,18 @@ impl IntoResponse for ApiError {
     }
 }
 
-/// Gives an error Anthropic's shape, and leaves any other response as it is.
-pub fn reword_for_anthropic(mut response: Response) -> Response {
-    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        response.headers_mut().remove(header::CONTENT_LENGTH);
-        *response.body_mut() = error.anthropic_body().to_string().into();
+/// Gives an error the shape that a `dialect` has for it, and leaves any other response as it is.
+pub fn reword(mut response: Response, dialect: Dialect) -> Response {
+    let Some(error) = response.extensions_mut().remove::<ApiError>() else { return response };
+    let body = match dialect {
+        Dialect::OpenAi => return response,
+        Dialect::Anthropic => error.anthropic_body(),
+        Dialect::Ollama => error.ollama_body(),
+    };
+    if dialect == Dialect::Ollama && error.is_unknown_model() {
+        *response.status_mut() = StatusCode::NOT_FOUND;
     }
+    response.headers_mut().remove(header::CONTENT_LENGTH);
+    *response.body_mut() = body.to_string().into();
     response
 }

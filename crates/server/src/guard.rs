@@ -84,6 +84,21 @@ pub async fn check_source(State(app): State<Arc<App>>, request: Request, next: N
     Ok(next.run(request).await)
 }
 
+/// Downloading and deleting change the disk. Without a key, only programs on this machine may ask for them.
+pub fn check_may_change_disk(app: &App) -> Result<()> {
+    if !app.catalog()?.has_many() {
+        let fault = "this server offers only the model that it was given, so it neither downloads nor deletes; start it with no model named";
+        return Err(ApiError::new(StatusCode::NOT_FOUND, fault));
+    }
+    let config = &app.config;
+    let is_private = app.address.ip().is_loopback() && config.origins.is_empty() && config.hosts.is_empty();
+    if is_private || !config.api_keys.is_empty() {
+        return Ok(());
+    }
+    let fault = "other machines or sites can reach this server, so downloading and deleting need a key; start it with --api-key";
+    Err(ApiError::new(StatusCode::FORBIDDEN, fault))
+}
+
 /// The headers that let the allowed origins read answers. CORS alone would not stop the others from asking.
 pub fn cors(app: &App) -> CorsLayer {
     let origins = app.config.origins.clone();

@@ -3,6 +3,7 @@
 
 mod api;
 mod body;
+mod caller;
 mod connections;
 mod error;
 mod generation;
@@ -23,8 +24,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use shohin_chat::ChatDefaults;
-use shohin_runtime::{LoadedModel, Runtime};
+use serde_json::{Map, Value};
+use shohin_catalog::Catalog;
 use tokio::sync::oneshot;
 
 pub use self::pattern::Pattern;
@@ -57,8 +58,10 @@ pub struct ServerConfig {
     pub hides_page: bool,
     /// Whether to leave out `/slots`.
     pub hides_slots: bool,
-    /// The settings of chats that do not have their own.
-    pub chat: ChatDefaults,
+    /// Whether a request loads the model that it names. Otherwise only `/models/load` does.
+    pub autoloads: bool,
+    /// The settings that the chat page starts with, under llama-server's names.
+    pub page_settings: Map<String, Value>,
 }
 
 impl Default for ServerConfig {
@@ -74,17 +77,18 @@ impl Default for ServerConfig {
             saves_cache: false,
             hides_page: false,
             hides_slots: false,
-            chat: ChatDefaults::default(),
+            autoloads: true,
+            page_settings: Map::new(),
         }
     }
 }
 
-/// Answers on `listener` from now until `stop`. `load` puts the model in the server's runtime; until then, routes that
-/// need it answer 503.
+/// Answers on `listener` from now until `stop`. `load` finds the models, and loads any that is to be ready; until then,
+/// routes that need them answer 503.
 pub fn serve<E: From<io::Error> + Send + 'static>(
     listener: TcpListener,
     config: ServerConfig,
-    load: impl FnOnce(&Runtime) -> Result<Arc<LoadedModel>, E> + Send + 'static,
+    load: impl FnOnce() -> Result<Arc<Catalog>, E> + Send + 'static,
     stop: impl Future<Output = ()>,
 ) -> Result<(), E> {
     let address = listener.local_addr()?;
@@ -97,17 +101,18 @@ pub fn serve<E: From<io::Error> + Send + 'static>(
     let (report_failure, failure) = oneshot::channel();
     let loader = app.clone();
     log::info!("loading, and answering 503 meanwhile at http://{address}");
-    std::thread::Builder::new().name("shohin-loader".to_owned()).spawn(move || {
-        match load(&loader.runtime) {
-            Ok(model) => {
-                log::info!("listening on http://{address}");
+    std::thread::Builder::new().name("shohin-start".to_owned()).spawn(move || match load() {
+        Ok(catalog) => {
+            let catalog = loader.catalog.get_or_init(|| catalog);
+            log::info!("listening on http://{address}");
+            if let Some(model) = catalog.default_model().and_then(|offer| catalog.residency.peek(&offer)) {
                 if let Err(error) = model.processor.template() {
                     log::warn!("{error}; chats will be refused, unless --chat-template-file gives another");
                 }
                 model.engine().vocabulary().prepare_grammars();
             }
-            Err(error) => _ = report_failure.send(error),
         }
+        Err(error) => _ = report_failure.send(error),
     })?;
 
     // One thread is plenty, and leaves the cores to the model.
@@ -127,7 +132,7 @@ pub fn serve<E: From<io::Error> + Send + 'static>(
     let saves_cache = app.config.saves_cache;
     let (report_end, end) = mpsc::channel();
     std::thread::spawn(move || {
-        app.runtime.unload_all();
+        app.catalog.get().inspect(|catalog| catalog.residency.stop());
         report_end.send(())
     });
     if saves_cache && end.recv_timeout(SAVING_LIMIT).is_err() {

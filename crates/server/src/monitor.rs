@@ -18,6 +18,8 @@ type Rate = Gauge<f64, AtomicU64>;
 #[derive(Clone, Default)]
 pub struct Slot {
     pub is_busy: bool,
+    /// The name of its model.
+    pub model: String,
     /// That request's key and salt.
     pub scope: Scope,
     pub settings: Value,
@@ -133,7 +135,7 @@ impl Monitor {
         self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The metrics as OpenMetrics text, for an engine that has taken so many steps and a log that has dropped so many lines.
+    /// The metrics as OpenMetrics text, for engines that have taken so many steps and a log that has dropped so many lines.
     pub fn encode(&self, steps: u64, dropped_lines: u64) -> String {
         self.dropped_lines.inc_by(dropped_lines.saturating_sub(self.dropped_lines.get()));
         self.steps.inc_by(steps.saturating_sub(self.steps.get()));
@@ -149,10 +151,11 @@ impl Monitor {
     }
 
     /// Starts to follow a request that has these `settings`.
-    pub fn watch(self: &Arc<Self>, settings: Value, scope: Scope) -> Watch {
+    pub fn watch(self: &Arc<Self>, model: &str, settings: Value, scope: Scope) -> Watch {
         self.waiting.inc();
         Watch {
             monitor: self.clone(),
+            model: model.to_owned(),
             settings,
             scope,
             submitted: Instant::now(),
@@ -205,6 +208,7 @@ enum Status {
 /// Follows one request.
 pub struct Watch {
     monitor: Arc<Monitor>,
+    model: String,
     settings: Value,
     scope: Scope,
     submitted: Instant,
@@ -260,8 +264,13 @@ impl Watch {
             slots.push(Slot::default());
             slots.len() - 1
         });
-        slots[index] =
-            Slot { is_busy: true, scope: self.scope, settings: self.settings.clone(), summary: None };
+        slots[index] = Slot {
+            is_busy: true,
+            model: self.model.clone(),
+            scope: self.scope,
+            settings: self.settings.clone(),
+            summary: None,
+        };
         self.status = Status::Running(index);
     }
 

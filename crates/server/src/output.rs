@@ -47,6 +47,12 @@ impl Output {
         self.text("\n\n");
     }
 
+    /// Adds a line of JSON.
+    pub fn line(&mut self, data: &impl Serialize) {
+        self.json(data);
+        self.text("\n");
+    }
+
     pub fn named_event(&mut self, name: &str, data: &impl Serialize) {
         self.text(&format!("event: {name}\n"));
         self.event(data);

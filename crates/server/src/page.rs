@@ -64,7 +64,7 @@ struct MarkdownRequest {
 }
 
 async fn markdown(body: Body) -> Result<Response> {
-    body.read(|caller, body| {
+    body.parse(|caller, body| {
         let MarkdownRequest { text } = parse(body)?;
         if text.len() > MAX_MARKDOWN_BYTES {
             return Err(ApiError::field("text", "it is over the limit of 1 MiB"));
@@ -73,6 +73,7 @@ async fn markdown(body: Body) -> Result<Response> {
         json_response(&caller.connection, &json!({"html": render(&text, |bytes| lease.grow(bytes))?}))
     })
     .await
+    .map(|parsed| parsed.request)
 }
 
 /// HTML in an answer is shown as text, and an image as a link to it. `reserve` is asked for memory before it is taken.

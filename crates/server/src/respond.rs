@@ -1,10 +1,11 @@
-//! From a request to its answer, whole or as server-sent events.
+//! From a request to its answer, whole or as a stream.
 
 use std::convert::Infallible;
+use std::time::Duration;
 
-use axum::body::{Body as Stream, Bytes};
+use axum::body::Bytes;
 use axum::response::{IntoResponse, Response};
-use futures_util::stream;
+use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -12,30 +13,33 @@ use shohin_chat::Update;
 use tokio::time::{Instant, timeout_at};
 
 use crate::api::shared::CommonFields;
-use crate::body::Body;
+use crate::body::{Body, Parsed};
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
 use crate::generation::{Choice, Job, RunningJob};
 use crate::json;
 use crate::output::{Output, json_response};
 use crate::parse::parse;
-use crate::state::{Caller, Context, off_thread};
+use crate::state::off_thread;
 
 /// The fields of a body that are of no more use once it has a prompt.
 const PROMPT_FIELDS: [&str; 4] = ["prompt", "messages", "input", "system"];
 /// The events of a request that holds more memory than this may be large, so they are encoded on a worker thread.
 const HEAVY_BYTES: usize = 1 << 20;
-/// `x-accel-buffering` stops nginx from holding events back.
-const STREAM_HEADERS: [(&str, &str); 3] =
-    [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
+pub const EVENT_STREAM: &str = "text/event-stream";
 
 /// The body of a route that generates, apart from the [`CommonFields`].
-pub trait Endpoint: DeserializeOwned + 'static {
+pub trait Endpoint: DeserializeOwned + Send + 'static {
     type Encoder: ResponseEncoder;
     /// The field to blame for a prompt that is too long.
     const PROMPT_FIELD: &str = "prompt";
 
     fn parse(body: Value) -> Result<Self> {
         parse(body)
+    }
+
+    fn common_fields(body: &Value) -> Result<CommonFields> {
+        CommonFields::parse(body)
     }
 
     fn translate(self, context: &Context, common: CommonFields) -> Result<(Job, Self::Encoder)>;
@@ -46,6 +50,8 @@ pub trait Endpoint: DeserializeOwned + 'static {
 
 /// Writes a job's answers in one API's shapes.
 pub trait ResponseEncoder: Send + 'static {
+    /// The content type of a stream.
+    const STREAM_TYPE: &str = EVENT_STREAM;
     /// Whether a stream's last event is `[DONE]`.
     const ENDS_WITH_DONE: bool = false;
 
@@ -73,20 +79,46 @@ pub trait ResponseEncoder: Send + 'static {
     }
 }
 
+/// Reads a body as a route's own fields and the common ones.
+pub fn parse_endpoint<E: Endpoint>(body: Value) -> Result<(E, CommonFields)> {
+    let common = E::common_fields(&body)?;
+    Ok((E::parse(body)?, common))
+}
+
+/// A request that generates, before its model has been found.
+pub struct Question<E> {
+    pub endpoint: E,
+    common: CommonFields,
+    /// The memory of the fields that stay until it is answered.
+    kept_bytes: usize,
+}
+
+pub async fn read_question<E: Endpoint>(body: Body) -> Result<Parsed<Question<E>>> {
+    body.parse(|_, body| {
+        let kept_bytes = json::bytes_apart_from(&body, &PROMPT_FIELDS);
+        parse_endpoint(body).map(|(endpoint, common)| Question { endpoint, common, kept_bytes })
+    })
+    .await
+}
+
 /// The handler of every route that generates.
 pub async fn answer<E: Endpoint>(body: Body) -> Result<Response> {
-    let start = |caller: Caller, body: Value| {
-        let kept_bytes = json::bytes_apart_from(&body, &PROMPT_FIELDS);
-        let common = CommonFields::parse(&body)?;
+    answer_question(read_question::<E>(body).await?, None).await
+}
+
+/// Its model then stays loaded for `keep_alive`.
+pub async fn answer_question<E: Endpoint>(
+    question: Parsed<Question<E>>,
+    keep_alive: Option<Duration>,
+) -> Result<Response> {
+    let start = |context: Context, lease, Question::<E> { endpoint, common, kept_bytes }| {
         let is_streamed = common.stream;
-        let request = E::parse(body)?;
-        let context = caller.with_model()?;
-        let started = request
-            .translate(&context, common)
-            .and_then(|(job, encoder)| Ok((RunningJob::start(context.clone(), job, kept_bytes)?, encoder)));
+        let started = endpoint.translate(&context, common).and_then(|(job, encoder)| {
+            Ok((RunningJob::start(context.clone(), lease, job, kept_bytes)?, encoder))
+        });
         Ok(started.map_err(|error| refusal::<E>(&context, error, is_streamed)))
     };
-    let (mut job, encoder) = match body.read(start).await? {
+    let (mut job, encoder) = match question.run(keep_alive, start).await? {
         Ok(started) => started,
         Err(refusal) => return Ok(*refusal),
     };
@@ -108,7 +140,7 @@ fn refusal<E: Endpoint>(context: &Context, error: ApiError, is_streamed: bool) -
         E::stream_overflow(context, &error, &mut events);
     }
     Box::new(match events.finish() {
-        Ok(events) if !events.is_empty() => (STREAM_HEADERS, events).into_response(),
+        Ok(events) if !events.is_empty() => (stream_headers(EVENT_STREAM), events).into_response(),
         _ => error.into_response(),
     })
 }
@@ -193,10 +225,21 @@ impl<W: ResponseEncoder> Drop for Streamer<W> {
 
 impl<W: ResponseEncoder> IntoResponse for Streamer<W> {
     fn into_response(self) -> Response {
-        let next = async |streamer: Option<Self>| {
-            let (text, rest) = streamer?.next().await;
-            Some((Ok::<_, Infallible>(text), rest))
-        };
-        (STREAM_HEADERS, Stream::from_stream(stream::unfold(Some(self), next))).into_response()
+        let next = async |streamer: Option<Self>| Some(streamer?.next().await);
+        stream_response(W::STREAM_TYPE, stream::unfold(Some(self), next))
     }
+}
+
+/// A response that sends each of `pieces` as it comes.
+pub fn stream_response(
+    content_type: &'static str,
+    pieces: impl Stream<Item = Bytes> + Send + 'static,
+) -> Response {
+    (stream_headers(content_type), axum::body::Body::from_stream(pieces.map(Ok::<_, Infallible>)))
+        .into_response()
+}
+
+/// `x-accel-buffering` stops nginx from holding events back.
+fn stream_headers(content_type: &'static str) -> [(&'static str, &'static str); 3] {
+    [("content-type", content_type), ("cache-control", "no-cache"), ("x-accel-buffering", "no")]
 }

@@ -53,7 +53,7 @@ use shohin_hub::{Hub, RepoSpec};
 pub use shohin_runtime::Error;
 pub use shohin_runtime::{Device, ErrorKind, Options, Result, WeightType};
 
-/// Fetches `OWNER/REPO` or `OWNER/REPO:TAG` from the Hugging Face hub, unless it is in the hub cache
+/// Fetches `OWNER/REPO[:TAG]`, a hub address or a short name such as `bonsai-2:9b` from the Hugging Face hub, unless it is in the hub cache
 /// already, and returns the path to give to [`Model::load`].
 ///
 /// It honours `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`, the cache's variables and the proxy's, and shows its

@@ -87,13 +87,13 @@ impl Model {
     /// ```
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let runtime = shared_runtime();
-        let loaded = runtime.load(ModelSpec::new(path.as_ref().to_owned(), options.clone()))?;
+        let loaded = runtime.load(&ModelSpec::new(path.as_ref().to_owned(), options.clone()))?;
         Ok(Self { runtime, loaded })
     }
 
     /// The settings that the model's file recommends, and llama.cpp's where it is silent.
     pub fn settings(&self) -> Settings {
-        let Generation { sampling, max_tokens, stop, drafts, .. } = self.loaded.defaults.clone();
+        let Generation { sampling, max_tokens, stop, drafts, .. } = self.loaded.usual_defaults().clone();
         Settings {
             sampling,
             max_tokens,

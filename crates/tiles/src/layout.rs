@@ -28,6 +28,8 @@ pub enum Layout {
     ByteWithMinimum,
     /// 8-bit codes, with a scale for 16 columns.
     Byte16,
+    /// 8-bit codes, with a scale and a minimum for 16 columns.
+    Byte16WithMinimum,
     /// Single-precision floats.
     F32,
     /// Half-precision floats.
@@ -68,7 +70,7 @@ struct Geometry {
 // The kernels of other crates need every size to fold to a constant, so all of these are `#[inline]`.
 impl Layout {
     /// Indexed by `layout as usize`, which is how a layout becomes a const parameter.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Binary,
         Self::Ternary,
         Self::Ternary64,
@@ -77,6 +79,7 @@ impl Layout {
         Self::Byte,
         Self::ByteWithMinimum,
         Self::Byte16,
+        Self::Byte16WithMinimum,
         Self::F32,
         Self::F16,
         Self::Bf16,
@@ -93,9 +96,10 @@ impl Layout {
             Q2_0 | Q2_0_G128 | TQ2_0_G128 | PQ2_0 | PTQ1_0 | TQ1_0 | TQ2_0 => Self::Ternary,
             Q4_0 => Self::Nibble,
             Q4_1 | Q4_K => Self::NibbleWithMinimum,
-            Q8_0 => Self::Byte,
-            Q5_K => Self::ByteWithMinimum,
-            Q6_K => Self::Byte16,
+            Q8_0 | Q5_0 | IQ4_NL => Self::Byte,
+            Q5_1 | Q5_K => Self::ByteWithMinimum,
+            Q3_K | Q6_K | IQ4_XS => Self::Byte16,
+            Q2_K => Self::Byte16WithMinimum,
             F32 => Self::F32,
             F16 => Self::F16,
             BF16 => Self::Bf16,
@@ -113,6 +117,7 @@ impl Layout {
             Self::Byte => (8, 2, 32, 32, 128, false),
             Self::ByteWithMinimum => (8, 4, 32, 32, 128, true),
             Self::Byte16 => (8, 4, 16, 32, 128, false),
+            Self::Byte16WithMinimum => (8, 4, 16, 32, 128, true),
             Self::F32 => (32, 0, 1, 1, 0, false),
             Self::F16 | Self::Bf16 => (16, 0, 1, 1, 0, false),
         };

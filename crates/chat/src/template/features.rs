@@ -1,7 +1,7 @@
 //! Finds out what a template can do, by rendering a few sample chats.
 
 use serde_json::{Map, Value, json};
-use shohin_text::CallSyntax;
+use shohin_text::{CallSyntax, THINK_CLOSE, THINK_OPEN};
 
 use super::jinja::Jinja;
 use crate::{Effort, Result, TemplateError};
@@ -12,6 +12,8 @@ pub struct Features {
     pub call_syntax: Option<CallSyntax>,
     /// The values of `reasoning_effort` that it tells apart.
     pub efforts: Vec<Effort>,
+    /// Whether it lets the model think before it answers.
+    pub thinks: bool,
     /// Whether it takes a system message that is not the first.
     pub takes_late_system: bool,
     /// Whether it refuses a chat that has no message from the user.
@@ -21,7 +23,7 @@ pub struct Features {
 }
 
 impl Features {
-    pub(super) fn probe(jinja: &Jinja) -> Result<Self, TemplateError> {
+    pub(super) fn probe(jinja: &Jinja, source: &str) -> Result<Self, TemplateError> {
         let question = json!({"role": "user", "content": "?"});
         // Renders the question and `more`. A template may refuse a sample, but one that runs away on it is of no use.
         let sample = |more: &[Value], variable: Option<(&str, Value)>| {
@@ -55,6 +57,9 @@ impl Features {
             efforts.clear();
         }
 
+        let opening = sample(&[], Some(("enable_thinking", true.into())))?.unwrap_or_default();
+        let thinks = source.contains(THINK_OPEN) && !opening.trim_end().ends_with(THINK_CLOSE);
+
         let late = [
             json!({"role": "assistant", "content": "!"}),
             json!({"role": "system", "content": "late_rule"}),
@@ -70,6 +75,7 @@ impl Features {
         Ok(Self {
             call_syntax,
             efforts,
+            thinks,
             takes_late_system,
             needs_user_message,
             part_separator: if joins_parts { "" } else { "\n" },

@@ -52,7 +52,7 @@ impl ChatTemplate {
     pub fn new(source: &str, bos_token: &str, eos_token: &str) -> Result<Self, TemplateError> {
         let jinja = Jinja::new(source, bos_token, eos_token)?;
         let source = source.to_owned();
-        let probe = move || Ok(Self { features: Features::probe(&jinja)?, jinja, source });
+        let probe = move || Ok(Self { features: Features::probe(&jinja, &source)?, jinja, source });
         shohin_platform::finish_within(PROBING_LIMIT, probe).ok_or(TemplateError::Stuck)?
     }
 

@@ -164,9 +164,7 @@ fn write_table<const N: usize>(
 ) -> io::Result<()> {
     let mut lines = vec![headings.map(str::to_owned)];
     lines.extend(rows);
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        lines.iter().map(|line| line[column].chars().count()).fold(0, usize::max)
-    });
+    let widths = crate::table::widths(&lines);
     lines.insert(1, widths.map(|width| "-".repeat(width)));
     for line in lines {
         let cells: Vec<_> = line.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();

@@ -33,7 +33,7 @@ impl StandInArgs {
             "only the hybrids have MTP heads; use --shape 2b, 4b-hybrid, 9b or 27b"
         );
         let packing = self.packing.unwrap_or(BlockType::PQ2_0);
-        let named = |what: &str, file| NamedFile { path: format!("random {name} {what}").into(), file };
+        let named = |what: &str, file| NamedFile::in_memory(&format!("random {name} {what}"), file);
         Ok(Some(ModelFiles {
             model: named("weights", shape.random_model(packing)),
             drafter: self.mtp.then(|| named("MTP head", shape.random_mtp_head(packing))),

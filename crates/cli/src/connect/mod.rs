@@ -3,104 +3,62 @@
 mod clients;
 
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, bail};
 use serde_json::Value;
-use url::Url;
+use url::form_urlencoded::byte_serialize;
 
 use self::clients::{Client, Server};
+use crate::server_address::ServerAddress;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The program to configure
+    /// The program to configure. Any --api-key is printed as part of its configuration
     client: Client,
-    /// The server's address
-    #[arg(long, default_value = "127.0.0.1")]
-    host: String,
-    /// The server's port
-    #[arg(long, default_value_t = 8080)]
-    port: u16,
-    /// The server's URL, in place of --host and --port, as behind a proxy
-    #[arg(long)]
-    url: Option<String>,
-    /// The key that the client is to use. It is printed as part of the configuration
-    #[arg(long, value_name = "KEY")]
-    api_key: Option<String>,
+    /// Which of the server's models it is to use [default: the server's default, or the one that is loaded]
+    #[arg(short, long, value_name = "NAME")]
+    model: Option<String>,
+    #[command(flatten)]
+    server: ServerAddress,
 }
 
-impl Args {
-    /// The server's root, without the `/v1` that only some clients want.
-    fn root(&self) -> Result<Url> {
-        let text = match (&self.url, self.host.trim_matches(['[', ']']).parse()) {
-            (Some(url), _) if url.contains("://") => url.clone(),
-            (Some(url), _) => format!("http://{url}"),
-            (None, Ok(address)) => format!("http://{}", SocketAddr::new(reachable(address), self.port)),
-            (None, Err(_)) => format!("http://{}:{}", self.host, self.port),
-        };
-        let is_plain = |url: &Url| {
-            ["http", "https"].contains(&url.scheme())
-                && !url.authority().contains('@')
-                && url.query().or(url.fragment()).is_none()
-        };
-        // The text is not repeated, since it may hold a password.
-        let mut url = Url::parse(&text).ok().filter(is_plain).context(
-            "that is not a server's address; write it as --host HOST --port PORT, or as --url http://HOST:PORT",
-        )?;
-        let path = url.path().trim_end_matches('/').trim_end_matches("/v1").to_owned();
-        url.set_path(&path);
-        Ok(url)
-    }
-
-    /// `serve` reads a list from the same variable, and the other keys in it may be other people's.
-    fn key(&self) -> Result<Option<&str>> {
-        let listed = self.api_key.iter().flat_map(|list| list.split(','));
-        let mut keys = listed.map(str::trim).filter(|key| !key.is_empty());
-        let first = keys.next();
-        ensure!(keys.next().is_none(), "several keys are given; name the client's own with --api-key");
-        Ok(first)
-    }
-}
-
-/// A server listens on `0.0.0.0`, but a client cannot call that address everywhere.
-fn reachable(address: IpAddr) -> IpAddr {
-    match address {
-        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-        _ => address,
-    }
-}
-
-fn ask(root: &Url, key: Option<&str>) -> Result<Server> {
-    let url = root.as_str().trim_end_matches('/').to_owned();
-    let mut request = shohin_hub::agent_for(root)?.get(format!("{url}/v1/models"));
-    if let Some(key) = key {
-        request = request.header("Authorization", format!("Bearer {key}"));
-    }
-    let mut response = request.call().map_err(|error| {
-        anyhow!("no server answers at {url} ({error}); start `shohin serve`, or give its --host and --port")
-    })?;
-    let body: Value = serde_json::from_reader(response.body_mut().with_config().limit(1 << 20).reader())
-        .unwrap_or_default();
-    match (response.status().as_u16(), body["error"]["message"].as_str()) {
-        (200, _) => {}
-        (401, _) if key.is_some() => bail!("the server at {url} refused the key; check --api-key"),
-        (401, _) => bail!("the server at {url} needs a key; give one with --api-key"),
-        (503, Some("Loading model")) => {
-            bail!("the server at {url} is still loading its model; run this again when it is listening")
+fn ask(Args { model, server, .. }: &Args) -> Result<Server> {
+    let url = server.root()?.as_str().trim_end_matches('/').to_owned();
+    let listing = server.get("/v1/models")?;
+    let offered = listing["data"].as_array().map_or(&[][..], Vec::as_slice);
+    let loaded = Vec::from_iter(offered.iter().filter(|model| model["status"]["value"] == "loaded"));
+    let entry = match (model, offered, &loaded[..]) {
+        (Some(name), ..) => server.get(&format!("/v1/models/{}", escaped(name).replace('+', "%20")))?,
+        (None, [], _) => Value::Null,
+        (None, [only], _) | (None, _, &[only]) => only.clone(),
+        (None, [first, ..], _) if first["is_default"] == true => first.clone(),
+        (None, ..) => {
+            let names = Vec::from_iter(offered.iter().filter_map(|model| model["id"].as_str()));
+            bail!("the server at {url} has several models; choose one with --model: {}", names.join(", "))
         }
-        (status, Some(message)) => bail!("the server at {url} answered HTTP {status}: {message:.200?}"),
-        (status, None) => bail!("{url}/v1/models answered HTTP {status}; check the address"),
-    }
-    let model = &body["data"][0];
-    let (Some(name), Some(window)) = (model["id"].as_str(), model["meta"]["n_ctx"].as_u64()) else {
-        bail!("{url}/v1/models names no model and context size; check that it is shohin's address");
     };
-    Ok(Server { url, model: name.to_owned(), window, key: key.map(str::to_owned) })
+    let (Some(name), Some(mut window)) = (entry["id"].as_str(), entry["meta"]["n_ctx"].as_u64()) else {
+        bail!(
+            "{url}/v1/models names no model and context size; check that it is shohin's address, and that it has a model"
+        );
+    };
+    if entry["status"]["value"] == "unloaded" {
+        // Only a model that is loaded knows how much of its context the memory holds.
+        let props = server.get(&format!("/props?autoload=true&model={}", escaped(name)))?;
+        window = props["default_generation_settings"]["n_ctx"].as_u64().unwrap_or(window);
+    }
+    Ok(Server { model: name.to_owned(), window, key: server.key()?.map(str::to_owned), url })
+}
+
+fn escaped(name: &str) -> String {
+    byte_serialize(name.as_bytes()).collect()
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let server = ask(&args.root()?, args.key()?)?;
+    let server = ask(args)?;
+    if let Some(name) = args.model.as_ref().filter(|&name| *name != server.model) {
+        log::info!("the server answers to {name:?} with {}", server.model);
+    }
     let setup = args.client.setup(&server);
     io::stdout().write_all(setup.configuration.as_bytes())?;
     log::info!("{}", setup.instructions);

@@ -71,7 +71,7 @@ pub fn main(args: Args) -> Result<()> {
     flags.default_to(DEFAULT_ANSWER_TOKENS, None);
     let prompts = prompts::read(&prompts)?;
     let kinds = BTreeSet::from_iter(kinds);
-    let mut spec = flags.resolve()?;
+    let mut spec = flags.resolve(None)?;
     let target = files::open(&spec.path, spec.options.weight_type, spec.options.tokenizer.as_deref())?;
     let config = ModelLoader::new(&target).map_err(|error| error::of_loading(&spec.path, error))?.config;
     let taps = choose_taps(&kinds, taps, &config)?;
@@ -82,11 +82,11 @@ pub fn main(args: Args) -> Result<()> {
     // A prefix that comes from the cache is not run, and so would give no hidden states.
     spec.options.prefix_cache &= !has_states;
     let threads = spec.options.threads.unwrap_or(1);
-    let model = flags.load(&Runtime::default(), spec)?;
+    let model = flags.load(&Runtime::default(), &spec)?;
 
     let encoded_prompts = encoded_prompts(&model, &prompts, held_out)?;
     let answer_tokens =
-        model.defaults.max_tokens.filter(|&tokens| tokens > 1).context("-n must be at least 2")?;
+        model.usual_defaults().max_tokens.filter(|&tokens| tokens > 1).context("-n must be at least 2")?;
     let max_total_tokens = encoded_prompts
         .iter()
         .map(|encoded| encoded.tokens.len().saturating_add(answer_tokens).min(model.engine().window()))
@@ -152,7 +152,7 @@ fn manifest(
     target: &ModelFile,
     encoded_prompts: &[EncodedPrompt],
 ) -> Result<Value> {
-    let Generation { max_tokens, sampling, stop, ignore_end, .. } = &model.defaults;
+    let Generation { max_tokens, sampling, stop, ignore_end, .. } = model.usual_defaults();
     let engine = model.engine();
     let config = &engine.info().config;
     // Floats are stored as text, so that they compare equal after a round trip through JSON.
@@ -259,7 +259,7 @@ fn answer_all(
 
 fn request(model: &LoadedModel, encoded: &EncodedPrompt, index: usize, widths: RowWidths) -> Request {
     let mut generation =
-        Generation { choice: index, log_probabilities: Some(widths.top), ..model.defaults.clone() };
+        Generation { choice: index, log_probabilities: Some(widths.top), ..model.usual_defaults().clone() };
     if encoded.is_held_out {
         generation.sampling.temperature = 0.0;
     }

@@ -78,10 +78,10 @@ pub fn main(Args { prompts, limit, depth, output, engine: mut flags }: Args) -> 
             <= limit.unwrap_or(u32::MAX)
     });
     flags.default_to(DEFAULT_ANSWER_TOKENS, Some(0.0));
-    let mut spec = flags.resolve()?;
+    let mut spec = flags.resolve(None)?;
     spec.options.lookup = false;
     spec.options.prefix_cache = false;
-    let model = flags.load(&Runtime::default(), spec)?;
+    let model = flags.load(&Runtime::default(), &spec)?;
     let engine = model.engine();
     ensure!(engine.speculates(), "there is no drafter to measure; name one with -md or -hfd");
     let mut depth = usize::from(depth);
@@ -123,10 +123,10 @@ fn compare(model: &LoadedModel, tokens: &[Token], depth: usize, turn: usize) -> 
         limits.max_tokens = depth;
         limits
     };
-    let limits = [exactly(0), exactly(depth), model.defaults.drafts];
+    let limits = [exactly(0), exactly(depth), model.usual_defaults().drafts];
     let mut comparison = Comparison::default();
     for mode in (turn..turn + 3).map(|mode| mode % 3) {
-        let generation = Generation { drafts: limits[mode], ..model.defaults.clone() };
+        let generation = Generation { drafts: limits[mode], ..model.usual_defaults().clone() };
         comparison[mode] = answer(model.engine(), Request::new(tokens.to_vec(), generation))?;
     }
     ensure!(

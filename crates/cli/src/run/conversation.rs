@@ -23,7 +23,8 @@ impl Conversation<'_> {
         let mut chat = self.chat.clone();
         chat.messages.extend(messages);
         let prompt = self.model.processor.chat(chat.clone())?;
-        let printed = self.printer.print(self.model.answer(prompt, self.model.defaults.clone())?)?;
+        let generation = self.model.defaults.get(prompt.plan.may_think).clone();
+        let printed = self.printer.print(self.model.answer(prompt, generation)?)?;
         chat.messages.push(printed.message);
         self.chat = chat;
         Ok(printed.was_stopped)

@@ -20,6 +20,12 @@ use crate::{Interrupted, text_input};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The model: a path, OWNER/REPO[:TAG], a hub address, or a name from `shohin list`
+    #[arg(value_name = "MODEL", conflicts_with_all = ["model", "hf_repo", "hf_file"])]
+    name: Option<String>,
+    /// The same as -p
+    #[arg(value_name = "PROMPT", conflicts_with = "prompt")]
+    words: Vec<String>,
     /// The prompt. Any -f files and piped input follow it. With none of them, a chat opens
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -60,7 +66,9 @@ impl Args {
         {
             files.push("-".into());
         }
-        let mut parts = Vec::from_iter(self.prompt.clone());
+        let mut parts = Vec::from_iter(
+            self.prompt.clone().or_else(|| (!self.words.is_empty()).then(|| self.words.join(" "))),
+        );
         for file in &files {
             parts.push(text_input::read(file)?);
         }
@@ -84,12 +92,12 @@ pub fn main(args: Args) -> Result<()> {
     let inline_reasoning = std::mem::take(&mut defaults.inline_reasoning);
     let chat = args.answer.apply_to(Chat::new(messages))?.with_defaults(&defaults);
 
-    let model = args.engine.load(&Runtime::default(), args.engine.resolve()?)?;
+    let model = args.engine.load(&Runtime::default(), &args.engine.resolve(args.name.as_deref())?)?;
     let printer = Printer::new(args.output, inline_reasoning)?;
     let was_stopped = match prompt {
         Some(text) if args.raw => {
             let prompt = model.processor.text(&text, chat.constraint)?;
-            printer.print(model.answer(prompt, model.defaults.clone())?)?.was_stopped
+            printer.print(model.answer(prompt, model.defaults.direct.clone())?)?.was_stopped
         }
         Some(text) if !args.conversation => {
             Conversation { model: &model, chat, printer }.ask(vec![Message::user(text)])?

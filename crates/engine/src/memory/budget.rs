@@ -5,8 +5,10 @@
 //! to run short gets priority until one of its requests ends, and the others preempt theirs when they next need a page.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use super::PrefixCache;
+use super::parked::{Parked, ParkedCache};
 use crate::KvMeter;
 
 /// A limit on KV and recurrent state, in bytes. Clones share it.
@@ -19,12 +21,14 @@ struct BudgetState {
     /// The engines that draw on the budget, by the ids of their accounts.
     members: BTreeMap<u64, Member>,
     last_id: u64,
+    /// The caches of unloaded models, oldest first.
+    parked: Vec<Weak<Parked>>,
     /// The engine whose requests continue while the other engines' wait.
     priority: Option<u64>,
 }
 
 struct Member {
-    /// One for the model, and one for any draft model.
+    /// One for the model, one for any draft model, and those of a cache that it has adopted.
     meters: Vec<KvMeter>,
     /// The bytes that it is waiting for.
     wanted: usize,
@@ -35,8 +39,12 @@ struct Member {
 
 impl Member {
     fn used(&self) -> usize {
-        self.meters.iter().map(KvMeter::bytes).sum()
+        bytes_on(&self.meters)
     }
+}
+
+fn bytes_on(meters: &[KvMeter]) -> usize {
+    meters.iter().map(KvMeter::bytes).sum()
 }
 
 impl Budget {
@@ -50,14 +58,25 @@ impl Budget {
         self.state().limit
     }
 
-    /// Changes the limit, as when another model's weights have taken some of the memory.
+    /// Changes the limit, as when another model's weights need some of the memory. Caches shrink to fit it.
     pub fn set_limit(&self, limit: usize) {
         self.state().limit = limit;
+        while self.used() > limit && self.evict_parked() {}
+        if self.used() > limit {
+            self.state().members.values().for_each(|member| (member.wake)());
+        }
     }
 
-    /// The bytes that all engines hold now.
+    /// The bytes that all engines and parked caches hold now.
     pub fn used(&self) -> usize {
-        self.state().members.values().map(Member::used).sum()
+        let state = self.state();
+        let parked = state.parked.iter().filter_map(Weak::upgrade).map(|parked| bytes_on(&parked.meters));
+        state.members.values().map(Member::used).chain(parked).sum()
+    }
+
+    /// Evicts a little of the oldest parked cache. Returns false if all are empty.
+    pub fn evict_parked(&self) -> bool {
+        self.state().parked.iter().filter_map(Weak::upgrade).any(|parked| parked.cache().evict())
     }
 
     fn state(&self) -> MutexGuard<'_, BudgetState> {
@@ -79,6 +98,28 @@ impl Account {
         state.members.insert(id, Member { meters, wanted: 0, has_cache: false, wake });
         drop(state);
         Self { budget, id }
+    }
+
+    /// Closes the account, and leaves `cache` in the budget.
+    pub fn park(self, cache: PrefixCache) -> ParkedCache {
+        let mut state = self.budget.state();
+        let mut meters =
+            std::mem::take(&mut state.members.get_mut(&self.id).expect("an account has its member").meters);
+        meters.retain(|meter| meter.bytes() > 0);
+        let parked = ParkedCache::new(cache, meters);
+        state.parked.retain(|other| other.strong_count() > 0);
+        state.parked.push(Arc::downgrade(&parked.0));
+        parked
+    }
+
+    /// Puts what is left of `parked` in the place of `cache`, which is empty, and takes over its memory.
+    pub fn adopt(&self, ParkedCache(parked): ParkedCache, cache: &mut PrefixCache) {
+        let mut state = self.budget.state();
+        state.parked.retain(|other| other.as_ptr() != Arc::as_ptr(&parked));
+        std::mem::swap(cache, &mut parked.cache());
+        let member = state.members.get_mut(&self.id).expect("an account has its member");
+        member.meters.extend_from_slice(&parked.meters);
+        member.has_cache = !cache.is_empty();
     }
 
     /// The bytes that the other engines are waiting for.

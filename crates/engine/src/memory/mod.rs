@@ -5,10 +5,12 @@
 mod budget;
 mod cache;
 mod evictions;
+mod parked;
 mod restore;
 
 pub use self::budget::{Account, Budget};
 pub use self::cache::{Prefix, PrefixCache, SnapshotReason};
+pub use self::parked::ParkedCache;
 pub use self::restore::RestoreJob;
 use crate::cache_key::CacheKey;
 use crate::kv::Kv;
@@ -35,13 +37,10 @@ impl KvManager {
         Self { cache, disk: None, account }
     }
 
-    /// Evicts as much of the cache as other engines are waiting for.
+    /// Evicts as much of the cache as other engines are waiting for, or as is over a limit that was lowered.
     pub fn evict_for_other_engines(&mut self) {
         let Self { cache, disk, account } = self;
-        let is_wanted = || match account.wanted_by_others() {
-            0 => false,
-            wanted => account.budget.used() + wanted > account.budget.limit(),
-        };
+        let is_wanted = || account.budget.used() + account.wanted_by_others() > account.budget.limit();
         // Dropping what is still to be written would free nothing.
         while is_wanted() && !disk.as_mut().is_some_and(DiskCache::is_writing) && cache.evict() {}
         account.set_has_cache(!cache.is_empty());
@@ -91,6 +90,9 @@ impl KvManager {
                 self.account.request_bytes(0);
                 return Ok(());
             };
+            if self.account.budget.evict_parked() {
+                continue;
+            }
             // Dropping what is still to be written would free nothing.
             if is_writing {
                 return Err(Shortage::Temporary);

@@ -46,6 +46,11 @@ impl<'a> ModelLoader<'a> {
         Ok(Self { file, matrices, rotations, drafter: None, recorded: None, logit_rows: LOGIT_ROWS, config })
     }
 
+    /// The matrices that will be loaded, those of an attached drafter included.
+    pub fn matrices(&self) -> impl Iterator<Item = &Tensor> {
+        self.matrices.iter().chain(self.drafter.iter().flat_map(|drafter| &drafter.matrices))
+    }
+
     /// Sets memory aside for a step of this many requests, if that is more than the usual [`ModelInfo::logit_rows`].
     pub fn expect_requests(&mut self, requests: usize) {
         self.logit_rows = requests.max(LOGIT_ROWS);
@@ -121,9 +126,9 @@ impl<'a> ModelLoader<'a> {
         context: usize,
         step_rows: usize,
     ) -> Result<Box<dyn Model>> {
-        let Self { file, matrices, rotations, drafter, recorded, logit_rows, config } = self;
+        backend.reserve_weights(self.matrices());
+        let Self { file, rotations, drafter, recorded, logit_rows, config, .. } = self;
         let logit_rows = logit_rows.min(step_rows);
-        backend.reserve_weights(matrices.iter().chain(drafter.iter().flat_map(|drafter| &drafter.matrices)));
         let mut reader = TensorReader::new(
             file,
             &rotations,

@@ -28,7 +28,7 @@ use self::slots::QueueSlots;
 use self::snapshot_policy::{SnapshotPolicy, turn_header};
 use self::task::Task;
 use crate::kv::Kv;
-use crate::memory::{Account, KvManager, PrefixCache, Shortage, SnapshotReason};
+use crate::memory::{Account, KvManager, ParkedCache, PrefixCache, Shortage, SnapshotReason};
 use crate::speculation::{FreeMemory, Speculator, StepContext};
 use crate::{Budget, Clock, DiskCache, Drafters, Error, Finish, Model, Result, Span, Token, Vocabulary};
 
@@ -141,14 +141,19 @@ impl Scheduler {
         self.memory.disk = Some(disk);
     }
 
+    /// Starts from the cache of an earlier scheduler, which must have had the same weights, KV types and arithmetic.
+    pub fn adopt_cache(&mut self, parked: ParkedCache) {
+        self.memory.account.adopt(parked, &mut self.memory.cache);
+    }
+
     /// Runs each request's guide on a thread of its own. A step waits at most `timeout` for it.
     pub fn use_guide_threads(&mut self, timeout: Duration) {
         self.guide_timeout = Some(timeout);
     }
 
-    /// Steps while there is work and sleeps while there is none. Returns when it is stopped, its handle is dropped or
-    /// the device is lost.
-    pub fn serve(mut self) -> Result<()> {
+    /// Steps while there is work and sleeps while there is none. Returns its cache when it is stopped or its handle
+    /// is dropped, and an error if the device is lost.
+    pub fn serve(mut self) -> Result<ParkedCache> {
         while !self.is_stopping
             && let Ok(command) = self.commands.recv()
         {
@@ -156,7 +161,9 @@ impl Scheduler {
             while catch_unwind(AssertUnwindSafe(|| self.step())).unwrap_or_else(|_| self.recover()) {}
             self.model.health()?;
         }
-        Ok(())
+        // Pages that are still being written to disk count on the account.
+        drop(self.memory.disk.take());
+        Ok(self.memory.account.park(self.memory.cache))
     }
 
     /// After a panic, fails the running requests and clears the cache, since their KV may be half written. If none was

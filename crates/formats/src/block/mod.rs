@@ -25,6 +25,18 @@ pub enum BlockType {
     Q4_0,
     /// 4-bit codes, a scale and a minimum per 32.
     Q4_1,
+    /// 5-bit codes, a scale per 32.
+    Q5_0,
+    /// 5-bit codes, a scale and a minimum per 32.
+    Q5_1,
+    /// 2-bit codes in blocks of 256, a 4-bit scale and minimum per 16.
+    Q2_K,
+    /// 3-bit codes in blocks of 256, a 6-bit scale per 16.
+    Q3_K,
+    /// 4-bit indices into a fixed table of values, a scale per 32.
+    IQ4_NL,
+    /// The same indices in blocks of 256, a 6-bit scale per 32.
+    IQ4_XS,
     /// 4-bit codes in blocks of 256, a 6-bit scale and minimum per 32.
     Q4_K,
     /// As `Q4_K`, with 5-bit codes.
@@ -62,7 +74,7 @@ pub struct Unpacked {
 
 impl BlockType {
     /// Every type. Among the types that share id 42, llama.cpp's comes first.
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 23] = [
         Self::Q1_0,
         Self::Q2_0,
         Self::Q2_0_G128,
@@ -80,6 +92,12 @@ impl BlockType {
         Self::Q4_K,
         Self::Q5_K,
         Self::Q6_K,
+        Self::Q5_0,
+        Self::Q5_1,
+        Self::Q2_K,
+        Self::Q3_K,
+        Self::IQ4_NL,
+        Self::IQ4_XS,
     ];
 
     /// GGUF id, weights in a block, bytes in a block, weights that share a scale.
@@ -91,6 +109,12 @@ impl BlockType {
             Self::Q8_0 => (8, 32, 34, 32),
             Self::Q4_0 => (2, 32, 18, 32),
             Self::Q4_1 => (3, 32, 20, 32),
+            Self::Q5_0 => (6, 32, 22, 32),
+            Self::Q5_1 => (7, 32, 24, 32),
+            Self::Q2_K => (10, 256, 84, 16),
+            Self::Q3_K => (11, 256, 110, 16),
+            Self::IQ4_NL => (20, 32, 18, 32),
+            Self::IQ4_XS => (23, 256, 136, 32),
             Self::Q4_K => (12, 256, 144, 32),
             Self::Q5_K => (13, 256, 176, 32),
             Self::Q6_K => (14, 256, 210, 16),
@@ -149,6 +173,12 @@ impl BlockType {
             Self::Q8_0 => general::q8_0,
             Self::Q4_0 => general::q4_0,
             Self::Q4_1 => general::q4_1,
+            Self::Q5_0 => general::q5_0,
+            Self::Q5_1 => general::q5_1,
+            Self::Q2_K => general::q2_k,
+            Self::Q3_K => general::q3_k,
+            Self::IQ4_NL => general::iq4_nl,
+            Self::IQ4_XS => general::iq4_xs,
             Self::Q4_K => general::q4_k,
             Self::Q5_K => general::q5_k,
             Self::Q6_K => general::q6_k,
@@ -186,6 +216,28 @@ impl BlockType {
             }
         }
     }
+}
+
+/// llama.cpp's name for a GGUF type that is not implemented here.
+pub(crate) fn unsupported_type_name(id: u32) -> Option<&'static str> {
+    Some(match id {
+        9 => "Q8_1",
+        15 => "Q8_K",
+        16 => "IQ2_XXS",
+        17 => "IQ2_XS",
+        18 => "IQ3_XXS",
+        19 => "IQ1_S",
+        21 => "IQ3_S",
+        22 => "IQ2_S",
+        28 => "F64",
+        29 => "IQ1_M",
+        31 => "Q4_0_4_4",
+        32 => "Q4_0_4_8",
+        33 => "Q4_0_8_8",
+        39 => "MXFP4",
+        40 => "NVFP4",
+        _ => return None,
+    })
 }
 
 impl std::fmt::Display for BlockType {

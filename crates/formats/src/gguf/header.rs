@@ -217,8 +217,10 @@ impl Reader<'_> {
             INTEGER_IDS.contains(&id).then(|| ElementType::Integers(1 << (id - INTEGER_IDS.start)));
         let Some(declared) = blocks.or(integers) else {
             let known = BlockType::ALL.map(|kind| format!("{kind} ({})", kind.id())).join(", ");
+            let called =
+                crate::block::unsupported_type_name(id).map(|name| format!(" ({name})")).unwrap_or_default();
             return Err(Error::Unsupported(format!(
-                "tensor {name} has type {id}, which is not supported; use a file in one of {known}"
+                "tensor {name} has type {id}{called}, which is not supported; use a file in one of {known}"
             )));
         };
         let dims = dims.into_iter().map(|dim| dim as usize).collect();

@@ -18,7 +18,8 @@ pub const TOKENS: usize = 36;
 /// replayed.
 const MAX_STEPS: usize = 4;
 /// A block type for each layout. Random two-bit codes have weights of +2, so only `PTQ1_0` can be packed as trits.
-const TYPES: [BlockType; 12] = [Q1_0, PQ2_0, PTQ1_0, Q2_0, Q4_0, Q4_1, Q8_0, Q5_K, Q6_K, F32, F16, BF16];
+const TYPES: [BlockType; 13] =
+    [Q1_0, PQ2_0, PTQ1_0, Q2_0, Q4_0, Q4_1, Q8_0, Q5_K, Q6_K, Q2_K, F32, F16, BF16];
 
 /// Each case's name and output. Shorter steps give a prefix of the output of longer ones.
 pub type Results = Vec<(String, Vec<f32>)>;

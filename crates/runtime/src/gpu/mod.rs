@@ -15,7 +15,7 @@ pub use self::plan::{GpuMemory, MemoryPlan};
 use crate::devices::{GpuLoad, Weights};
 use crate::error::unusable_device;
 use crate::workload::in_drafter;
-use crate::{Device, Workload};
+use crate::{Device, Room, Workload};
 
 type Result<T> = std::result::Result<T, BackendError>;
 
@@ -44,6 +44,14 @@ impl SharedGpu {
 
     pub fn is_lost(&self) -> bool {
         self.0.health().is_err()
+    }
+
+    /// `None` if the device would be too small even with nothing else on it.
+    pub fn room_for(&self, workload: &Workload<'_>) -> Option<Room> {
+        let now = GpuMemory::of(&self.0).ok()?;
+        let empty = GpuMemory { free: now.free + self.0.usage().ok()?.total, held_kv: 0, ..now };
+        let fits = |memory| MemoryPlan::new(workload, memory).is_ok_and(|plan| plan.fits());
+        if fits(now) { Some(Room::Enough) } else { fits(empty).then_some(Room::AfterUnloading) }
     }
 
     pub fn load(&self, workload: &Workload<'_>) -> shohin_engine::Result<GpuLoad> {

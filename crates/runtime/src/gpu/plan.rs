@@ -14,8 +14,6 @@ use crate::Workload;
 
 /// Left for the driver's compiled kernels and staging buffers, and for other programs.
 const MARGIN_BYTES: usize = 256 << 20;
-/// A device that holds fewer tokens than this, or than were asked for, is too small.
-const LEAST_TOKENS: usize = 4096;
 /// Unless a context was asked for, weights are packed tighter, and slower to unpack, only to reach this many tokens.
 const AMPLE_TOKENS: usize = 16_384;
 
@@ -144,7 +142,7 @@ impl MemoryPlan {
             tokens: info.tokens_in(kv),
             usage,
             memory,
-            least_tokens: LEAST_TOKENS.min(workload.context()),
+            least_tokens: workload.least_tokens(),
         })
     }
 }

@@ -2,6 +2,7 @@
 
 mod anthropic;
 mod llama;
+mod ollama;
 mod openai;
 pub mod shared;
 
@@ -10,14 +11,35 @@ use std::sync::Arc;
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::from_fn_with_state;
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 
-use self::llama::{status, text};
+use self::llama::{models, status, text};
 use self::openai::responses::history;
 use crate::error::ApiError;
 use crate::respond::answer;
 use crate::state::App;
 use crate::{guard, page};
+
+/// Whose conventions a route follows, in its errors and its names.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dialect {
+    /// llama-server's routes have OpenAI's too.
+    OpenAi,
+    Anthropic,
+    Ollama,
+}
+
+impl Dialect {
+    pub fn of(path: &str) -> Self {
+        if path.starts_with("/v1/messages") {
+            Self::Anthropic
+        } else if path.starts_with("/api/") {
+            Self::Ollama
+        } else {
+            Self::OpenAi
+        }
+    }
+}
 
 pub fn routes(app: &Arc<App>) -> Router {
     let keyed = Router::new()
@@ -35,9 +57,20 @@ pub fn routes(app: &Arc<App>) -> Router {
         .route("/tokenize", post(text::tokenize))
         .route("/detokenize", post(text::detokenize))
         .route("/apply-template", post(text::apply_template))
-        .route("/v1/models", get(status::models))
-        .route("/models", get(status::models))
-        .route("/v1/models/{*name}", get(status::model))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::describe))
+        .route("/models", get(models::list).post(models::download).delete(models::delete))
+        .route("/models/load", post(models::load))
+        .route("/models/unload", post(models::unload))
+        .route("/models/sse", get(models::events))
+        .route("/api/version", get(ollama::models::version))
+        .route("/api/tags", get(ollama::models::tags))
+        .route("/api/ps", get(ollama::models::loaded))
+        .route("/api/show", post(ollama::models::show))
+        .route("/api/chat", post(ollama::answer::<ollama::ChatRequest>))
+        .route("/api/generate", post(ollama::answer::<ollama::GenerateRequest>))
+        .route("/api/pull", post(ollama::pull))
+        .route("/api/delete", delete(ollama::models::delete))
         .route("/props", get(status::props))
         .route("/slots", get(status::slots))
         .route("/slots/{slot}", post(status::slot_action))
@@ -53,14 +86,14 @@ pub fn routes(app: &Arc<App>) -> Router {
         .method_not_allowed_fallback(async |method, uri| {
             no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
         })
+        .layer(from_fn_with_state(app.clone(), ollama::greet))
         .layer(guard::cors(app))
         .layer(from_fn_with_state(app.clone(), guard::check_source))
         .with_state(app.clone())
 }
 
 fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> ApiError {
-    let routes =
-        "POST /v1/chat/completions, /v1/responses, /v1/messages, /v1/completions, /completion and /infill";
+    let routes = "POST /v1/chat/completions, /v1/responses, /v1/messages, /v1/completions, /completion, /infill, /api/chat and /api/generate";
     ApiError::new(
         status,
         format!("there is no route {method} {:.100}; answers come from {routes}", uri.path()),

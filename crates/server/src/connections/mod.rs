@@ -115,20 +115,20 @@ async fn accept(listener: &TcpListener, registry: &Registry, most: usize) -> Tcp
     }
 }
 
-/// Errors on Anthropic's routes get Anthropic's shape here, wherever they arose.
+/// Errors get the shape of their route's API here, wherever they arose.
 async fn respond(
     routes: Router,
     connection: Arc<Connection>,
     mut request: Request<Incoming>,
 ) -> Result<Response, Infallible> {
-    let is_anthropic = request.uri().path().starts_with("/v1/messages");
+    let dialect = api::Dialect::of(request.uri().path());
     request.extensions_mut().insert(connection.clone());
     let response = tokio::select! {
         biased;
         reason = connection.evicted() => reason.into_response(),
         response = TowerToHyperService::new(routes).call(request) => response?,
     };
-    Ok(if is_anthropic { error::reword_for_anthropic(response) } else { response })
+    Ok(error::reword(response, dialect))
 }
 
 /// Sets the socket's options. That fails only on a socket that has closed already.

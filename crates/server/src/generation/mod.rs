@@ -7,15 +7,16 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use axum::http::StatusCode;
+use shohin_catalog::ModelLease;
 use shohin_chat::{Answer, Update};
 use shohin_engine::{Error, Generation, Output, QueueSlot, Request, Scope, Ticket, Token};
 use tokio::sync::mpsc;
 
 use self::relay::{AnswerMemory, Message, Relay, lock};
 use crate::api::shared::report::describe_settings;
+use crate::caller::Context;
 use crate::connections::{BusyGuard, Lease};
 use crate::error::{ApiError, Result};
-use crate::state::Context;
 
 /// What every generating route translates its body to.
 pub struct Job {
@@ -79,12 +80,13 @@ struct Backlog {
     /// The job's prompts, from the one that the next choice answers.
     prompts: VecDeque<Vec<Token>>,
     slot: QueueSlot,
+    model_lease: ModelLease,
     sender: mpsc::UnboundedSender<Message>,
 }
 
 impl RunningJob {
     /// Either all of the job is taken on, or none. `kept_bytes` are those of the body that stay until it is answered.
-    pub fn start(context: Context, mut job: Job, kept_bytes: usize) -> Result<Self> {
+    pub fn start(context: Context, model_lease: ModelLease, mut job: Job, kept_bytes: usize) -> Result<Self> {
         let engine = context.engine();
         for prompt in &job.prompts {
             engine.check(&job.request(prompt.clone(), 0)).map_err(|error| match error {
@@ -114,7 +116,13 @@ impl RunningJob {
             choices: (0..count).map(choice).collect(),
             is_streamed: job.is_streamed,
             unfinished: count,
-            backlog: Some(Backlog { prompts: std::mem::take(&mut job.prompts).into(), job, slot, sender }),
+            backlog: Some(Backlog {
+                prompts: std::mem::take(&mut job.prompts).into(),
+                job,
+                slot,
+                model_lease,
+                sender,
+            }),
             messages,
             account: Arc::new(Mutex::new(account)),
             tickets: Vec::new(),
@@ -152,7 +160,7 @@ impl RunningJob {
 
     fn submit_next(&mut self) -> Result<()> {
         let Some(mut backlog) = self.backlog.take() else { return Ok(()) };
-        let Context { caller, model } = &self.context;
+        let Context { caller, model, .. } = &self.context;
         let index = self.tickets.len();
         let choice = index % backlog.job.choices;
         let is_last_of_prompt = choice + 1 == backlog.job.choices;
@@ -161,9 +169,14 @@ impl RunningJob {
         let request = backlog.job.request(prompt.expect("a backlog is never empty"), choice);
         let mut relay = Relay {
             index,
+            model_lease: Some(backlog.model_lease.clone()),
             sender: Some(backlog.sender.clone()),
             account: self.account.clone(),
-            watch: caller.app.monitor.watch(describe_settings(&backlog.job.generation), backlog.job.scope),
+            watch: caller.app.monitor.watch(
+                &model.name,
+                describe_settings(&backlog.job.generation),
+                backlog.job.scope,
+            ),
         };
         let slot = backlog.slot.clone();
         // After the last choice only the engine holds the queue slot, so the slot is free before that answer is reported.

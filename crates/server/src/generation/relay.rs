@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use shohin_catalog::ModelLease;
 use shohin_engine::{Error, Event, LogProbabilities, Token};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -72,6 +73,8 @@ pub fn lock(account: &Mutex<AnswerMemory>) -> MutexGuard<'_, AnswerMemory> {
 /// Receives the events of one choice, on the engine's thread.
 pub struct Relay {
     pub index: usize,
+    /// Given up at the last event, so that a client that is slow to read keeps no model loaded.
+    pub model_lease: Option<ModelLease>,
     /// `None` after the last event, and after one that there was no room for.
     pub sender: Option<UnboundedSender<Message>>,
     pub account: Arc<Mutex<AnswerMemory>>,
@@ -81,13 +84,15 @@ pub struct Relay {
 impl Relay {
     pub fn pass(&mut self, event: Event) {
         self.watch.note(&event);
+        let is_last = matches!(event, Event::Done(_) | Event::Failed(_));
+        self.model_lease.take_if(|_| is_last);
         let Some(sender) = self.sender.take() else { return };
         let paid = match &event {
             Event::Token(token) => lock(&self.account).add_token(token.log_probabilities.as_ref()),
             Event::PromptScores(scores) => lock(&self.account).add_token(Some(scores)),
             _ => Ok(()),
         };
-        let goes_on = paid.is_ok() && !matches!(event, Event::Done(_) | Event::Failed(_));
+        let goes_on = paid.is_ok() && !is_last;
         // Nobody listens to a cancelled request.
         let _ = sender.send(paid.map(|()| (self.index, event)));
         self.sender = goes_on.then_some(sender);

@@ -45,6 +45,7 @@ fn failed_downloads_are_recognised() {
 fn bad_tensors_are_refused() {
     let name = "blk.1.ffn_up.weight";
     assert_refused(|file| file.tensor(name).type_id = 199, &[name, "type 199", "PQ2_0 (142)"]);
+    assert_refused(|file| file.tensor(name).type_id = 16, &[name, "IQ2_XXS"]);
     assert_refused(|file| file.tensors.retain(|tensor| tensor.name != name), &[name, "missing"]);
     assert_refused(|file| file.tensor(name).dims.reverse(), &[name, "[512, 256]", "[256, 512]"]);
     assert_refused(|file| file.tensor(name).dims[0] = 200, &[name, "blocks of 128"]);

@@ -14,7 +14,10 @@ mod hub;
 mod inputs;
 mod lifecycle;
 mod long_context;
+mod many_models;
 mod mock_hub;
+mod model_store;
+mod ollama;
 #[cfg(target_os = "linux")]
 mod overload;
 mod privacy;

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use shohin_backend::Limits;
+use shohin_catalog::Catalog;
 use shohin_chat::ChatProcessor;
 use shohin_cpu::Cpu;
 use shohin_engine::*;
-use shohin_runtime::{Failover, LoadedModel, Runtime};
+use shohin_runtime::{Failover, LoadedModel, ModelSpec, Options, Runtime};
 use shohin_server::ServerConfig;
 use shohin_testkit::TinyModel;
 use shohin_text::byte_char;
@@ -88,6 +89,10 @@ impl Model for Actor {
     }
 }
 
+fn spec() -> ModelSpec {
+    ModelSpec { name: "actor".to_owned(), ..ModelSpec::new("actor.gguf".into(), Options::default()) }
+}
+
 fn scripted_model(script: Arc<Mutex<Script>>) -> LoadedModel {
     let mut file = TinyModel::narrow().gguf();
     // The tags are single tokens, and of the kind that is not shown.
@@ -125,7 +130,9 @@ fn scripted_model(script: Arc<Mutex<Script>>) -> LoadedModel {
         name: "actor".to_owned(),
         path: "actor.gguf".into(),
         processor: ChatProcessor::new(vocabulary, &file.metadata, None).unwrap(),
-        defaults: Generation { sampling, ..Generation::default() },
+        defaults: spec().defaults(&sampling),
+        chat: Default::default(),
+        cache_identity: String::new(),
         engines: Failover::start(scheduler, None).unwrap(),
     }
 }
@@ -148,9 +155,11 @@ impl Stage {
             scripted_model(script.clone()),
         );
         let (release, released) = mpsc::channel::<()>();
-        let load = move |runtime: &Runtime| {
+        let load = move || {
             released.recv().unwrap();
-            std::io::Result::Ok(runtime.add(model))
+            let runtime = Runtime::default();
+            let model = runtime.add(model);
+            Catalog::of_one(runtime, spec(), model, Default::default()).map_err(std::io::Error::other)
         };
         let settings = ServerConfig {
             timeout: Duration::from_secs(60),
@@ -177,6 +186,12 @@ impl Stage {
         let whole = self.client.post(route, body);
         cue();
         (whole, self.client.stream(route, body))
+    }
+
+    /// The lines of a stream of Ollama's.
+    pub fn play_lines(&self, text: &str, route: &str, body: &Value) -> Vec<Value> {
+        *self.script.lock().unwrap() = Script { text: text.into(), ..Script::default() };
+        self.client.lines(route, body)
     }
 
     pub fn prompt(&self) -> String {

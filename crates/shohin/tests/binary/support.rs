@@ -186,6 +186,31 @@ impl Client {
         (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
     }
 
+    /// The status line of the response to a DELETE.
+    pub fn delete(&self, route: &str, headers: &str, body: &Value) -> String {
+        read_all(self.open(&format!("DELETE {route}"), headers, &body.to_string()))
+            .lines()
+            .next()
+            .unwrap()
+            .to_owned()
+    }
+
+    /// The lines of one of Ollama's streams.
+    #[track_caller]
+    pub fn lines(&self, route: &str, body: &Value) -> Vec<Value> {
+        let (status, text) = self.call(route, Some(&body.to_string()));
+        assert_eq!(status, 200, "{text}");
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// Each listed model's name and status.
+    pub fn models(&self) -> Vec<String> {
+        let describe = |model: &Value| {
+            format!("{} {}", model["id"].as_str().unwrap(), model["status"]["value"].as_str().unwrap())
+        };
+        self.get("/models")["data"].as_array().unwrap().iter().map(describe).collect()
+    }
+
     #[track_caller]
     pub fn post(&self, route: &str, body: &Value) -> Value {
         let (status, text) = self.call(route, Some(&body.to_string()));

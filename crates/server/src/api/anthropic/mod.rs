@@ -10,11 +10,11 @@ pub use self::request::MessagesRequest;
 use self::response::Encoder;
 use super::shared::{CommonFields, tokenizing};
 use crate::body::Body;
+use crate::caller::Context;
 use crate::error::Result;
 use crate::generation::Job;
-use crate::parse::parse;
-use crate::respond::Endpoint;
-use crate::state::{Context, fresh_id};
+use crate::respond::{Endpoint, parse_endpoint};
+use crate::state::fresh_id;
 
 const DEFAULT_MAX_TOKENS: usize = 4096;
 
@@ -22,19 +22,16 @@ impl Endpoint for MessagesRequest {
     type Encoder = Encoder;
 
     fn translate(self, context: &Context, common: CommonFields) -> Result<(Job, Encoder)> {
-        let mut job = common.chat_job(context, self.into_chat(&context.config().chat)?)?;
+        let mut job = common.chat_job(context, self.into_chat(&context.model.chat)?)?;
         job.generation.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
         Ok((job, Encoder { id: fresh_id(), model: context.model.name.clone() }))
     }
 }
 
 pub async fn count_tokens(body: Body) -> Result<Json<Value>> {
-    body.read(|caller, body| {
-        let mut common = CommonFields::parse(&body)?;
-        let request: MessagesRequest = parse(body)?;
-        let context = caller.with_model()?;
-        let chat = common.complete_chat(&context, request.into_chat(&context.config().chat)?)?;
-        let tokens = tokenizing::chat_prompt(&context, chat)?.tokens;
+    body.answer(parse_endpoint::<MessagesRequest>, |context, (request, mut common)| {
+        let chat = common.complete_chat(context, request.into_chat(&context.model.chat)?)?;
+        let tokens = tokenizing::chat_prompt(context, chat)?.tokens;
         Ok(Json(json!({"input_tokens": tokens.len()})))
     })
     .await

@@ -8,12 +8,12 @@ use shohin_engine::{Finish, GeneratedToken, Token};
 use crate::api::shared::prompts::prompts;
 use crate::api::shared::report::{self, Probabilities};
 use crate::api::shared::{Choices, CommonFields, TopTokens};
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
 use crate::generation::{Choice, Job};
 use crate::output::Output;
 use crate::parse::Int;
 use crate::respond::{Endpoint, ResponseEncoder};
-use crate::state::Context;
 
 const MAX_RESPONSE_FIELDS: usize = 256;
 

@@ -8,11 +8,11 @@ use serde_json::Value;
 use super::completion::{CompletionRequest, Encoder};
 use crate::api::shared::CommonFields;
 use crate::api::shared::fim::{ExtraFile, FimPrompt, NO_FIM_TOKENS};
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
 use crate::generation::Job;
 use crate::parse::parse;
 use crate::respond::Endpoint;
-use crate::state::Context;
 
 #[derive(Deserialize)]
 pub struct InfillRequest {

@@ -2,6 +2,7 @@
 
 mod completion;
 mod infill;
+pub mod models;
 pub mod status;
 pub mod text;
 

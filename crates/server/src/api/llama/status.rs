@@ -6,40 +6,38 @@ use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
+use shohin_catalog::Status;
 
 use crate::api::shared::report;
+use crate::caller::{Caller, Context};
 use crate::error::{ApiError, Result};
+use crate::guard;
 use crate::monitor::Slot;
-use crate::state::Context;
 
-pub async fn health(context: Context) -> Result<Json<Value>> {
-    context.engine().check_health()?;
+pub async fn health(caller: Caller) -> Result<Json<Value>> {
+    caller.app.catalog()?.residency.check_health()?;
     Ok(Json(json!({"status": "ok"})))
 }
 
-/// The one model answers to any name.
-pub async fn model(context: Context) -> Json<Value> {
-    let info = context.engine().info();
-    let meta = json!({
-        "n_ctx": context.engine().window(),
-        "n_ctx_train": info.config.trained_context,
-        "n_vocab": info.config.vocabulary,
-        "n_embd": info.config.width,
-        "n_params": info.parameters,
-        "size": info.weight_bytes,
-    });
-    Json(
-        json!({"id": context.model.name, "object": "model", "created": context.caller.app.started, "owned_by": "shohin", "meta": meta}),
-    )
+pub async fn props(caller: Caller) -> Result<Json<Value>> {
+    let (app, name) = (caller.app.clone(), caller.parameter("model"));
+    let catalog = app.catalog()?;
+    let mut props = if name.is_none() && catalog.default_model().is_none() {
+        json!({"role": "router", "default_generation_settings": {"n_ctx": 0, "params": {}}})
+    } else {
+        let offer = caller.find(name.as_deref()).await?;
+        let mut props = model_props(&caller.with_idle_model(&offer).await?);
+        props["is_sleeping"] = (catalog.residency.status(&offer) != Status::Loaded).into();
+        props
+    };
+    props["build_info"] = report::BUILD.into();
+    props["models_autoload"] = app.config.autoloads.into();
+    props["can_download"] = guard::check_may_change_disk(&app).is_ok().into();
+    props["webui_settings"] = app.config.page_settings.clone().into();
+    Ok(Json(props))
 }
 
-pub async fn models(context: Context) -> Json<Value> {
-    let ollama =
-        json!({"name": context.model.name, "model": context.model.name, "capabilities": ["completion"]});
-    Json(json!({"object": "list", "data": [model(context).await.0], "models": [ollama], "has_more": false}))
-}
-
-pub async fn props(context: Context) -> Json<Value> {
+fn model_props(context: &Context) -> Value {
     let engine = context.engine();
     let template = context.model.processor.template().ok();
     let capabilities = template.map(|template| {
@@ -53,8 +51,8 @@ pub async fn props(context: Context) -> Json<Value> {
             "reasoning_efforts": template.features.efforts,
         })
     });
-    Json(json!({
-        "default_generation_settings": {"n_ctx": engine.window(), "params": report::describe_settings(&context.model.defaults)},
+    json!({
+        "default_generation_settings": {"n_ctx": engine.window(), "params": report::describe_settings(context.model.usual_defaults())},
         "total_slots": engine.capacity().parallel,
         "model_path": context.model.path.display().to_string(),
         "model_alias": context.model.name,
@@ -63,22 +61,30 @@ pub async fn props(context: Context) -> Json<Value> {
         "modalities": {"vision": false, "audio": false},
         "bos_token": context.vocabulary().bos_text,
         "eos_token": context.vocabulary().eos_text,
-        "build_info": report::BUILD,
-    }))
+    })
 }
 
-pub async fn slots(context: Context) -> Result<Json<Value>> {
-    if context.config().hides_slots {
+pub async fn slots(caller: Caller) -> Result<Json<Value>> {
+    if caller.app.config.hides_slots {
         return Err(ApiError::new(StatusCode::NOT_IMPLEMENTED, "/slots is turned off by --no-slots"));
     }
+    let offer = caller.find(caller.parameter("model").as_deref()).await?;
+    let context = caller.with_idle_model(&offer).await?;
     let engine = context.engine();
-    let speculative = engine.speculates() && context.model.defaults.drafts.max_tokens > 0;
+    let speculative = engine.speculates() && context.model.defaults.direct.drafts.max_tokens > 0;
     let scope = context.caller.scope(None);
     let unused = Slot::default();
     let slots = context.caller.app.monitor.slots();
+    let mut slots = Vec::from_iter(slots.iter().filter(|slot| slot.model == context.model.name));
+    // All models share the monitor's slots, so more of them may remember this one than it can have busy.
+    while slots.len() > engine.capacity().parallel
+        && let Some(idle) = slots.iter().position(|slot| !slot.is_busy)
+    {
+        slots.remove(idle);
+    }
     let describe = |id: usize| {
         // A request with another key, or with a salt, does not show, not even as busy.
-        let own = slots.get(id).filter(|slot| slot.scope == scope);
+        let own = slots.get(id).copied().filter(|slot| slot.scope == scope);
         let Slot { is_busy, settings, summary, .. } = own.unwrap_or(&unused);
         let mut slot =
             json!({"id": id, "n_ctx": engine.window(), "is_processing": is_busy, "speculative": speculative});
@@ -98,11 +104,9 @@ pub async fn slot_action() -> ApiError {
     )
 }
 
-pub async fn metrics(context: Context) -> impl IntoResponse {
-    let dropped_lines = context.config().dropped_log_lines.load(Ordering::Relaxed);
+/// The figures are for all models together.
+pub async fn metrics(Caller { app, .. }: Caller) -> Result<impl IntoResponse> {
+    let dropped_lines = app.config.dropped_log_lines.load(Ordering::Relaxed);
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    (
-        [(header::CONTENT_TYPE, kind)],
-        context.caller.app.monitor.encode(context.engine().steps(), dropped_lines),
-    )
+    Ok(([(header::CONTENT_TYPE, kind)], app.monitor.encode(app.catalog()?.residency.steps(), dropped_lines)))
 }

@@ -8,11 +8,12 @@ use shohin_text::{Specials, unmask};
 
 use crate::api::openai::ChatRequest;
 use crate::api::shared::report::{spell, spelling};
-use crate::api::shared::{CommonFields, prompts, tokenizing};
+use crate::api::shared::{prompts, tokenizing};
 use crate::body::Body;
 use crate::error::Result;
 use crate::output::{List, json_response};
 use crate::parse::{Int, each, parse};
+use crate::respond::parse_endpoint;
 
 #[derive(Deserialize)]
 struct TokenizeRequest {
@@ -45,12 +46,10 @@ enum Piece<'a> {
 }
 
 pub async fn tokenize(body: Body) -> Result<Response> {
-    body.read(|caller, body| {
-        let request: TokenizeRequest = parse(body)?;
-        let context = caller.with_model()?;
+    body.answer(parse, |context, request: TokenizeRequest| {
         let specials = if request.parse_special == Some(false) { Specials::Literal } else { Specials::Parse };
         let mut tokens = Vec::new();
-        tokenizing::encode(&context, &request.content, specials, &mut tokens)?;
+        tokenizing::encode(context, &request.content, specials, &mut tokens)?;
         if request.add_special {
             tokens = context.vocabulary().with_bos(tokens);
         }
@@ -69,10 +68,8 @@ pub async fn tokenize(body: Body) -> Result<Response> {
 }
 
 pub async fn detokenize(body: Body) -> Result<Response> {
-    body.read(|caller, body| {
-        let Tokens::<Vec<Int<0>>> { tokens } = parse(body)?;
-        let context = caller.with_model()?;
-        let tokens = each("tokens", tokens, |id| prompts::token(&context, id))?;
+    body.answer(parse, |context, Tokens::<Vec<Int<0>>> { tokens }| {
+        let tokens = each("tokens", tokens, |id| prompts::token(context, id))?;
         let mut lease = context.connection().lease("its text");
         lease.grow(
             2 * tokens.iter().map(|&token| spelling(context.vocabulary(), token).len()).sum::<usize>(),
@@ -83,11 +80,8 @@ pub async fn detokenize(body: Body) -> Result<Response> {
 }
 
 pub async fn apply_template(body: Body) -> Result<Response> {
-    body.read(|caller, body| {
-        let mut common = CommonFields::parse(&body)?;
-        let request: ChatRequest = parse(body)?;
-        let context = caller.with_model()?;
-        let chat = common.complete_chat(&context, request.into_chat(&context)?)?;
+    body.answer(parse_endpoint::<ChatRequest>, |context, (request, mut common)| {
+        let chat = common.complete_chat(context, request.into_chat(context)?)?;
         let rendered = context.model.processor.render(&chat)?;
         json_response(context.connection(), &json!({"prompt": unmask(&rendered.masked)}))
     })

@@ -14,12 +14,12 @@ use crate::api::shared::fim::NO_FIM_TOKENS;
 use crate::api::shared::prompts::{prompts, prompts_with_suffix};
 use crate::api::shared::report::{self, spell};
 use crate::api::shared::{Choices, CommonFields, TopTokens};
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
 use crate::generation::{Choice, Job};
 use crate::output::{List, Output};
 use crate::parse::Int;
 use crate::respond::{Endpoint, ResponseEncoder};
-use crate::state::Context;
 
 const OBJECT: &str = "text_completion";
 

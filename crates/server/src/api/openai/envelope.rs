@@ -4,9 +4,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::api::shared::report::{self, BUILD};
+use crate::caller::Context;
 use crate::generation::Choice;
 use crate::output::Output;
-use crate::state::{Context, fresh_id, unix_time};
+use crate::state::{fresh_id, unix_time};
 
 #[derive(Clone, Copy, Default, Deserialize)]
 pub struct StreamOptions {

@@ -10,10 +10,10 @@ use shohin_engine::{Generation, LineLimits, Token};
 use super::format::{Schema, response_format};
 use super::sampling::SamplingFields;
 use super::{tokenizing, unsupported};
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
 use crate::generation::Job;
 use crate::parse::{Int, each, parse, parse_field, within};
-use crate::state::Context;
 
 pub const MAX_CHOICES: usize = 128;
 const MAX_STOP_STRINGS: usize = 256;
@@ -66,6 +66,9 @@ pub struct CommonFields {
     response_format: Value,
     json_schema: Option<Schema>,
     grammar: String,
+    /// The schema in Ollama's `format`.
+    #[serde(skip)]
+    pub format: Option<Value>,
 
     // For the chat routes only.
     chat_template_kwargs: Map<String, Value>,
@@ -114,7 +117,7 @@ impl CommonFields {
             chat.variables
                 .insert("add_generation_prompt".to_owned(), (adds || self.continue_final_message).into());
         }
-        Ok(chat.with_defaults(&context.config().chat))
+        Ok(chat.with_defaults(&context.model.chat))
     }
 
     /// A job for one answer to `chat`.
@@ -142,14 +145,14 @@ impl CommonFields {
             uses_cache: self.cache_prompt != Some(false),
             scope: context.caller.scope(self.cache_salt.as_deref()),
             is_streamed: self.stream,
-            generation: Generation { guide: plan.guide, ..self.generation(context)? },
+            generation: Generation { guide: plan.guide, ..self.generation(context, plan.may_think)? },
             answer: plan.answer,
         })
     }
 
     /// The model's default settings, with these fields over them.
-    fn generation(self, context: &Context) -> Result<Generation> {
-        let mut generation = context.model.defaults.clone();
+    fn generation(self, context: &Context, may_think: bool) -> Result<Generation> {
+        let mut generation = context.model.defaults.get(may_think).clone();
         self.sampling.into_overrides(context)?.apply(&mut generation.sampling);
         generation.sampling.fix_seed();
 
@@ -206,6 +209,9 @@ impl CommonFields {
         }
         given.extend(
             self.json_schema.take().map(|schema| Constraint { format: schema.0, field: "json_schema" }),
+        );
+        given.extend(
+            self.format.take().map(|schema| Constraint { format: Format::Json(schema), field: "format" }),
         );
         if !self.grammar.is_empty() {
             given.push(Constraint {

@@ -6,8 +6,8 @@ use shohin_text::Specials;
 
 use super::report::spell;
 use super::tokenizing::{check_length, encode};
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
-use crate::state::Context;
 
 pub const NO_FIM_TOKENS: &str = "this model cannot fill in the middle: its vocabulary has no tokens for that, such as \
     <|fim_prefix|>, <|fim_suffix|> and <|fim_middle|>";

@@ -6,8 +6,8 @@ use shohin_engine::Token;
 use shohin_text::{Specials, whole_number};
 
 use super::tokenizing::{check_length, encode};
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
-use crate::state::Context;
 
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]

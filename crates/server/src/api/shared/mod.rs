@@ -5,6 +5,7 @@ mod fields;
 pub mod fim;
 mod format;
 mod logit_bias;
+mod offers;
 pub mod prompts;
 pub mod report;
 mod sampling;
@@ -13,3 +14,4 @@ pub mod tools;
 mod unsupported;
 
 pub use self::fields::{Choices, CommonFields, MAX_CHOICES, TopTokens};
+pub use self::offers::{capability_names, model_name};

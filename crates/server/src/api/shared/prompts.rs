@@ -7,9 +7,9 @@ use shohin_text::Specials;
 use super::MAX_CHOICES;
 use super::fim::FimPrompt;
 use super::tokenizing::{check_length, encode};
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
 use crate::parse::{Int, each, parse};
-use crate::state::Context;
 
 /// The tokens of each prompt in the field, for a request that wants so many `choices` of each.
 pub fn prompts(context: &Context, field: Value, choices: usize) -> Result<Vec<Vec<Token>>> {

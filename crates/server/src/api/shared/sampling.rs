@@ -5,9 +5,9 @@ use serde_json::Value;
 use shohin_engine::{Overrides, SamplerKind};
 
 use super::logit_bias::LogitBias;
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
 use crate::parse::{Int, parse_field, within};
-use crate::state::Context;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]

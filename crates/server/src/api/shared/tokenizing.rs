@@ -4,8 +4,8 @@ use shohin_chat::{Chat, Prompt};
 use shohin_engine::Token;
 use shohin_text::{MemoryCheck, Specials, Tokenizer};
 
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
-use crate::state::Context;
 
 /// A longer text is not tokenised if it could not fit the context in any case.
 const ALWAYS_COUNTED_BYTES: usize = 1 << 20;

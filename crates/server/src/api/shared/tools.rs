@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use shohin_chat::{Tool, ToolCall, check_tool_name};
 
 use crate::error::{ApiError, Result};
+use crate::parse::Tagged;
 
 #[derive(Default, Deserialize)]
 pub struct Function {
@@ -32,6 +33,45 @@ impl Function {
         tool.strict = self.strict == Some(true);
         tool.is_deferred = self.defer_loading == Some(true);
         Ok(tool)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum InputTool {
+    Function { function: Function },
+}
+
+/// A tool in the shape of OpenAI's chats, which Ollama has too. The template shows it as the client wrote it.
+pub fn function_tool(given: Tagged) -> Result<Tool> {
+    let definition = given.0.clone().into();
+    let InputTool::Function { function } =
+        given.parse(Some("function"), "only function tools are supported")?;
+    let mut tool = function.into_tool("").map_err(|error| error.within("function"))?;
+    tool.definition = definition;
+    // No message of these APIs can load a tool.
+    tool.is_deferred = false;
+    Ok(tool)
+}
+
+/// An earlier call, in the same shape.
+#[derive(Deserialize)]
+pub struct InputCall {
+    #[serde(default)]
+    pub id: CallId,
+    pub function: CalledFunction,
+}
+
+#[derive(Deserialize)]
+pub struct CalledFunction {
+    pub name: String,
+    #[serde(default)]
+    arguments: Arguments,
+}
+
+impl InputCall {
+    pub fn into_call(self) -> ToolCall {
+        tool_call(self.id, self.function.name, self.function.arguments)
     }
 }
 

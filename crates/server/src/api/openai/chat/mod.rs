@@ -9,10 +9,10 @@ use shohin_engine::GeneratedToken;
 pub use self::request::ChatRequest;
 use super::envelope::{Completion, Envelope};
 use crate::api::shared::report::{self, Probabilities};
+use crate::caller::Context;
 use crate::generation::Choice;
 use crate::output::Output;
 use crate::respond::ResponseEncoder;
-use crate::state::Context;
 
 const CHUNK: &str = "chat.completion.chunk";
 

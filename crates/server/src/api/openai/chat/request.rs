@@ -3,19 +3,19 @@
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
-use shohin_chat::{Chat, Message, Role, Tool};
+use shohin_chat::{Chat, Message, Role};
 
 use super::Encoder;
 use crate::api::openai::envelope::{Envelope, StreamOptions};
 use crate::api::openai::settings::{Reasoning, tool_choice};
 use crate::api::shared::content::{Content, Media};
-use crate::api::shared::tools::{Arguments, CallId, Function, tool_call};
+use crate::api::shared::tools::{CallId, CalledFunction, InputCall, function_tool};
 use crate::api::shared::{Choices, CommonFields, TopTokens};
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
 use crate::generation::Job;
 use crate::parse::{Int, Tagged, each, parse, parse_field};
 use crate::respond::Endpoint;
-use crate::state::Context;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -51,26 +51,6 @@ struct InputMessage {
     /// Passed on, for the templates that read them.
     #[serde(flatten)]
     extra: Map<String, Value>,
-}
-
-#[derive(Deserialize)]
-struct InputCall {
-    #[serde(default)]
-    id: CallId,
-    function: CalledFunction,
-}
-
-#[derive(Deserialize)]
-struct CalledFunction {
-    name: String,
-    #[serde(default)]
-    arguments: Arguments,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum InputTool {
-    Function { function: Function },
 }
 
 impl Endpoint for ChatRequest {
@@ -110,7 +90,7 @@ impl ChatRequest {
         let messages = Media::for_each(self.messages, |message| message.role == Role::System);
         let mut chat =
             Chat::new(each("messages", messages, |(message, media)| message.into_message(separator, media))?);
-        chat.tools = each("tools", self.tools, tool)?;
+        chat.tools = each("tools", self.tools, function_tool)?;
         chat.tool_choice =
             tool_choice(self.tool_choice, |named| Ok(parse::<InputCall>(named)?.function.name))?;
         chat.one_call_only = self.parallel_tool_calls == Some(false);
@@ -121,17 +101,6 @@ impl ChatRequest {
         }
         Ok(chat)
     }
-}
-
-/// The template shows the tool as the client wrote it.
-fn tool(given: Tagged) -> Result<Tool> {
-    let definition = given.0.clone().into();
-    let InputTool::Function { function } = given.parse(None, "only function tools are supported")?;
-    let mut tool = function.into_tool("").map_err(|error| error.within("function"))?;
-    tool.definition = definition;
-    // No message of this API can load a tool.
-    tool.is_deferred = false;
-    Ok(tool)
 }
 
 impl InputMessage {
@@ -148,8 +117,7 @@ impl InputMessage {
         };
         let older_call = self.function_call.map(|function| InputCall { id: CallId::default(), function });
         let calls = self.tool_calls.into_iter().flatten().chain(older_call);
-        message.tool_calls =
-            calls.map(|call| tool_call(call.id, call.function.name, call.function.arguments)).collect();
+        message.tool_calls = calls.map(InputCall::into_call).collect();
         message.tool_call_id = self.tool_call_id.0;
         message.extra = self.extra;
         Ok(message)

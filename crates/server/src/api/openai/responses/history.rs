@@ -6,11 +6,12 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use serde_json::{Value, json};
 
+use crate::caller::Caller;
 use crate::connections::Lease;
 use crate::error::{ApiError, Result};
 use crate::output::json_response;
 use crate::response_store::StoredResponse;
-use crate::state::{Context, off_thread};
+use crate::state::off_thread;
 
 /// About how many times its text stored JSON takes, as values and on its way to a prompt.
 const EXPANSION: usize = 8;
@@ -19,13 +20,13 @@ const NOT_STORED: &str = "is not stored: only a key's recent responses are, unti
 
 /// Reads what a request refers to, and pays for the memory that that takes.
 pub struct History<'a> {
-    context: &'a Context,
+    caller: &'a Caller,
     lease: Lease,
 }
 
 impl<'a> History<'a> {
-    pub fn new(context: &'a Context) -> Self {
-        Self { context, lease: context.connection().lease("the stored items that it refers to") }
+    pub fn new(caller: &'a Caller) -> Self {
+        Self { caller, lease: caller.connection.lease("the stored items that it refers to") }
     }
 
     /// The input and output items of the response `id` and of all before it, oldest first.
@@ -37,7 +38,7 @@ impl<'a> History<'a> {
                 ApiError::field("previous_response_id", format!("{id:.60?} {NOT_STORED}"))
                     .with_code("previous_response_not_found")
             };
-            let response = self.context.stored_responses().get(&id).ok_or_else(missing)?;
+            let response = self.caller.stored_responses().get(&id).ok_or_else(missing)?;
             next = response.previous.clone();
             chain.push(response);
         }
@@ -58,7 +59,7 @@ impl<'a> History<'a> {
         let Some(id) = item["id"].as_str().filter(|_| is_reference) else { return Ok(item) };
         let find = || {
             let (response, index) = super::split_item_id(id)?;
-            self.context.stored_responses().get(&response)?.output.get(index).cloned()
+            self.caller.stored_responses().get(&response)?.output.get(index).cloned()
         };
         self.read(&find().ok_or_else(|| ApiError::field("id", format!("the item {id:.60?} {NOT_STORED}")))?)
     }
@@ -70,21 +71,21 @@ impl<'a> History<'a> {
 }
 
 /// `GET /v1/responses/{id}`.
-pub async fn retrieve(context: Context, Path(id): Path<String>) -> Result<Response> {
-    let stored = context.stored_responses().get(&id).ok_or_else(|| not_found(&id))?;
+pub async fn retrieve(caller: Caller, Path(id): Path<String>) -> Result<Response> {
+    let stored = caller.stored_responses().get(&id).ok_or_else(|| not_found(&id))?;
     off_thread(move || {
         let StoredResponse { head, output, .. } = &*stored;
-        let mut history = History::new(&context);
+        let mut history = History::new(&caller);
         let mut response: Value = history.read(head)?;
         response["output"] = output.iter().map(|item| history.read::<Value>(item)).collect::<Result<_>>()?;
-        json_response(context.connection(), &response)
+        json_response(&caller.connection, &response)
     })
     .await
 }
 
 /// `DELETE /v1/responses/{id}`.
-pub async fn delete(context: Context, Path(id): Path<String>) -> Result<Json<Value>> {
-    context.stored_responses().remove(&id).ok_or_else(|| not_found(&id))?;
+pub async fn delete(caller: Caller, Path(id): Path<String>) -> Result<Json<Value>> {
+    caller.stored_responses().remove(&id).ok_or_else(|| not_found(&id))?;
     Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
 }
 

@@ -18,12 +18,13 @@ pub use self::request::ResponsesRequest;
 use self::tools::{Alias, CustomInput, ToolKind};
 use self::wire::{ContentPart, Event, EventBody, Item, ItemBody, Location, OutputCall, Response, Text};
 use crate::api::shared::report::{self, Probabilities};
+use crate::caller::Context;
 use crate::error::ApiError;
 use crate::generation::Choice;
 use crate::output::Output;
 use crate::respond::ResponseEncoder;
 use crate::response_store::StoredResponse;
-use crate::state::{Context, ID_LEN, fresh_id, unix_time};
+use crate::state::{ID_LEN, fresh_id, unix_time};
 
 pub struct Encoder {
     context: Context,
@@ -340,7 +341,7 @@ impl ResponseEncoder for Encoder {
                 .collect(),
             head: json_text(&head),
         };
-        self.context.stored_responses().insert(head.id, Arc::new(response));
+        self.context.caller.stored_responses().insert(head.id, Arc::new(response));
     }
 
     fn failure(&mut self, error: &ApiError, out: &mut Output) {

@@ -14,12 +14,12 @@ use crate::api::openai::settings::{Reasoning, tool_choice};
 use crate::api::shared::content::{Content, Media};
 use crate::api::shared::tools::{Arguments, CallId, tool_call};
 use crate::api::shared::{CommonFields, TopTokens};
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
 use crate::generation::Job;
 use crate::output::Output;
 use crate::parse::{Int, Tagged, each, parse};
 use crate::respond::Endpoint;
-use crate::state::Context;
 
 /// The request's fields that a response repeats.
 const REPEATED: [&str; 12] = [
@@ -143,7 +143,7 @@ impl Endpoint for ResponsesRequest {
         if self.background {
             return Err(ApiError::unsupported("background"));
         }
-        let mut history = History::new(context);
+        let mut history = History::new(&context.caller);
         let earlier = self.previous_response_id.as_deref().map(|id| history.items_up_to(id)).transpose()?;
         let input = match self.input {
             Value::String(text) => vec![json!({"role": "user", "content": text})],

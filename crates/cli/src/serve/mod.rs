@@ -1,19 +1,40 @@
 //! `shohin serve`.
 
+mod catalog;
+mod presets;
+
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
-use shohin_runtime::Runtime;
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::{Map, Value};
 use shohin_server::{Pattern, ServerConfig};
 
-use super::chat_args::ChatArgs;
-use super::engine_args::EngineArgs;
+use self::catalog::{CatalogArgs, ModelSettings};
 use super::{logger, text_input};
+
+/// The settings of llama-server's page that ours has too.
+const PAGE_SETTINGS: [&str; 11] = [
+    "systemMessage",
+    "theme",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "max_tokens",
+    "seed",
+    "repeat_penalty",
+    "presence_penalty",
+    "reasoning_effort",
+];
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The one model to offer: a path, OWNER/REPO[:TAG], a hub address, or a name from `shohin list`. With none, all
+    /// that are downloaded are offered
+    #[arg(value_name = "MODEL", conflicts_with_all = ["model", "hf_repo", "hf_file"])]
+    name: Option<String>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -47,6 +68,12 @@ pub struct Args {
     /// Leave out the chat page
     #[arg(long, alias = "no-ui")]
     no_webui: bool,
+    /// A JSON file with the settings that the chat page starts with, such as systemMessage and temperature
+    #[arg(long, alias = "ui-config-file", value_name = "PATH")]
+    webui_config_file: Option<PathBuf>,
+    /// The same, given as text
+    #[arg(long, alias = "ui-config", value_name = "JSON", conflicts_with = "webui_config_file")]
+    webui_config: Option<String>,
     /// Leave out /slots
     #[arg(long)]
     no_slots: bool,
@@ -57,12 +84,30 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     slot_save_path: Option<PathBuf>,
     #[command(flatten)]
-    chat: ChatArgs,
+    catalog: CatalogArgs,
     #[command(flatten)]
-    engine: EngineArgs,
+    settings: ModelSettings,
 }
 
 impl Args {
+    fn page_settings(&self) -> Result<Map<String, Value>> {
+        let (text, source) = match (&self.webui_config_file, &self.webui_config) {
+            (Some(path), _) => (text_input::read(path)?, path.display().to_string()),
+            (_, Some(text)) => (text.clone(), "--webui-config".to_owned()),
+            _ => return Ok(Map::new()),
+        };
+        let mut settings: Map<String, Value> =
+            serde_json::from_str(&text).with_context(|| format!("{source} is not a JSON object"))?;
+        // Every client can read these, and the others may hold secrets, such as the headers for an MCP server.
+        let unused =
+            Vec::from_iter(settings.keys().filter(|key| !PAGE_SETTINGS.contains(&key.as_str())).cloned());
+        settings.retain(|key, _| !unused.contains(key));
+        if !unused.is_empty() {
+            log::warn!("the chat page has no use for these settings in {source}: {}", unused.join(", "));
+        }
+        Ok(settings)
+    }
+
     /// Asking for keys and giving none must not leave the server open.
     fn api_keys(&self) -> Result<Vec<String>> {
         let listed = self.api_key_file.as_deref().map(text_input::read).transpose()?;
@@ -94,9 +139,11 @@ fn patterns(
 
 pub fn main(args: Args) -> Result<()> {
     let api_keys = args.api_keys()?;
-    let Args { host, port, alias, chat, mut engine, .. } = args;
+    let page_settings = args.page_settings()?;
+    let Args { name, host, port, alias, catalog, mut settings, .. } = args;
+    let presets = catalog.read_presets()?;
     if let Some(path) = args.slot_save_path {
-        let path = engine.cache_dir.get_or_insert(path).display();
+        let path = settings.engine.cache_dir.get_or_insert(path).display();
         log::warn!(
             "--slot-save-path has no effect on slots: the whole prefix cache is saved, as with --cache-dir {path}"
         );
@@ -109,19 +156,16 @@ pub fn main(args: Args) -> Result<()> {
         dropped_log_lines: logger::make_non_blocking()?,
         timeout: Duration::from_secs(args.timeout.into()),
         ping_interval: Duration::from_secs(args.sse_ping_interval.into()),
-        saves_cache: engine.cache_dir.is_some(),
+        saves_cache: settings.engine.cache_dir.is_some() || presets.saves_any_cache(),
         hides_page: args.no_webui,
         hides_slots: args.no_slots,
-        chat: chat.into(),
+        autoloads: catalog.autoloads(),
+        page_settings,
     };
     // First, so that a port in use does not cost a download and a load to find.
     let listener = TcpListener::bind((host.as_str(), port)).map_err(|error| {
         anyhow!("cannot listen on {host}:{port}: {error}; choose another --host or --port")
     })?;
-    let load = move |runtime: &Runtime| {
-        let mut spec = engine.resolve()?;
-        spec.name = alias.unwrap_or(spec.name);
-        engine.load(runtime, spec)
-    };
+    let load = move || catalog.open(&settings, name.as_deref(), alias, presets);
     shohin_server::serve(listener, config, load, shohin_platform::told_to_stop())
 }
