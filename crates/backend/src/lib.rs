@@ -6,6 +6,7 @@
 
 mod attention;
 mod candidate;
+mod encoder;
 mod kv;
 mod profile;
 mod recurrence;
@@ -20,6 +21,7 @@ pub use self::attention::{
     Attention, AttentionMask, AttentionShape, KvEntries, OpenPage, PAGE_TOKENS, RotaryPairs, Segment,
 };
 pub use self::candidate::Candidate;
+pub use self::encoder::{Activation, FullAttention, FullSegment, LayerNorm, MAX_FULL_HEAD_SIZE};
 pub use self::kv::{KV_TYPES, KvSide, KvType, KvTypes, Panels, Scaling};
 pub use self::profile::{Operation, TimedJob, TimedOperation};
 pub use self::recurrence::{Readout, Recurrence, RecurrenceShape, RecurrenceWeights, RecurrentSegment};
@@ -211,11 +213,20 @@ pub trait Backend: Sized + Send + 'static {
         out: &mut Self::Buffer,
     );
 
+    /// Copies the rows of `input` into `out`, from row `first` on. The other rows of `out` are kept.
+    fn copy_rows(&mut self, input: &Self::Buffer, first: usize, out: &mut Self::Buffer);
+
     /// Looks up one row of `table` for each token.
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Buffer);
 
     /// Normalises each row.
     fn normalize(&mut self, input: &Self::Buffer, norm: &Norm<Self::Buffer>, out: &mut Self::Buffer);
+
+    /// Applies a layer norm to each row.
+    fn layer_norm(&mut self, input: &Self::Buffer, norm: &LayerNorm<Self::Buffer>, out: &mut Self::Buffer);
+
+    /// `sum = activation(sum + addend)`. An `addend` of one row, such as a bias, is added to every row.
+    fn add(&mut self, addend: &Self::Buffer, activation: Activation, sum: &mut Self::Buffer);
 
     /// `out = matrix · input`, for several matrices that read one input.
     fn project<const N: usize>(
@@ -267,6 +278,9 @@ pub trait Backend: Sized + Send + 'static {
         segments: &[Segment<'_, Self>],
         out: &mut Self::Buffer,
     );
+
+    /// See [`FullAttention`].
+    fn attend_fully(&mut self, attention: &FullAttention<'_, Self::Buffer>, out: &mut Self::Buffer);
 
     /// Advances each segment's state over its rows, a token at a time. The segments are in row order, and with a
     /// `readout` they cover all the step's rows.

@@ -5,7 +5,7 @@ use std::path::Path;
 use shohin_chat::{CHATML, ChatTemplate};
 use shohin_engine::{Config, Error as EngineError, Generation, ModelLoader, Sampling, Vocabulary};
 use shohin_formats::{Error as FileError, ModelFile};
-use shohin_runtime::{ModelSpec, error, files};
+use shohin_runtime::{ModelSpec, error, files, vision};
 
 /// Something that a model can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,10 @@ pub enum Capability {
     Thinking,
     /// It fills in the middle of a text.
     Insert,
+    /// It reads images.
+    Vision,
+    /// It makes embeddings.
+    Embedding,
 }
 
 impl Capability {
@@ -28,6 +32,8 @@ impl Capability {
             Self::Tools => "tools",
             Self::Thinking => "thinking",
             Self::Insert => "insert",
+            Self::Vision => "vision",
+            Self::Embedding => "embedding",
         }
     }
 }
@@ -70,16 +76,19 @@ impl Facts {
         let template = spec.options.chat_template.as_deref().or(own_template).unwrap_or(CHATML);
         let features = ChatTemplate::new(template, "", "").ok().map(|template| template.features);
         let thinks = features.as_ref().is_some_and(|features| features.thinks);
+        let chats = config.pooling.is_none() && !config.is_encoder();
         let capabilities = [
-            (Capability::Completion, true),
-            (Capability::Tools, features.is_some()),
-            (Capability::Thinking, thinks),
-            (Capability::Insert, Vocabulary::can_fill_in(&file.metadata, config.vocabulary)?),
+            (Capability::Completion, chats),
+            (Capability::Tools, chats && features.is_some()),
+            (Capability::Thinking, chats && thinks),
+            (Capability::Insert, chats && Vocabulary::can_fill_in(&file.metadata, config.vocabulary)?),
+            (Capability::Vision, vision::projector(spec, &config).is_ok_and(|found| found.is_some())),
+            (Capability::Embedding, !chats || spec.embeds || spec.options.pooling.is_some()),
         ];
         Ok(Self {
             packing: files::packing(&file),
             parameters: file.weights(),
-            context: spec.options.context.unwrap_or(config.trained_context),
+            context: spec.options.context.unwrap_or(config.trained_context).min(config.max_context),
             capabilities: capabilities
                 .into_iter()
                 .filter_map(|(capability, has)| has.then_some(capability))

@@ -39,6 +39,7 @@ pub fn find(offers: &[Arc<Offer>], name: &str) -> Result<Arc<Offer>> {
 /// As [`find`], but a repository's name is not enough if it has several models: the wrong one must not be deleted.
 pub fn find_to_delete(offers: &[Arc<Offer>], name: &str) -> Result<Arc<Offer>> {
     let offer = find(offers, name)?;
+    offer.deletable()?;
     let Some(wanted) =
         RepoSpec::parse(name).ok().filter(|wanted| wanted.tag.is_none() && wanted.file.is_none())
     else {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
-use shohin_hub::{Hub, LocalModel, Published, models_in_cache, models_in_folder};
+use shohin_hub::{Hub, LocalModel, Published, Snapshot, models_in_cache, models_in_folder};
 use shohin_runtime::{ByThinking, ModelSpec, files};
 
 use crate::facts::Fault;
@@ -76,7 +76,10 @@ impl Offer {
         let digest = String::from_iter(
             Sha256::digest(files::version(&spec.path)).iter().map(|byte| format!("{byte:02x}")),
         );
-        let same = known.iter().find(|offer| offer.key == key && offer.digest == digest);
+        let is_same = |offer: &&Arc<Self>| {
+            offer.key == key && offer.digest == digest && offer.spec.spare_projector == spec.spare_projector
+        };
+        let same = known.iter().find(is_same);
         let parts = local.as_ref().map_or_else(|| files::parts(&spec.path), |local| local.files.clone());
         let parts = Vec::from_iter(parts.iter().filter_map(|part| part.metadata().ok()));
         Self {
@@ -108,14 +111,22 @@ impl Offer {
 
     /// Deletes it from the hub's cache, and returns the bytes that were freed.
     pub fn delete(&self) -> Result<u64> {
+        let (snapshot, local) = self.deletable()?;
+        snapshot.remove(local).map_err(|error| Error::Failed(error.to_string()))
+    }
+
+    /// Its place in the hub's cache, or why it must not be deleted.
+    pub(crate) fn deletable(&self) -> Result<(&Snapshot, &LocalModel)> {
         let local = self.local.as_ref().filter(|_| self.is_listed());
-        let Some((snapshot, local)) = local.and_then(|local| Some((local.snapshot.as_ref()?, local))) else {
-            return Err(Error::Refused(format!(
+        let refusal = || {
+            format!(
                 "{} is not one of the models that are listed in the hub's cache, so it is left alone",
                 self.name
-            )));
+            )
         };
-        snapshot.remove(local).map_err(|error| Error::Failed(error.to_string()))
+        local
+            .and_then(|local| Some((local.snapshot.as_ref()?, local)))
+            .ok_or_else(|| Error::Refused(refusal()))
     }
 }
 
@@ -188,6 +199,7 @@ pub fn adopt_local_model(spec: ModelSpec, model: &LocalModel) -> ModelSpec {
         path: model.path.clone(),
         name: model.name.clone(),
         spare_drafters: model.drafters.clone(),
+        spare_projector: model.projectors.first().cloned(),
         recommended: recommended.unwrap_or_default(),
         ..spec
     }

@@ -11,6 +11,9 @@ pub enum Error {
     /// The chat contradicts itself, or passes a limit. The first part is the field at fault.
     #[error("{0}: {1}")]
     Invalid(&'static str, String),
+    /// An image cannot be read; the text says why.
+    #[error("{0}")]
+    Image(String),
     /// The template is broken, or refused the chat.
     #[error(transparent)]
     Template(#[from] TemplateError),

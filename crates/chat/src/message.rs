@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 use shohin_text::ToolCall;
 
+use crate::Image;
+
 /// Who a message is from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -29,6 +31,9 @@ pub struct Message {
     pub role: Role,
     /// What it says, without any reasoning.
     pub content: String,
+    /// Its images, in order, each with the offset in `content` at which it stands.
+    #[serde(skip)]
+    pub images: Vec<(usize, Image)>,
     /// What the assistant thought before it answered. The template decides whether the model sees that again.
     #[serde(rename = "reasoning_content", skip_serializing_if = "Option::is_none")]
     pub reasoning: Option<String>,
@@ -52,6 +57,7 @@ impl Message {
         Self {
             role,
             content: content.into(),
+            images: Vec::new(),
             reasoning: None,
             tool_calls: Vec::new(),
             tool_call_id: None,
@@ -78,6 +84,34 @@ impl Message {
     /// What a tool returned. Give one for each call, in the order of the calls.
     pub fn tool(content: impl Into<String>) -> Self {
         Self::new(Role::Tool, content)
+    }
+
+    /// Adds an image to a user's or a tool's message. It comes before the text, and after any earlier images there.
+    pub fn with_image(mut self, image: Image) -> Self {
+        self.images.insert(self.images.partition_point(|&(offset, _)| offset == 0), (0, image));
+        self
+    }
+
+    /// Adds the text and the images of `other` at its end.
+    pub fn append(&mut self, other: Self) {
+        self.images
+            .extend(other.images.into_iter().map(|(offset, image)| (self.content.len() + offset, image)));
+        self.content += &other.content;
+    }
+
+    /// The texts before, between and after its images.
+    pub(crate) fn texts(&self) -> Vec<&str> {
+        let mut rest = self.content.as_str();
+        let mut texts = Vec::new();
+        for &(offset, _) in &self.images {
+            // The content may have been edited since the offsets were set.
+            let len = offset.saturating_sub(self.content.len() - rest.len());
+            let text;
+            (text, rest) = rest.split_at(rest.floor_char_boundary(len));
+            texts.push(text);
+        }
+        texts.push(rest);
+        texts
     }
 }
 

@@ -2,23 +2,27 @@
 
 use std::sync::Arc;
 
-use shohin_engine::{Generation, Request, Token, Vocabulary};
+use shohin_engine::{Generation, Input, Request, Token, Vocabulary};
 use shohin_formats::Metadata;
 use shohin_text::{AnswerParser, Calls, Guide, Rules, Section, Specials, THINK_OPEN, Tokenizer};
 
-use crate::{Answer, CHATML, Chat, ChatTemplate, Constraint, Error, RenderedChat, Result, TemplateError};
+use crate::{
+    Answer, CHATML, Chat, ChatTemplate, Constraint, Error, Image, ImageProcessor, RenderedChat, Result, Role,
+    TemplateError,
+};
 
 /// A model's chat template and vocabulary, which together turn chats into prompts.
 pub struct ChatProcessor {
     vocabulary: Arc<Vocabulary>,
     /// A broken template in a model's file fails chats only.
     template: Result<ChatTemplate, TemplateError>,
+    images: Option<Arc<dyn ImageProcessor>>,
 }
 
 /// A prompt that is ready for the engine.
 pub struct Prompt {
     /// What the model reads.
-    pub tokens: Vec<Token>,
+    pub input: Input,
     /// The grammar and the parser for its answer.
     pub plan: AnswerPlan,
 }
@@ -37,7 +41,7 @@ pub struct AnswerPlan {
 impl Prompt {
     /// The request for one answer, and the answer that is to take its events.
     pub fn into_request(self, generation: Generation) -> (Request, Answer) {
-        (Request::new(self.tokens, Generation { guide: self.plan.guide, ..generation }), self.plan.answer)
+        (Request::new(self.input, Generation { guide: self.plan.guide, ..generation }), self.plan.answer)
     }
 }
 
@@ -49,8 +53,25 @@ impl ChatProcessor {
         match ChatTemplate::new(source, &vocabulary.bos_text, &vocabulary.eos_text) {
             // A stuck template still has a thread running, which only the end of the process stops.
             Err(error) if replacement.is_some() || matches!(error, TemplateError::Stuck) => Err(error.into()),
-            template => Ok(Self { vocabulary, template }),
+            template => Ok(Self { vocabulary, template, images: None }),
         }
+    }
+
+    /// Lets chats have images.
+    pub fn with_images(self, images: Arc<dyn ImageProcessor>) -> Self {
+        Self { images: Some(images), ..self }
+    }
+
+    /// Whether chats may have images.
+    pub fn reads_images(&self) -> bool {
+        self.images.is_some()
+    }
+
+    /// The tokens and the pictures that stand for `image`. They are kept with it, so asking again costs nothing.
+    pub fn prepare_image(&self, image: &Image) -> Result<Arc<Input>> {
+        let fault = "this model reads only text; images need a model that has a vision projector (mmproj)";
+        let processor = self.images.as_ref().ok_or_else(|| Error::Image(fault.to_owned()))?;
+        image.prepare(processor).map_err(Error::Image)
     }
 
     /// The chat template, unless it is broken.
@@ -61,7 +82,8 @@ impl ChatProcessor {
     /// The text of the prompt for `chat`.
     pub fn render(&self, chat: &Chat) -> Result<RenderedChat> {
         chat.check()?;
-        Ok(self.template()?.render(chat, self.vocabulary.tokenizer()?)?)
+        let image_text = self.images.as_ref().map_or("", |images| images.placeholder().text);
+        Ok(self.template()?.render(chat, self.vocabulary.tokenizer()?, image_text)?)
     }
 
     /// The prompt for the assistant's next turn.
@@ -75,15 +97,48 @@ impl ChatProcessor {
         chat: Chat,
         encode: impl FnOnce(&Tokenizer, &str) -> Result<Vec<Token>, E>,
     ) -> Result<Prompt, E> {
+        let images = self.prepare_images(&chat)?;
         let rendered = self.render(&chat)?;
         let tokens = encode(self.vocabulary.tokenizer().map_err(Error::from)?, &rendered.masked)?;
-        Ok(Prompt { tokens: self.vocabulary.with_bos(tokens), plan: self.plan_chat(chat, &rendered)? })
+        let input = self.insert_images(self.vocabulary.with_bos(tokens), &images)?;
+        Ok(Prompt { input, plan: self.plan_chat(chat, &rendered)? })
+    }
+
+    fn prepare_images(&self, chat: &Chat) -> Result<Vec<Arc<Input>>> {
+        let images = chat
+            .messages
+            .iter()
+            .flat_map(|message| message.images.iter().map(|(_, image)| (message.role, image)));
+        let prepare = |(role, image)| match role {
+            Role::User | Role::Tool => self.prepare_image(image),
+            _ => Err(Error::Image("only a user's message or a tool's result can have an image".to_owned())),
+        };
+        images.map(prepare).collect()
+    }
+
+    /// Replaces each placeholder among `tokens` with the next of the `images`.
+    fn insert_images(&self, tokens: Vec<Token>, images: &[Arc<Input>]) -> Result<Input> {
+        let Some(processor) = self.images.as_ref().filter(|_| !images.is_empty()) else {
+            return Ok(tokens.into());
+        };
+        let texts = Vec::from_iter(tokens.split(|&token| token == processor.placeholder().token));
+        if texts.len() != images.len() + 1 {
+            let fault =
+                format!("it marked {} places for the chat's {} images", texts.len() - 1, images.len());
+            return Err(TemplateError::Failed(fault).into());
+        }
+        let mut input = Input::from(texts[0].to_vec());
+        for (image, text) in images.iter().zip(&texts[1..]) {
+            input.append(image);
+            input.tokens.extend(*text);
+        }
+        Ok(input)
     }
 
     /// The prompt for continuing `text`, in which control tokens may be spelled out. No template is used.
     pub fn text(&self, text: &str, constraint: Option<Constraint>) -> Result<Prompt> {
         let tokens = self.vocabulary.encode_prompt(text, Specials::Parse)?;
-        Ok(Prompt { tokens, plan: self.plan_text(constraint)? })
+        Ok(Prompt { input: tokens.into(), plan: self.plan_text(constraint)? })
     }
 
     /// The plan for the answer to a chat that has been [rendered](Self::render).

@@ -19,7 +19,7 @@ fn render(source: &str, messages: &[(&str, &str)], change: impl FnOnce(&mut Chat
         ..Chat::default()
     };
     change(&mut chat);
-    ChatTemplate::new(source, "", "").unwrap().render(&chat, &tokenizer(true).0).unwrap()
+    ChatTemplate::new(source, "", "").unwrap().render(&chat, &tokenizer(true).0, "").unwrap()
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use indicatif::HumanBytes;
 use shohin_engine::{
-    ModelLoader, Vocabulary, check_drafter_vocabulary, check_lone_drafter, is_attached_drafter,
+    ModelLoader, Projector, Vocabulary, check_drafter_vocabulary, check_lone_drafter, is_attached_drafter,
 };
 use shohin_formats::{Adapter, BlockType, Container, Error as FileError, ModelFile, Packing};
 use shohin_hub::{Role, progress};
@@ -25,6 +25,9 @@ pub struct ConvertArgs {
     /// q2_0, pq2_0, ptq1_0, q1_0, q8_0, q4_0, q4_1, f16, bf16 or f32 [default: q1_0 or q2_0 if that loses nothing, else as stored]
     #[arg(long = "type", alias = "outtype", value_name = "TYPE", value_parser = parse_type)]
     kind: Option<BlockType>,
+    /// Leave out a checkpoint's vision tower, which otherwise becomes mmproj-NAME beside the output
+    #[arg(long)]
+    no_mmproj: bool,
     /// A PEFT LoRA adapter to merge in
     #[arg(long, value_name = "PATH|REPO")]
     lora: Option<PathBuf>,
@@ -82,6 +85,7 @@ pub fn quantize(QuantizeArgs { input, output, kind, common }: QuantizeArgs) -> R
         source: input,
         output,
         kind: Some(kind),
+        no_mmproj: false,
         lora: None,
         match_vocab: None,
         tokenizer: None,
@@ -94,6 +98,7 @@ pub fn convert(args: &ConvertArgs) -> Result<()> {
     let out = OutputFile::begin(output, *overwrite)?;
     let source = hub.locate(&args.source, Role::Model)?;
     let unpacked = args.prepare(&source)?;
+    let projector = args.prepare_projector(&source, &unpacked)?;
     let start = Instant::now();
     let read_bytes = unpacked.tensor_bytes();
     if *force && args.kind.is_some_and(BlockType::is_low_bit) {
@@ -131,6 +136,17 @@ pub fn convert(args: &ConvertArgs) -> Result<()> {
         if is_verified { ", verified to be without loss" } else { "" },
         read_bytes as f64 / seconds / 1e6
     );
+    if let Some((file, path, out)) = projector {
+        file.write(out.file(), thread_count(*threads), |_| {})
+            .map_err(|error| anyhow!("cannot write {}: {error}", path.display()))?;
+        out.finish()?;
+        log::info!(
+            "wrote the vision projector {}: {} of {}",
+            path.display(),
+            HumanBytes(file.tensor_bytes()),
+            files::packing(&file)
+        );
+    }
     Ok(())
 }
 
@@ -140,6 +156,28 @@ fn loading_error<E: Into<shohin_engine::Error>>(path: &Path) -> impl Fn(E) -> sh
 }
 
 impl ConvertArgs {
+    /// The vision tower of the checkpoint that `model` came from, with the path and the file that it is to be written to.
+    fn prepare_projector(
+        &self,
+        source: &Path,
+        model: &ModelFile,
+    ) -> Result<Option<(ModelFile, PathBuf, OutputFile)>> {
+        let open = || -> shohin_engine::Result<_> {
+            let Some(mut file) = ModelFile::open_own_projector(source)? else { return Ok(None) };
+            file.pack(Packing { wanted: Some(files::projector_type(self.kind)), ..Packing::default() })?;
+            Projector::new(file.clone(), &ModelLoader::new(model)?.config).map(|_| Some(file))
+        };
+        let found = if self.no_mmproj { Ok(None) } else { open() };
+        let unusable =
+            |error| anyhow!("the vision tower of {}: {error}; --no-mmproj leaves it out", source.display());
+        let Some(file) = found.map_err(unusable)? else { return Ok(None) };
+        let path = self
+            .output
+            .with_file_name(format!("mmproj-{}", self.output.file_name().unwrap_or_default().display()));
+        let out = OutputFile::begin(&path, self.common.overwrite)?;
+        Ok(Some((file, path, out)))
+    }
+
     /// Opens the source, applies the adapter and the tokenizer, and checks the result as loading would. The tensors
     /// still have their stored types.
     fn prepare(&self, source: &Path) -> Result<ModelFile> {

@@ -7,8 +7,10 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use shohin_chat::{CHATML, ChatTemplate};
 use shohin_engine::Generation;
+use shohin_hub::Hub;
 use shohin_runtime::{LoadedModel, ModelSpec, Options, Runtime};
 
+use crate::media_args::MediaArgs;
 use crate::model_args::{ModelArgs, SourceArgs};
 use crate::sampling_args::SamplingArgs;
 use crate::speculation_args::SpeculationArgs;
@@ -55,6 +57,8 @@ pub struct EngineArgs {
     #[command(flatten)]
     speculation: SpeculationArgs,
     #[command(flatten)]
+    media: MediaArgs,
+    #[command(flatten)]
     sampling: SamplingArgs,
 }
 
@@ -62,22 +66,26 @@ impl EngineArgs {
     /// What these flags ask for, with `name` as the model if they name none. The model and the drafter are fetched, if need be.
     pub fn resolve(&self, name: Option<&str>) -> Result<ModelSpec> {
         let Some(name) = name else {
-            let source = self.model.source.resolve_as(self.speculation.model_role())?;
+            let source = self.model.source.resolve_as(self.speculation.model_role(), &self.hub())?;
             return Ok(ModelSpec { name: source.name, ..self.settings_for(&source.path)? });
         };
-        let named =
-            model_name::resolve(&self.model.source.hub.open(), name, self.speculation.wants_any_drafter())?;
+        let named = model_name::resolve(&self.hub(), name, self.speculation.wants_any_drafter())?;
         Ok(named.apply_to(self.settings_for(named.path())?))
     }
 
     /// These flags, as the settings of the model at `path`.
     pub fn settings_for(&self, path: &Path) -> Result<ModelSpec> {
-        Ok(ModelSpec {
+        Ok(self.media.apply_to(ModelSpec {
             drafter_kind: self.speculation.wanted_kind(),
             defaults: Generation { drafts: self.speculation.limits(), ..self.sampling.generation() },
             sampling: self.sampling.overrides(),
             ..ModelSpec::new(path.to_owned(), self.options(path)?)
-        })
+        }))
+    }
+
+    /// The hub that models are fetched from, each with its projector unless the flags name another or want none.
+    pub fn hub(&self) -> Hub {
+        self.model.source.hub.open().with_projectors(!self.media.no_mmproj && self.media.mmproj.is_none())
     }
 
     pub fn source(&self) -> &SourceArgs {
@@ -87,7 +95,10 @@ impl EngineArgs {
     /// Whether some flag can suit only one model, as a drafter or a tokenizer does.
     pub fn is_for_one_model(&self) -> bool {
         let has_template = self.chat_template.is_some() || self.chat_template_file.is_some();
-        has_template || self.speculation.names_drafter() || self.model.source.has_tokenizer()
+        has_template
+            || self.media.mmproj.is_some()
+            || self.speculation.names_drafter()
+            || self.model.source.has_tokenizer()
     }
 
     /// Loads `spec`, and warns if it is not on the device that the flags ask for.

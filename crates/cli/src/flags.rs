@@ -68,8 +68,9 @@ fn with_env_var(arg: Arg) -> Arg {
 /// Rewrites llama.cpp's spellings of flags as clap expects them, and leaves the flags' values alone.
 fn normalise(
     mut command: &Command,
-    mut words: impl Iterator<Item = OsString>,
+    words: impl Iterator<Item = OsString>,
 ) -> Result<Vec<OsString>, clap::Error> {
+    let mut words = words.peekable();
     let mut normalised: Vec<_> = words.next().into_iter().collect();
     while let Some(mut word) = words.next() {
         // llama.cpp takes `--top_k` too.
@@ -94,6 +95,13 @@ fn normalise(
                     .error(ErrorKind::UnknownArgument, format!("unexpected argument '{text}' found")));
             }
             word = format!("-{text}").into();
+        }
+        // A flag whose value is optional takes the next word only if that is one of its values, since it may be the model.
+        if let Some(flag) = flag.filter(|flag| flag.is_require_equals_set() && !text.contains('='))
+            && let Some(value) =
+                words.next_if(|next| flag.get_possible_values().iter().any(|value| next == value.get_name()))
+        {
+            word.extend(["=".into(), value]);
         }
         normalised.push(word);
         if !text.contains('=')

@@ -60,12 +60,12 @@ pub struct IgnoredArgs {
     /// An answer ends when the context is full
     #[arg(long)]
     context_shift: bool,
-    /// There is never a context shift; --no-mmproj and --mmap are accepted too
-    #[arg(long, aliases = ["no-mmproj", "mmap"])]
+    /// There is never a context shift; --mmap is accepted too
+    #[arg(long, alias = "mmap")]
     no_context_shift: bool,
-    /// [-mm] Only text is read
-    #[arg(long, aliases = ["mm", "mmproj-url"], value_name = "PATH")]
-    mmproj: Option<String>,
+    /// A projector is never fetched from an address
+    #[arg(long, value_name = "URL")]
+    mmproj_url: Option<String>,
     /// [-ctxcp] Snapshots are bounded in bytes, by --cache-ram
     #[arg(long, aliases = ["ctxcp", "swa-checkpoints"], value_name = "N")]
     ctx_checkpoints: Option<String>,
@@ -100,7 +100,10 @@ impl IgnoredArgs {
             (self.split_mode.is_some(), "-sm, -mg, -ts, --numa, --prio, --keep and -lv have no effect"),
             (self.no_jinja, "--no-jinja has no effect: chats use the model's Jinja template"),
             (self.context_shift, "--context-shift has no effect: an answer ends when the context is full"),
-            (self.mmproj.is_some(), "--mmproj has no effect: only text is read"),
+            (
+                self.mmproj_url.is_some(),
+                "--mmproj-url has no effect: download the file, and name it with --mmproj",
+            ),
             (
                 self.ctx_checkpoints.is_some(),
                 "--ctx-checkpoints has no effect: --cache-ram bounds the snapshots, in bytes",

@@ -69,6 +69,12 @@ pub fn main(
         let kind = DrafterKind::of(file, file).map_err(|error| error::of_loading(&path, error))?;
         return Ok(writeln!(out, "Kind\n  {kind}: name it with -md, beside the model that it was made for")?);
     }
+    if file.metadata.has("clip.projector_type") {
+        return Ok(writeln!(
+            out,
+            "Kind\n  vision projector: put it beside its model, or name it with --mmproj"
+        )?);
+    }
     let workload = files.workload(&options)?;
     let config = &workload.model.config;
     Vocabulary::read(&file.metadata, config.vocabulary).map_err(|error| error::of_loading(&path, error))?;
@@ -137,6 +143,9 @@ fn write_memory(out: &mut impl Write, file: &ModelFile, config: &Config) -> io::
     let per_token = config.attention.kv_bytes_per_token() as u64;
     writeln!(out, "Memory needed")?;
     writeln!(out, "  weights: {}, or less on some processors", HumanBytes(weights))?;
+    if config.is_encoder() {
+        return Ok(());
+    }
     writeln!(
         out,
         "  KV cache: {} a token as {}, taken as used",

@@ -16,6 +16,7 @@ mod inspect;
 mod kv_args;
 mod line_queue;
 mod logger;
+mod media_args;
 mod model_args;
 mod model_name;
 mod models;

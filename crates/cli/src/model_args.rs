@@ -83,16 +83,15 @@ impl SourceArgs {
     }
 
     pub fn resolve(&self) -> Result<Source> {
-        self.resolve_as(Role::Model)
+        self.resolve_as(Role::Model, &self.hub.open())
     }
 
-    pub fn resolve_as(&self, role: Role) -> Result<Source> {
+    pub fn resolve_as(&self, role: Role, hub: &Hub) -> Result<Source> {
         let file_name =
             |path: &Path| path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned();
         if let Some(path) = &self.model {
             return Ok(Source { name: file_name(path), path: path.clone() });
         }
-        let hub = self.hub.open();
         let (path, wanted) = match &self.hf_repo {
             Some(name) => {
                 let named = RepoSpec::parse(name)?;

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use indicatif::{DecimalBytes, HumanDuration};
 use serde_json::Value;
 use shohin_catalog::{Capability, Offer};
-use shohin_hub::{PUBLISHED, RepoSpec};
+use shohin_hub::{PUBLISHED, RepoSpec, Role};
 use shohin_runtime::{Room, Runtime};
 
 use crate::device_args::DeviceArgs;
@@ -36,6 +36,9 @@ pub struct PullArgs {
     /// A short name from `shohin list --published`, OWNER/REPO[:TAG], or a hub address
     #[arg(value_name = "MODEL", conflicts_with_all = ["model", "hf_repo"])]
     name: Option<String>,
+    /// Leave out the model's vision projector
+    #[arg(long)]
+    no_mmproj: bool,
     #[command(flatten)]
     source: SourceArgs,
 }
@@ -103,12 +106,13 @@ fn describe(offer: &Offer, runtime: &Runtime, device: &DeviceArgs) -> [String; 5
     ]
 }
 
-pub fn pull(PullArgs { name, mut source }: PullArgs) -> Result<()> {
+pub fn pull(PullArgs { name, no_mmproj, mut source }: PullArgs) -> Result<()> {
     ensure!(source.model.is_none(), "pull takes a hub name, not a file");
     source.hf_repo = name.or(source.hf_repo);
+    let hub = source.hub.open().with_projectors(!no_mmproj);
     let path = match source.hf_repo.as_deref().map(RepoSpec::parse).transpose()? {
-        Some(wanted) if wanted.published.is_some() => source.hub.open().fetch_with_drafter(&wanted)?,
-        _ => source.resolve()?.path,
+        Some(wanted) if wanted.published.is_some() => hub.fetch_with_drafter(&wanted)?,
+        _ => source.resolve_as(Role::Model, &hub)?.path,
     };
     Ok(writeln!(io::stdout(), "{}", path.display())?)
 }

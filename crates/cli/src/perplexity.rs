@@ -131,7 +131,13 @@ impl Scorer {
             scored[..scored.len() - 1].chunks(scored_rows).zip(scored[1..].chunks(scored_rows))
         {
             for ScoredModel { model, sequence } in &mut self.models {
-                model.run(&mut [Span { sequence, tokens, logits: tokens.len(), tentative: false }])?;
+                model.run(&mut [Span {
+                    sequence,
+                    tokens,
+                    logits: tokens.len(),
+                    tentative: false,
+                    image: None,
+                }])?;
                 model.accept(sequence, tokens.len());
             }
             for (row, &next) in next_tokens.iter().enumerate() {

@@ -114,7 +114,7 @@ impl LoadedTokenizer {
         let path = match source.tokenizer()? {
             Some(path) => path,
             None if source.model.is_none() && source.hf_repo.is_some() => {
-                source.resolve_as(Role::Tokenizer).or_else(|_| source.resolve())?.path
+                source.resolve_as(Role::Tokenizer, &source.hub.open()).or_else(|_| source.resolve())?.path
             }
             None => {
                 ensure!(

@@ -1,9 +1,9 @@
 //! The [`Backend`] operations on the CPU.
 
 use shohin_backend::{
-    Attention, AttentionShape, Backend, Candidate, Convolution, Error, GROUP_ROWS, Input, KvEntries, Limits,
-    Norm, Readout, Recurrence, RecurrenceShape, RecurrentSegment, Result, RotaryPairs, Segment,
-    TimedOperation,
+    Activation, Attention, AttentionShape, Backend, Candidate, Convolution, Error, FullAttention, GROUP_ROWS,
+    Input, KvEntries, LayerNorm, Limits, Norm, Readout, Recurrence, RecurrenceShape, RecurrentSegment,
+    Result, RotaryPairs, Segment, TimedOperation,
 };
 use shohin_formats::Tensor;
 use shohin_tiles::Layout;
@@ -12,8 +12,9 @@ use crate::attention;
 use crate::buffer::Buffer;
 use crate::convolution::convolve_row;
 use crate::isa::{Isa, Tier};
+use crate::kernels::add::Add;
 use crate::kernels::hadamard::{Hadamard, Rotation};
-use crate::kernels::norm::RmsNorm;
+use crate::kernels::norm::{self, RmsNorm};
 use crate::kernels::product::{Epilogue, Target};
 use crate::kernels::rope::Rope;
 use crate::matmul::{Matmul, Outputs};
@@ -23,7 +24,7 @@ use crate::page::{self, HeadRotations, Page};
 use crate::pool::{Pool, Threads};
 use crate::recurrence::{Scratch, State};
 use crate::simd::LANES;
-use crate::{limits, loader, plan, top_logits};
+use crate::{full_attention, limits, loader, plan, top_logits};
 
 /// The CPU back end's [name](Backend::name).
 pub const NAME: &str = "CPU";
@@ -228,6 +229,13 @@ impl Backend for Cpu {
         }
     }
 
+    fn copy_rows(&mut self, input: &Buffer, first: usize, out: &mut Buffer) {
+        let rows = out.rows().max(first + input.rows());
+        for (row, out) in (0..input.rows()).zip(out.rows_mut(rows).skip(first)) {
+            out.copy_from_slice(input.row(row));
+        }
+    }
+
     fn embed(&mut self, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
         let tier = self.tier;
         let width = out.width();
@@ -250,6 +258,29 @@ impl Backend for Cpu {
                 width: input.width(),
                 epsilon: norm.epsilon,
             });
+        });
+    }
+
+    fn layer_norm(&mut self, input: &Buffer, norm: &LayerNorm<Buffer>, out: &mut Buffer) {
+        let (tier, width) = (self.tier, input.width());
+        assert!(width.is_multiple_of(LANES) && width == norm.weight.width());
+        let (weight, bias, epsilon) = (norm.weight.row(0), norm.bias.row(0), norm.epsilon);
+        self.for_each_row("norms and quantising", out, input.rows(), |row, out| {
+            tier.run(norm::LayerNorm {
+                input: input.row(row),
+                weight,
+                bias,
+                epsilon,
+                out: &mut out[..width],
+            });
+        });
+    }
+
+    fn add(&mut self, addend: &Buffer, activation: Activation, sum: &mut Buffer) {
+        assert!(addend.width() == sum.width() && [1, sum.rows()].contains(&addend.rows()));
+        let tier = self.tier;
+        self.for_each_row("biases and activations", sum, sum.rows(), |row, values| {
+            tier.run(Add { values, addend: addend.padded_row(row % addend.rows()), activation });
         });
     }
 
@@ -322,6 +353,12 @@ impl Backend for Cpu {
         let rotations = self.head_rotations.of(attention.shape);
         self.pool.operation("attention", attention.queries.rows(), |pool| {
             self.attention.attend(self.tier, pool, rotations, attention, segments, out);
+        });
+    }
+
+    fn attend_fully(&mut self, attention: &FullAttention<'_, Buffer>, out: &mut Buffer) {
+        self.pool.operation("attention", attention.queries.rows(), |pool| {
+            full_attention::attend(self.tier, pool, attention, out);
         });
     }
 

@@ -11,6 +11,7 @@ mod attention;
 mod backend;
 mod buffer;
 mod convolution;
+mod full_attention;
 mod isa;
 mod kernels;
 mod limits;

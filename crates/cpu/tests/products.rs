@@ -68,8 +68,9 @@ fn weights(block_type: BlockType, random: &mut Random) -> Vec<u8> {
     let mut data = random_blocks(block_type, ROWS * COLUMNS, 0.05, random);
     let codes = match block_type {
         F32 | F16 | BF16 => return data,
-        Q4_1 | Q4_K | Q5_K => 4..block_type.block_bytes(),
-        Q8_0 | Q4_0 | Q1_0 | Q2_0 | Q2_0_G128 | PQ2_0 => 2..block_type.block_bytes(),
+        Q2_K => 0..block_type.block_bytes() - 4,
+        Q4_1 | Q5_1 | Q4_K | Q5_K => 4..block_type.block_bytes(),
+        Q8_0 | Q4_0 | Q5_0 | IQ4_NL | IQ4_XS | Q1_0 | Q2_0 | Q2_0_G128 | PQ2_0 => 2..block_type.block_bytes(),
         _ => 0..block_type.block_bytes() - 2,
     };
     for (row, byte) in

@@ -20,6 +20,9 @@ pub enum Error {
         "this file is a drafter for speculative decoding, not a model; name the model's own file instead"
     )]
     DrafterAsModel,
+    /// A model that has no logits was asked to generate.
+    #[error("this model only makes embeddings; use another model to chat or to complete text")]
+    OnlyEmbeddings,
     /// Text was given to a model that only takes token ids.
     #[error("the model file has no tokenizer; give token ids")]
     NoTokenizer,

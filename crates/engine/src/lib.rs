@@ -17,6 +17,8 @@ mod kv;
 mod memory;
 mod miss;
 mod model;
+mod picture;
+mod pooling;
 mod request;
 mod sampler;
 mod scheduler;
@@ -26,7 +28,6 @@ mod token_table;
 mod vocabulary;
 mod worker;
 
-pub use cache_key::ExtraKey;
 pub use clock::Clock;
 pub use disk::{CacheFolder, CacheUsage, DiskCache, DiskLimit, ModelIdentity};
 pub use engine::Engine;
@@ -37,9 +38,12 @@ pub use heartbeat::Heartbeat;
 pub use memory::{Budget, ParkedCache};
 pub use miss::{CacheMiss, MissReason};
 pub use model::{
-    AttachedInfo, Config, DraftQuery, DraftScores, DrafterKind, KvMeter, Model, ModelInfo, ModelLoader,
-    Sequence, Span, check_lone_drafter, has_mtp_block, is_attached_drafter,
+    AttachedInfo, Config, DraftQuery, DraftScores, DrafterKind, ImageEncoder, ImageRows, KvMeter, Model,
+    ModelInfo, ModelLoader, Projector, ProjectorKind, Sequence, Span, VisionConfig, check_lone_drafter,
+    has_mtp_block, is_attached_drafter,
 };
+pub use picture::{Picture, PlacedPicture};
+pub use pooling::{Pooler, Pooling, normalize};
 pub use request::{Generation, Input, LineLimits, Output, Request};
 pub use sampler::{LogProbabilities, Overrides, Sampler, SamplerKind, Sampling, log_sum_exp};
 pub use scheduler::{Capacity, QueueSlot, Scheduler, SchedulerHandle, Ticket};

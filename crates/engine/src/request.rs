@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use shohin_text::Guide;
 
-use crate::{DraftLimits, ExtraKey, Sampling, Scope, Token};
+use crate::{DraftLimits, PlacedPicture, Sampling, Scope, Token};
 
 /// An input, and what is wanted from it.
 #[derive(Clone, Debug)]
@@ -24,6 +24,11 @@ impl Request {
     pub fn new(input: impl Into<Input>, output: impl Into<Output>) -> Self {
         Self { input: input.into(), output: output.into(), uses_cache: true, scope: Scope::default() }
     }
+
+    /// A request for the hidden states of a text, which a [`Pooler`](crate::Pooler) turns into its embedding.
+    pub fn embedding(tokens: Vec<Token>) -> Self {
+        Self { uses_cache: false, ..Self::new(tokens, Output { states: true, ..Output::default() }) }
+    }
 }
 
 /// What the model reads.
@@ -31,13 +36,30 @@ impl Request {
 pub struct Input {
     /// The prompt's tokens, one for each row of KV.
     pub tokens: Vec<Token>,
-    /// Hashes of any content that the token ids do not identify. They become part of the cache key.
-    pub extra_keys: Vec<ExtraKey>,
+    /// The pictures that some of those tokens stand for, in order.
+    pub pictures: Vec<PlacedPicture>,
 }
 
 impl From<Vec<Token>> for Input {
     fn from(tokens: Vec<Token>) -> Self {
-        Self { tokens, extra_keys: Vec::new() }
+        Self { tokens, pictures: Vec::new() }
+    }
+}
+
+impl Input {
+    /// Puts `other` after it.
+    pub fn append(&mut self, other: &Self) {
+        let moved = |placed: &PlacedPicture| PlacedPicture {
+            index: self.tokens.len() + placed.index,
+            ..placed.clone()
+        };
+        self.pictures.extend(other.pictures.iter().map(moved));
+        self.tokens.extend(&other.tokens);
+    }
+
+    /// The memory of its pictures.
+    pub fn picture_bytes(&self) -> usize {
+        self.pictures.iter().map(|placed| placed.picture.rgb().len()).sum()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Reads the tokens, merges and scores in a file's `tokenizer.ggml.*` keys.
 
 use shohin_formats::{Error, Metadata, Result};
-use shohin_text::{Scheme, SentencePieceConfig, TokenKind, TokenTable};
+use shohin_text::{Scheme, SentencePieceConfig, TokenKind, TokenTable, WordPieceConfig};
 
 /// Some converters mark these as control tokens, which would hide them from the parser of reasoning and tool calls.
 const SHOWN_SPELLINGS: [&str; 6] =
@@ -27,9 +27,17 @@ pub fn read_token_table(metadata: &Metadata) -> Result<Option<TokenTable<'_>>> {
                 .map(|byte| byte as u8)
                 .collect(),
         }),
+        Some("bert") => {
+            let lowercases = metadata.get(&key("normalizer.lowercase"))?.unwrap_or(true);
+            Scheme::WordPiece(WordPieceConfig {
+                lowercases,
+                strips_accents: metadata.get(&key("normalizer.strip_accents"))?.unwrap_or(lowercases),
+                unknown: metadata.require::<usize>(&key("unknown_token_id"))? as u32,
+            })
+        }
         Some(other) => {
             let fault = format!(
-                "the tokenizer {other:.60?} is not supported; use a model with byte-level BPE or SentencePiece"
+                "the tokenizer {other:.60?} is not supported; use a model with byte-level BPE, SentencePiece or WordPiece"
             );
             return Err(Error::Unsupported(fault));
         }

@@ -20,6 +20,8 @@ pub struct Vocabulary {
     size: usize,
     /// The token that opens every prompt, if the model wants one.
     bos: Option<Token>,
+    /// The token that closes a text that is to be embedded, if the model wants one.
+    closing: Option<Token>,
     end_tokens: Vec<Token>,
     fim_tokens: Option<FimTokens>,
     /// The text of the BOS token, for chat templates; empty if there is none.
@@ -40,13 +42,23 @@ impl Vocabulary {
             return Err(FileError::Malformed(fault).into());
         }
         let special = |role: &str| special_token(metadata, role, size);
-        let bos = special("bos")?;
+        let bos = special("bos")?.or(special("cls")?);
         let eos = special("eos")?;
-        let is_llama = table.as_ref().is_some_and(|table| match &table.scheme {
+        let usually_adds_bos = table.as_ref().is_some_and(|table| match &table.scheme {
             Scheme::ByteLevel { split, .. } => *split == "llama-bpe",
             Scheme::SentencePiece(pieces) => !pieces.is_unigram,
+            Scheme::WordPiece(_) => true,
         });
-        let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(is_llama);
+        let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
+        let architecture: &str = metadata.get("general.architecture")?.unwrap_or_default();
+        let closing = if architecture == "bert" {
+            special("seperator")?.or(eos)
+        } else if architecture == "qwen3" && metadata.has("qwen3.pooling_type") {
+            // Qwen3-Embedding was trained with this token, which its early files neither name nor ask for.
+            tokens.iter().zip(0..).find(|((spelling, _), _)| *spelling == "<|endoftext|>").map(|(_, id)| id)
+        } else {
+            eos.filter(|_| metadata.get("tokenizer.ggml.add_eos_token").is_ok_and(|adds| adds == Some(true)))
+        };
         let named_ends = [eos, special("eot")?, special("eom")?].into_iter().flatten();
         let spelled_ends =
             tokens.iter().zip(0..).filter(|((spelling, _), _)| END_SPELLINGS.contains(spelling));
@@ -57,6 +69,7 @@ impl Vocabulary {
             tokenizer: table.as_ref().map(Tokenizer::new).transpose()?.map(Arc::new),
             size,
             bos: bos.filter(|_| adds_bos),
+            closing,
             end_tokens: named_ends.chain(spelled_ends.map(|(_, id)| id)).collect(),
             fim_tokens: FimTokens::find(tokens, special)?,
             bos_text: text_of(bos),
@@ -91,6 +104,16 @@ impl Vocabulary {
         if let Some(bos) = self.bos.filter(|bos| tokens.first() != Some(bos)) {
             tokens.insert(0, bos);
         }
+        tokens
+    }
+
+    /// Puts a text's tokens between those that the model expects around a text that it embeds. If `limit` is given, the
+    /// text is cut so that they are no more than that in all.
+    pub fn for_embedding(&self, text: Vec<Token>, limit: Option<usize>) -> Vec<Token> {
+        let mut tokens = self.with_bos(text);
+        tokens
+            .truncate(limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.closing.is_some().into())));
+        tokens.extend(self.closing);
         tokens
     }
 

@@ -102,6 +102,7 @@ fn random_step(model: &mut dyn Model, cursors: &mut [Cursor<'_>], random: &mut R
             tokens,
             logits: *logits,
             tentative: *kept < tokens.len() || logits.is_multiple_of(3),
+            image: None,
         })
         .collect();
     model.run(&mut spans).unwrap();
@@ -239,7 +240,13 @@ fn truncation_and_rejected_drafts_at_tile_edges_change_no_bit() {
             model.extend(&mut sequence, before).unwrap();
             let draft = [tokens[cut], 1, 2, 3];
             model
-                .run(&mut [Span { sequence: &mut sequence, tokens: &draft, logits: 4, tentative: true }])
+                .run(&mut [Span {
+                    sequence: &mut sequence,
+                    tokens: &draft,
+                    logits: 4,
+                    tentative: true,
+                    image: None,
+                }])
                 .unwrap();
             assert!(bits(model.logits(0).unwrap()) == bits(&expected[cut]), "{types}, at {cut}");
             model.accept(&mut sequence, 1);

@@ -79,7 +79,7 @@ impl ModelFile {
         let in_blocks = |tensors: &[&Tensor]| {
             tensors
                 .iter()
-                .filter(|tensor| tensor.name.starts_with("blk."))
+                .filter(|tensor| tensor.name.contains("blk."))
                 .map(|tensor| tensor.weights())
                 .sum::<u64>()
         };

@@ -13,15 +13,22 @@ impl ModelFile {
 
     /// Like [`open`](Self::open), with a LoRA `adapter` merged in.
     pub fn open_with(path: &Path, adapter: Option<&Adapter>) -> Result<Self> {
-        let is_weights =
-            path.extension().is_some_and(|extension| extension == "safetensors" || extension == "onnx");
         match adapter {
-            _ if path.is_dir() || path.is_file() && is_weights => checkpoint::open(path, adapter),
+            _ if is_checkpoint(path) => checkpoint::open(path, adapter),
             None => upgrade::open(path),
             Some(_) => Err(Error::Unsupported(
                 "an adapter cannot be merged into a GGUF file; name the checkpoint that it was trained on"
                     .to_owned(),
             )),
+        }
+    }
+
+    /// Opens the vision tower of a checkpoint as a projector. `None` if there is none, as in any GGUF model.
+    pub fn open_own_projector(path: &Path) -> Result<Option<Self>> {
+        if is_checkpoint(path) {
+            checkpoint::projector::open(&checkpoint::find_folder(path)?, path)
+        } else {
+            Ok(None)
         }
     }
 
@@ -37,4 +44,10 @@ impl ModelFile {
             Container::Checkpoint => tokenizer::find_in(&checkpoint::find_folder(path).ok()?),
         }
     }
+}
+
+fn is_checkpoint(path: &Path) -> bool {
+    let is_weights =
+        path.extension().is_some_and(|extension| extension == "safetensors" || extension == "onnx");
+    path.is_dir() || path.is_file() && is_weights
 }

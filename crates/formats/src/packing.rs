@@ -70,6 +70,8 @@ impl ModelFile {
                 .filter(|kind| tensor.columns().is_multiple_of(kind.block_weights()))
             {
                 Some(kind) => *tensor = converted(tensor, kind, packing.force && role != Role::Gate),
+                // The large vision tower's rows of 4304 are not whole blocks, which is no news.
+                None if tensor.name.starts_with("v.") => {}
                 None if wanted.is_some() || kind.is_some() => {
                     kept.extend((role != Role::Gate).then_some(&tensor.name))
                 }
@@ -114,6 +116,7 @@ impl ModelFile {
             |(number, _): (&str, _)| self.tensors.contains_key(&format!("blk.{number}.nextn.eh_proj.weight"));
         match block {
             _ if tensor.dims.len() != 2 || tensor.rows() == 1 || name.contains("conv1d") => Role::Vector,
+            _ if name.contains("position_embd") || name.starts_with("token_types") => Role::Vector,
             _ if name.contains("ssm_alpha") || name.contains("ssm_beta") => Role::Gate,
             None if ["token_embd.weight", "output.weight"].contains(&name) => Role::Embedding,
             Some(block) if is_mtp_block(block) => Role::Mtp,

@@ -111,7 +111,8 @@ impl Tensor {
         self.read_rows(rows, &mut bytes).map(|()| bytes)
     }
 
-    pub(crate) fn values_of(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+    /// The values of some rows, checked to be finite.
+    pub fn values_of(&self, rows: Range<usize>) -> Result<Vec<f32>> {
         let values = self.block_type.decode(&self.bytes_of(rows)?);
         if values.iter().fold(true, |all, value| all & value.is_finite()) {
             Ok(values)

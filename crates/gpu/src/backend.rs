@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use shohin_backend::{
-    Attention, AttentionShape, Backend, Candidate, Convolution, Error, Input, KvEntries, KvSide, Limits,
-    Norm, Readout, Recurrence, RecurrenceShape, RecurrentSegment, Result, RotaryPairs, Segment,
+    Activation, Attention, AttentionShape, Backend, Candidate, Convolution, Error, FullAttention, Input,
+    KvEntries, KvSide, LayerNorm, Limits, Norm, Readout, Recurrence, RecurrenceShape, RecurrentSegment,
+    Result, RotaryPairs, Segment,
 };
 use shohin_formats::Tensor;
 
@@ -17,7 +18,7 @@ use crate::products::{Epilogue, Matmul, Preparation, Target};
 use crate::queue::{ScratchSizes, SharedQueue, TABLE, UNUSED, bits};
 use crate::top_logits::TopLogitsSelector;
 use crate::weights::{Matrix, Rotation, Slabs};
-use crate::{Kernel, Traffic, limits, recurrence};
+use crate::{Kernel, Traffic, encoder, limits, recurrence};
 
 /// A GPU, as a back end for one model.
 pub struct Gpu {
@@ -330,6 +331,12 @@ impl Backend for Gpu {
         }
     }
 
+    fn copy_rows(&mut self, input: &Buffer, first: usize, out: &mut Buffer) {
+        assert_eq!(input.width, out.width);
+        let (stride, out) = (out.stride(), out.output(out.rows.max(first + input.rows)));
+        self.queue.lock().gather(input.id(), out, [[0, first * stride]], input.rows * stride);
+    }
+
     fn embed(&mut self, table: &Matrix, tokens: &[u32], out: &mut Buffer) {
         self.matmul.embed(&mut self.queue.lock(), table, tokens, out);
     }
@@ -338,6 +345,14 @@ impl Backend for Gpu {
         assert_eq!(input.width, out.width);
         let preparation = Preparation { norm: Some(norm), ..Preparation::default() };
         preparation.launch(&mut self.queue.lock(), input.into(), out.output(input.rows));
+    }
+
+    fn layer_norm(&mut self, input: &Buffer, norm: &LayerNorm<Buffer>, out: &mut Buffer) {
+        encoder::layer_norm(&mut self.queue.lock(), input, norm, out);
+    }
+
+    fn add(&mut self, addend: &Buffer, activation: Activation, sum: &mut Buffer) {
+        encoder::add(&mut self.queue.lock(), addend, activation, sum);
     }
 
     fn project<const N: usize>(&mut self, input: Input<'_, Buffer>, products: [(&Matrix, &mut Buffer); N]) {
@@ -397,6 +412,10 @@ impl Backend for Gpu {
 
     fn attend(&mut self, attention: &Attention<'_, Self>, segments: &[Segment<'_, Self>], out: &mut Buffer) {
         self.attender.attend(&mut self.queue.lock(), attention, segments, out);
+    }
+
+    fn attend_fully(&mut self, attention: &FullAttention<'_, Buffer>, out: &mut Buffer) {
+        encoder::attend(&mut self.queue.lock(), attention, out);
     }
 
     fn delta_net(

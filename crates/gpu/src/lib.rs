@@ -13,6 +13,7 @@ mod buffer;
 mod check;
 mod device;
 mod dry_run;
+mod encoder;
 mod kernels;
 mod limits;
 mod pool;

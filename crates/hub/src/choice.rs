@@ -17,8 +17,16 @@ const PREFERRED_TAGS: [&str; 11] =
 const UNQUANTISED_TAGS: [&str; 3] = ["f16", "bf16", "f32"];
 /// The files that go with a tokenizer.
 pub const TOKENIZER_SETTINGS: [&str; 2] = ["tokenizer_config.json", "chat_template.jinja"];
-const CHECKPOINT_SETTINGS: [&str; 3] =
-    ["generation_config.json", "hadamard_packing.json", "model.safetensors.index.json"];
+const CHECKPOINT_SETTINGS: [&str; 8] = [
+    "generation_config.json",
+    "hadamard_packing.json",
+    "model.safetensors.index.json",
+    "preprocessor_config.json",
+    "chat_template.json",
+    "1_Pooling/config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+];
 const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_config.json"];
 
 #[derive(Debug, PartialEq, Eq)]

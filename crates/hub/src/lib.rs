@@ -23,7 +23,7 @@ pub use self::choice::TOKENIZER_SETTINGS;
 use self::client::Client;
 pub use self::client::agent_for;
 pub use self::download::FileProgress;
-pub use self::local::{LocalModel, Snapshot, models_in_cache, models_in_folder};
+pub use self::local::{LocalModel, Snapshot, models_in_cache, models_in_folder, projector_beside};
 pub use self::name::{RepoSpec, Role};
 pub use self::published::{PUBLISHED, Published};
 
@@ -104,6 +104,7 @@ impl Error {
 pub struct Hub {
     /// `None` when offline.
     client: Option<Client>,
+    fetches_projectors: bool,
 }
 
 impl Hub {
@@ -117,7 +118,13 @@ impl Hub {
         Self {
             client: (!offline)
                 .then(|| Client::new(endpoint.as_deref().unwrap_or("https://huggingface.co"), token)),
+            fetches_projectors: false,
         }
+    }
+
+    /// Whether a GGUF model brings its vision projector, if its repository has one.
+    pub fn with_projectors(self, fetches_projectors: bool) -> Self {
+        Self { fetches_projectors, ..self }
     }
 
     /// Tells `watcher` how its downloads are going. If that returns false, they stop.
@@ -148,11 +155,13 @@ impl Hub {
         let cache = RepoCache::new(&wanted.repo);
         let path = match &self.client {
             None => cache.find(wanted).ok_or_else(|| Error::NotCached(wanted.to_string()))?,
-            Some(client) => fetch_latest(client, &cache, wanted).or_else(|error| {
-                let (why, path) = error.unavailability().zip(cache.find(wanted)).ok_or(error)?;
-                log::warn!("{why}, so using the cached copy");
-                Ok(path)
-            })?,
+            Some(client) => {
+                fetch_latest(client, &cache, wanted, self.fetches_projectors).or_else(|error| {
+                    let (why, path) = error.unavailability().zip(cache.find(wanted)).ok_or(error)?;
+                    log::warn!("{why}, so using the cached copy");
+                    Ok(path)
+                })?
+            }
         };
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         if wanted.file.is_none() && wanted.tag.as_ref().is_some_and(|tag| !choice::ends_in(&name, tag)) {
@@ -175,15 +184,24 @@ impl Hub {
     }
 }
 
-fn fetch_latest(client: &Client, cache: &RepoCache, wanted: &RepoSpec) -> Result<PathBuf> {
+fn fetch_latest(
+    client: &Client,
+    cache: &RepoCache,
+    wanted: &RepoSpec,
+    with_projector: bool,
+) -> Result<PathBuf> {
     let listing = client.list(&wanted.repo)?;
     let paths: Vec<_> = listing.files.iter().map(|file| file.path.as_str()).collect();
     let choice = choice::choose(&paths, wanted)?;
-    let files: Vec<_> = choice
-        .files()
-        .iter()
-        .filter_map(|&path| listing.files.iter().find(|file| file.path == path))
-        .collect();
+    let listed = |path: &&str| listing.files.iter().find(|file| file.path == *path);
+    let mut files: Vec<_> = choice.files().iter().filter_map(listed).collect();
+    if let (Choice::Gguf(parts), Role::Model | Role::ModelWithHead, true) =
+        (&choice, wanted.role, with_projector)
+    {
+        files.extend(
+            local::projectors_of(parts[0], &paths).iter().filter_map(listed).min_by_key(|file| file.size),
+        );
+    }
     download::fetch_files(client, cache, &listing, &files, matches!(choice, Choice::Folder(_)))?;
     cache.set_main(&listing.commit)?;
     Ok(choice.path_in(&cache.snapshot(&listing.commit)))

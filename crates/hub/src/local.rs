@@ -132,38 +132,26 @@ fn names_in(folder: &Path) -> Vec<String> {
 /// The models that these `files` of `folder` make up. A checkpoint has no file to be named after.
 fn models_among(folder: &Path, files: &[String], checkpoint_name: &str) -> Vec<LocalModel> {
     let files = Vec::from_iter(files.iter().map(String::as_str));
-    let is_model = |file: &&str| {
-        choice::kind_by_name(file) == Some(DrafterKind::Simple)
-            && SplitName::of(file).is_none_or(|part| part.number == 1)
-    };
     let models = Vec::from_iter(files.iter().copied().filter(is_model));
     let drafters = files
         .iter()
         .filter(|file| choice::kind_by_name(file).is_some_and(|kind| kind != DrafterKind::Simple));
-    let projectors = files.iter().filter(|file| choice::is_projector(file));
     let smallest_first = |files: &mut dyn Iterator<Item = &&str>| {
         let mut paths = Vec::from_iter(files.map(|file| folder.join(file)));
         paths.sort_by_cached_key(|path| path.metadata().map(|file| file.len()).ok());
         paths
     };
-    let is_unclaimed = |companion: &str| !models.iter().any(|model| is_named_after(companion, model));
-    // A projector for another model of the same width would load, and mislead. A drafter would only be slow.
-    let is_one_family = models.iter().all(|model| family(model) == family(models[0]));
 
     let gguf = |&model: &&str| {
-        let is_own = |companion: &str, may_guess: bool| {
-            is_named_after(companion, model) || may_guess && is_unclaimed(companion)
-        };
+        let is_own = |drafter: &&&str| is_named_after(drafter, model) || is_unclaimed(drafter, &models);
         let parts = SplitName::of(model).map_or(vec![model.to_owned()], |part| part.names().collect());
         LocalModel {
             name: stem(model).to_owned(),
             full_name: String::new(),
             path: folder.join(model),
             files: parts.iter().map(|part| folder.join(part)).collect(),
-            drafters: smallest_first(&mut drafters.clone().filter(|drafter| is_own(drafter, true))),
-            projectors: smallest_first(
-                &mut projectors.clone().filter(|projector| is_own(projector, is_one_family)),
-            ),
+            drafters: smallest_first(&mut drafters.clone().filter(is_own)),
+            projectors: smallest_first(&mut projectors_of(model, &files).iter()),
             snapshot: None,
         }
     };
@@ -177,6 +165,38 @@ fn models_among(folder: &Path, files: &[String], checkpoint_name: &str) -> Vec<L
         snapshot: None,
     };
     models.iter().map(gguf).chain(choice::checkpoint(&files).map(checkpoint)).collect()
+}
+
+fn is_model(file: &&str) -> bool {
+    choice::kind_by_name(file) == Some(DrafterKind::Simple)
+        && SplitName::of(file).is_none_or(|part| part.number == 1)
+}
+
+fn is_unclaimed(companion: &str, models: &[&str]) -> bool {
+    !models.iter().any(|model| is_named_after(companion, model))
+}
+
+/// Those of `files` that are the projectors of `model`.
+pub(crate) fn projectors_of<'a>(model: &str, files: &[&'a str]) -> Vec<&'a str> {
+    let models = Vec::from_iter(files.iter().copied().filter(is_model));
+    // A projector for another model of the same width would load, and mislead. So one that is not named after this model
+    // counts only if its name says nothing, and there is no other model.
+    let is_one_family = models.iter().all(|other| family(other) == family(model));
+    let is_nameless = |projector: &str| family(projector).iter().all(|word| word == "model");
+    let is_own =
+        |projector: &str| is_named_after(projector, model) || is_one_family && is_nameless(projector);
+    files.iter().copied().filter(|file| choice::is_projector(file) && is_own(file)).collect()
+}
+
+/// The smallest of the projectors that lie beside a GGUF model and are its own.
+pub fn projector_beside(model: &Path) -> Option<PathBuf> {
+    let folder = model.parent()?;
+    let name = model.file_name()?.to_str().filter(|name| choice::kind_by_name(name).is_some())?;
+    let files = names_in(if folder == Path::new("") { Path::new(".") } else { folder });
+    let own = projectors_of(name, &Vec::from_iter(files.iter().map(String::as_str)));
+    own.into_iter()
+        .map(|file| folder.join(file))
+        .min_by_key(|path| path.metadata().map(|file| file.len()).ok())
 }
 
 /// A GGUF file's name, without its folder, its ending or the number of its part.

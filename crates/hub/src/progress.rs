@@ -17,6 +17,11 @@ pub fn prompts_bar(total: usize) -> ProgressBar {
     bar(total as u64, "{wide_bar} {pos}/{len} prompts, {eta} left")
 }
 
+/// A bar for a prompt that is being read.
+pub fn reading_bar(tokens: usize) -> ProgressBar {
+    bar(tokens as u64, "reading {wide_bar} {pos}/{len} tokens, {elapsed}")
+}
+
 /// A bar that is cleared when it is dropped.
 fn bar(total: u64, template: &str) -> ProgressBar {
     let bar = ProgressBar::new(total)

@@ -4,7 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use shohin_backend::Error as BackendError;
 use shohin_cpu::{Cpu, Isa, Threads};
-use shohin_engine::{Budget, Error, Model, ModelLoader, Result};
+use shohin_engine::{Budget, Error, ImageEncoder, Model, ModelLoader, Projector, Result};
 
 use crate::error::unusable_device;
 use crate::gpu::SharedGpu;
@@ -141,6 +141,8 @@ pub struct GpuLoad {
     pub weights: Weights,
     /// What all the models on the GPU may now take for KV.
     pub kv_bytes: usize,
+    /// Whether memory has been left for the workload's projector.
+    pub has_room_for_projector: bool,
 }
 
 /// A workload on its device.
@@ -148,6 +150,8 @@ pub struct Placed {
     pub weights: Weights,
     pub budget: Budget,
     pub is_on_gpu: bool,
+    /// Whether the GPU has room for the projector too.
+    pub offloads_projector: bool,
 }
 
 impl Placement<'_> {
@@ -182,7 +186,9 @@ impl Placement<'_> {
             let attempts =
                 with_drafter.then_some((workload, "drafter")).into_iter().chain([(&model_alone, "model")]);
             for (attempt, what) in attempts {
-                let Some(GpuLoad { mut weights, kv_bytes }) = self.try_gpu(gpu, attempt, what)? else {
+                let Some(GpuLoad { mut weights, kv_bytes, has_room_for_projector }) =
+                    self.try_gpu(gpu, attempt, what)?
+                else {
                     continue;
                 };
                 if weights.small_model.is_none() {
@@ -194,6 +200,7 @@ impl Placement<'_> {
                     weights,
                     budget: own_budget.unwrap_or_else(|| budget.clone()),
                     is_on_gpu: true,
+                    offloads_projector: has_room_for_projector,
                 });
             }
         }
@@ -202,7 +209,15 @@ impl Placement<'_> {
         let weights = Weights { small_model: self.load_small_model_on_cpu(workload, &*model)?, model };
         self.devices.resize_host_budget(0);
         let budget = self.cache_bytes.map_or_else(|| self.devices.host_budget.clone(), Budget::new);
-        Ok(Placed { weights, budget, is_on_gpu: false })
+        Ok(Placed { weights, budget, is_on_gpu: false, offloads_projector: false })
+    }
+
+    /// The encoder for the projector of a model that has been `placed`.
+    pub fn image_encoder(&self, projector: Projector, placed: &Placed) -> Result<Box<dyn ImageEncoder>> {
+        Ok(match self.gpu.as_ref().filter(|_| placed.offloads_projector) {
+            Some((gpu, _)) => gpu.image_encoder(projector),
+            None => projector.into_encoder(self.cpu.sibling()?),
+        })
     }
 
     fn load_small_model_on_cpu(

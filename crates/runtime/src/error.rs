@@ -65,7 +65,7 @@ pub fn of_request(error: impl Into<shohin_chat::Error>, names: &SettingNames) ->
     let error = error.into();
     let kind = match &error {
         ChatError::Template(TemplateError::Stuck) => ErrorKind::Model,
-        ChatError::Invalid(..) | ChatError::Template(_) => ErrorKind::Request,
+        ChatError::Invalid(..) | ChatError::Image(_) | ChatError::Template(_) => ErrorKind::Request,
         ChatError::Engine(error) => kind_of(error),
     };
     new(kind, format!("{error}{}", error.advice(names)))
@@ -101,6 +101,7 @@ fn kind_of(error: &EngineError) -> ErrorKind {
     match error {
         EngineError::InvalidRequest(_)
         | EngineError::NoTokenizer
+        | EngineError::OnlyEmbeddings
         | EngineError::Text(shohin_text::Error::Grammar(_)) => ErrorKind::Request,
         EngineError::File(_)
         | EngineError::Backend(shohin_backend::Error::File(_))

@@ -11,13 +11,7 @@ use crate::{ErrorKind, Result, WeightType, error};
 
 /// Opens a model, packs it as `weight_type` if it is a checkpoint, and [finds its tokenizer](find_tokenizer).
 pub fn open(path: &Path, weight_type: Option<WeightType>, tokenizer: Option<&Path>) -> Result<ModelFile> {
-    let wanted = weight_type.map(|kind| match kind {
-        WeightType::Q8_0 => BlockType::Q8_0,
-        WeightType::Q4_0 => BlockType::Q4_0,
-        WeightType::F16 => BlockType::F16,
-        WeightType::Bf16 => BlockType::BF16,
-        WeightType::F32 => BlockType::F32,
-    });
+    let wanted = weight_type.map(block_type);
     let mut file = ModelFile::open(path).map_err(|error| error::of_loading(path, error))?;
     match file.container {
         Container::Checkpoint => {
@@ -33,6 +27,21 @@ pub fn open(path: &Path, weight_type: Option<WeightType>, tokenizer: Option<&Pat
     }
     find_tokenizer(&mut file, path, tokenizer)?;
     Ok(file)
+}
+
+pub(crate) fn block_type(weight_type: WeightType) -> BlockType {
+    match weight_type {
+        WeightType::Q8_0 => BlockType::Q8_0,
+        WeightType::Q4_0 => BlockType::Q4_0,
+        WeightType::F16 => BlockType::F16,
+        WeightType::Bf16 => BlockType::BF16,
+        WeightType::F32 => BlockType::F32,
+    }
+}
+
+/// The type for a checkpoint's projector, when its language model is to have this type. It never has fewer than 8 bits.
+pub fn projector_type(of_model: Option<BlockType>) -> BlockType {
+    of_model.filter(|kind| kind.is_float()).unwrap_or(BlockType::Q8_0)
 }
 
 /// Gives `file` the tokenizer that is `named`, or if it has none, any that lies beside its `path`.
@@ -83,6 +92,14 @@ pub fn version(path: &Path) -> String {
 
 /// A model's architecture, packing and sizes, for the log.
 pub(crate) fn describe(file: &ModelFile, info: &ModelInfo) -> String {
+    if info.config.is_encoder() {
+        return format!(
+            "{} {}: {} of weights",
+            info.config.architecture,
+            packing(file),
+            HumanBytes(info.weight_bytes as u64)
+        );
+    }
     let state = match info.config.state_bytes() {
         0 => String::new(),
         bytes => format!(" and {} of state a request", HumanBytes(bytes as u64)),

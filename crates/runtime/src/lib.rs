@@ -3,6 +3,7 @@
 
 mod devices;
 mod disk;
+mod embedding;
 pub mod error;
 mod failover;
 pub mod files;
@@ -13,6 +14,7 @@ mod model;
 mod options;
 mod spec;
 mod stream;
+pub mod vision;
 mod workload;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -21,6 +23,7 @@ use shohin_engine::{DrafterKind, has_mtp_block};
 
 use self::devices::Devices;
 pub use self::devices::Room;
+pub use self::embedding::{EmbeddingBatch, Vectors};
 pub use self::error::{Error, ErrorKind, FLAGS, Result};
 pub use self::failover::{Failover, Standby};
 pub use self::loading::BareModel;

@@ -6,13 +6,14 @@ use std::time::Instant;
 use indicatif::HumanBytes;
 use shohin_chat::ChatProcessor;
 use shohin_engine::{
-    Budget, Capacity, Clock, DrafterKind, Drafters, Model, ModelInfo, Sampling, Scheduler, SchedulerHandle,
-    Vocabulary,
+    Budget, Capacity, Clock, DrafterKind, Drafters, Model, ModelInfo, Pooling, Sampling, Scheduler,
+    SchedulerHandle, Vocabulary,
 };
 use shohin_formats::ModelFile;
 
-use crate::devices::{Devices, Placed, Weights};
+use crate::devices::{Devices, Placed, Placement, Weights};
 use crate::disk::{CachedModel, Disk};
+use crate::vision::Vision;
 use crate::{
     Device, ErrorKind, FLAGS, Failover, KeptCache, LoadedModel, ModelFiles, ModelSpec, NamedFile, Options,
     Result, Standby, Workload, error, files,
@@ -36,7 +37,11 @@ pub struct BareModel {
 pub fn load_bare(devices: &Devices, files: &ModelFiles, options: &Options) -> Result<BareModel> {
     let workload = files.workload(options)?;
     let vocabulary = read_vocabulary(files, &workload)?;
-    let model = load_weights(devices, files, &workload, options, false)?.weights.model;
+    if workload.model.config.is_encoder() {
+        return Err(files.blame(shohin_engine::Error::OnlyEmbeddings));
+    }
+    let placement = devices.place(options, false).map_err(|error| files.blame(error))?;
+    let model = load_weights(&placement, files, &workload)?.weights.model;
     Ok(BareModel { model, vocabulary, packing: files::packing(&files.model.file) })
 }
 
@@ -95,12 +100,38 @@ fn prepare(devices: &Devices, spec: &ModelSpec, files: &ModelFiles) -> Result<Pr
     if let Some(taps) = &spec.taps {
         workload.model.record_states(taps).map_err(|error| files.blame(error))?;
     }
+    let config = &workload.model.config;
+    if config.pooling.is_none() && (spec.embeds || config.is_encoder()) {
+        let (pooling, by) = if config.is_encoder() {
+            (Pooling::Mean, "the mean of the tokens")
+        } else {
+            (Pooling::Last, "the last token")
+        };
+        log::warn!(
+            "the file states no pooling, so embeddings are made from {by}; --pooling chooses another way"
+        );
+        workload.model.set_pooling(pooling);
+    }
     let vocabulary = read_vocabulary(files, &workload)?;
-    let processor = chat_processor(file, vocabulary.clone(), spec)?;
+    let vision = Vision::open(spec, &workload.model.config, &vocabulary)?;
+    workload.projector_bytes =
+        vision.as_ref().filter(|_| !options.projector_on_cpu).map(|vision| vision.peak_bytes);
+    let mut processor = chat_processor(file, vocabulary.clone(), spec)?;
     let disk = Disk::open(options)?;
 
-    let Placed { weights: Weights { model, small_model }, budget, is_on_gpu } =
-        load_weights(devices, files, &workload, options, spec.stays_on_gpu)?;
+    let placement = devices.place(options, spec.stays_on_gpu).map_err(|error| files.blame(error))?;
+    let placed = load_weights(&placement, files, &workload)?;
+    let mut image_encoder = None;
+    if let Some(Vision { projector, preprocessor, .. }) = vision {
+        log::info!(
+            "images can be read; the projector's {} are loaded when the first comes",
+            HumanBytes(projector.file.tensor_bytes())
+        );
+        image_encoder =
+            Some(placement.image_encoder(projector, &placed).map_err(|error| files.blame(error))?);
+        processor = processor.with_images(preprocessor);
+    }
+    let Placed { weights: Weights { model, small_model }, budget, is_on_gpu, .. } = placed;
     let info = model.info();
     if options.drafter_on_cpu && is_on_gpu && info.drafter.is_some() {
         log::warn!(
@@ -114,7 +145,9 @@ fn prepare(devices: &Devices, spec: &ModelSpec, files: &ModelFiles) -> Result<Pr
         model: small_model,
         memory_setting: Some(FLAGS.kv_memory),
     };
-    announce(&drafters, &capacity, info);
+    if !info.config.is_encoder() {
+        announce(&drafters, &capacity, info);
+    }
 
     // A small model has pages of its own on disk. An attached drafter's KV is part of the model's.
     let mut cached = vec![CachedModel { info, files: vec![&files.model] }];
@@ -127,6 +160,9 @@ fn prepare(devices: &Devices, spec: &ModelSpec, files: &ModelFiles) -> Result<Pr
     let (mut scheduler, handle) = Scheduler::new(model, vocabulary, drafters, capacity, Clock::default());
     if let Some(disk) = disk {
         scheduler.use_disk(disk);
+    }
+    if let Some(encoder) = image_encoder {
+        scheduler.use_image_encoder(encoder);
     }
     let has_standby = is_on_gpu && options.device == Device::Auto;
     Ok(Prepared { scheduler: (scheduler, handle), processor, sampling, has_standby, cache_identity })
@@ -156,7 +192,8 @@ fn check_drafter_kind(wanted: Option<DrafterKind>, found: Option<DrafterKind>) -
 
 fn chat_processor(file: &ModelFile, vocabulary: Arc<Vocabulary>, spec: &ModelSpec) -> Result<ChatProcessor> {
     let replacement = spec.options.chat_template.as_deref();
-    if replacement.is_none() && !file.metadata.has("tokenizer.chat_template") {
+    let is_encoder = file.metadata.has("bert.block_count");
+    if replacement.is_none() && !file.metadata.has("tokenizer.chat_template") && !is_encoder {
         log::info!("the model has no chat template, so chats will use ChatML");
     }
     ChatProcessor::new(vocabulary, &file.metadata, replacement).map_err(|error| match replacement {
@@ -165,18 +202,9 @@ fn chat_processor(file: &ModelFile, vocabulary: Arc<Vocabulary>, spec: &ModelSpe
     })
 }
 
-fn load_weights(
-    devices: &Devices,
-    files: &ModelFiles,
-    workload: &Workload<'_>,
-    options: &Options,
-    stays_on_gpu: bool,
-) -> Result<Placed> {
+fn load_weights(placement: &Placement<'_>, files: &ModelFiles, workload: &Workload<'_>) -> Result<Placed> {
     let start = Instant::now();
-    let placed = devices
-        .place(options, stays_on_gpu)
-        .and_then(|placement| placement.load(workload))
-        .map_err(|error| files.blame(error))?;
+    let placed = placement.load(workload).map_err(|error| files.blame(error))?;
 
     let info = placed.weights.model.info();
     let seconds = start.elapsed().as_secs_f64();

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 
 use shohin_backend::Error;
+use shohin_engine::{ImageEncoder, Projector};
 
 use crate::devices::GpuLoad;
 use crate::{Device, Room, Workload};
@@ -26,6 +27,10 @@ impl SharedGpu {
     }
 
     pub fn room_for(&self, _: &Workload<'_>) -> Option<Room> {
+        match self.0 {}
+    }
+
+    pub fn image_encoder(&self, _: Projector) -> Box<dyn ImageEncoder> {
         match self.0 {}
     }
 

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use shohin_backend::{KvType, KvTypes};
 use shohin_cpu::Isa;
+use shohin_engine::Pooling;
 
-/// How to load and run a model. Only `device`, `weight_type`, `key_type`, `value_type`, `tokenizer` and `chat_template`
-/// have any effect on its output.
+/// How to load and run a model. Only `device`, `weight_type`, `key_type`, `value_type`, `tokenizer`, `chat_template`,
+/// `pooling` and the options for images have any effect on its output.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -36,6 +37,18 @@ pub struct Options {
     pub tokenizer: Option<PathBuf>,
     /// A Jinja chat template, in place of the file's.
     pub chat_template: Option<String>,
+    /// The vision projector (mmproj) that lets it read images. By default, a checkpoint's own, or the one beside a GGUF file.
+    pub projector: Option<PathBuf>,
+    /// Whether to use a projector at all. On by default. Its weights are read only when the first image comes.
+    pub reads_images: bool,
+    /// Whether the projector runs on the CPU, wherever the model does. Off by default.
+    pub projector_on_cpu: bool,
+    /// The fewest tokens that an image becomes; by default 8.
+    pub image_min_tokens: Option<usize>,
+    /// The most; by default 1,024 for Bonsai's projector. Small print needs 2,048 or more.
+    pub image_max_tokens: Option<usize>,
+    /// How it makes embeddings, in place of what its file states. Setting it lets a chat model make them too.
+    pub pooling: Option<Pooling>,
     /// What guesses ahead: an MTP head, a DFlash or DSpark drafter, or a smaller model with the same tokens.
     /// The file says which.
     pub drafter: Option<PathBuf>,
@@ -65,6 +78,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub(crate) fn image_tokens(&self) -> shohin_image::TokenLimits {
+        shohin_image::TokenLimits { min: self.image_min_tokens, max: self.image_max_tokens }
+    }
+
     pub(crate) fn kv_types(&self) -> KvTypes {
         KvTypes { keys: self.key_type, values: self.value_type }
     }
@@ -84,6 +101,12 @@ impl Default for Options {
             value_type: KvType::F16,
             tokenizer: None,
             chat_template: None,
+            projector: None,
+            reads_images: true,
+            projector_on_cpu: false,
+            image_min_tokens: None,
+            image_max_tokens: None,
+            pooling: None,
             drafter: None,
             drafter_on_cpu: false,
             own_drafter: true,

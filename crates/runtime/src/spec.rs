@@ -20,6 +20,10 @@ pub struct ModelSpec {
     pub drafter_kind: Option<DrafterKind>,
     /// Files that may be drafters for it, the likeliest first. If it has no other drafter, it takes the first that suits it.
     pub spare_drafters: Vec<PathBuf>,
+    /// The projector beside it. It is used if the options name none, and it suits the model.
+    pub spare_projector: Option<PathBuf>,
+    /// Whether it makes embeddings even if its file states no pooling: by the mean for an encoder, else by the last token.
+    pub embeds: bool,
     /// Whether a GPU that `auto` has chosen must take it. A model that had the GPU before would give other bits elsewhere.
     pub stays_on_gpu: bool,
     /// Set to record hidden states: the last block's output, and the inputs of these blocks.
@@ -59,6 +63,8 @@ impl ModelSpec {
             options,
             drafter_kind: None,
             spare_drafters: Vec::new(),
+            spare_projector: None,
+            embeds: false,
             stays_on_gpu: false,
             taps: None,
             defaults: Generation::default(),

@@ -60,12 +60,15 @@ pub struct Workload<'a> {
     pub wanted_context: Option<usize>,
     /// The most tokens in a step.
     pub step_rows: usize,
+    /// The memory that a vision projector will take, if it is to run beside the model.
+    pub projector_bytes: Option<usize>,
 }
 
 impl Workload<'_> {
     /// The most tokens in a sequence, if there is memory for them.
     pub fn context(&self) -> usize {
-        self.wanted_context.unwrap_or(self.model.config.trained_context)
+        let config = &self.model.config;
+        self.wanted_context.unwrap_or(config.trained_context).min(config.max_context)
     }
 
     /// A device that holds fewer tokens than this is too small.
@@ -119,6 +122,7 @@ impl ModelFiles {
         let drafter_kind = self.attach_drafter(&mut model, options)?;
         model.set_kv_types(options.kv_types())?;
         model.expect_requests(options.parallel);
+        options.pooling.into_iter().for_each(|pooling| model.set_pooling(pooling));
         let check_small_model = |file| {
             let mut loader = ModelLoader::new(file)?;
             loader.set_kv_types(options.kv_types().for_drafter(loader.config.attention.head_size))?;
@@ -128,7 +132,14 @@ impl ModelFiles {
         let small_file = self.drafter.as_ref().filter(|_| drafter_kind == Some(DrafterKind::Simple));
         let small_model =
             small_file.map(|small| check_small_model(&small.file)).transpose().map_err(in_drafter)?;
-        Ok(Workload { model, small_model, drafter_kind, wanted_context: options.context, step_rows })
+        Ok(Workload {
+            model,
+            small_model,
+            drafter_kind,
+            wanted_context: options.context,
+            step_rows,
+            projector_bytes: None,
+        })
     }
 
     /// Adds the drafter's file, or else an MTP head in the model's own, and says what kind it is.

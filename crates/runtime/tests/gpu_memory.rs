@@ -86,7 +86,13 @@ fn step(
     rows: usize,
     tentative: bool,
 ) -> shohin_engine::Result<Vec<u32>> {
-    model.run(&mut [Span { sequence, tokens: &vec![7; rows], logits: rows.min(4), tentative }])?;
+    model.run(&mut [Span {
+        sequence,
+        tokens: &vec![7; rows],
+        logits: rows.min(4),
+        tentative,
+        image: None,
+    }])?;
     let logits = bits(model.logits(0)?);
     model.accept(sequence, rows);
     Ok(logits)

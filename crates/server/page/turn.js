@@ -1,135 +1,197 @@
-// How one turn of a chat is shown.
+// How one message of a chat is shown. A view lasts as long as its message is on the screen, and is updated in place.
 
-import { button, copyButton, make } from "./dom.js";
-import { renderMarkdown } from "./server.js";
-import { textOf } from "./store.js";
+import { branch, isEmpty, resume, runs, statusOf } from "./answers.js";
+import { attachmentEntry } from "./attachments.js";
+import { button, copyButton, iconButton, make, setText } from "./dom.js";
+import { Markdown } from "./markdown.js";
+import { areSettingsUsable } from "./settings.js";
+import { changed, readLocal, records, textOf, writeLocal } from "./store.js";
+import { changeChat, newMessage } from "./tree.js";
 
-/** @import { Pieces, Turn } from "./store.js" */
+/** @import { Message, Pieces, Status } from "./store.js" */
 
-/** The server's cores are for the model, so a growing answer is rendered no more often than this. */
-const RENDER_PAUSE_MS = 100;
+/** @type {Partial<Record<Status, string>>} */
+const ENDINGS = { stopped: "Stopped.", cut: "Cut off at the limit on tokens.", interrupted: "Interrupted." };
 
-/**
- * @param {Turn} turn
- * @param {(text: string) => void} resend
- */
-export function userTurn(turn, resend) {
-  const element = make("article", { className: "turn user" });
-  const text = textOf(turn.content);
-  const footer = (/** @type {Node[]} */ ...buttons) =>
-    make("div", { className: "footer" }, make("div", { className: "actions" }, ...buttons));
-  const show = () =>
-    element.replaceChildren(
-      make("div", { className: "bubble" }, text),
-      footer(
-        copyButton(() => text),
-        button("Edit", edit),
-      ),
-    );
-  const edit = () => {
-    const editor = make("textarea", { className: "editor", value: text, ariaLabel: "Edit your message" });
-    const save = button("Save and send", () => editor.value.trim() && resend(editor.value), "primary");
-    element.replaceChildren(editor, footer(button("Cancel", show), save));
-    editor.focus();
-  };
-  show();
-  return element;
+/** The arrows between the versions of a message. */
+class Versions {
+  #count = make("span");
+  #arrows = [iconButton("‹", "Previous version", () => this.#step(-1)), iconButton("›", "Next version", () => this.#step(1))];
+  element = make("div", { className: "versions" }, this.#arrows[0], this.#count, this.#arrows[1]);
+  /** @type {Message[]} */
+  #versions = [];
+  #index = 0;
+
+  /**
+   * @param {Message} message
+   * @param {Message[]} versions
+   */
+  update(message, versions) {
+    [this.#versions, this.#index] = [versions, versions.indexOf(message)];
+    this.element.hidden = versions.length < 2;
+    this.element.dataset.parent = message.parent ?? "";
+    setText(this.#count, `${this.#index + 1} / ${versions.length}`);
+    // A button that is truly disabled would lose the focus.
+    this.#arrows[0].ariaDisabled = String(this.#index === 0);
+    this.#arrows[1].ariaDisabled = String(this.#index === versions.length - 1);
+  }
+
+  /** @param {number} step */
+  #step(step) {
+    const other = this.#versions[this.#index + step];
+    if (!other) return;
+    changeChat(other.chat, { shown: other.id });
+    const arrows = document.querySelectorAll(`.versions[data-parent="${CSS.escape(other.parent ?? "")}"] button`);
+    /** @type {HTMLElement | undefined} */ (arrows[step < 0 ? 0 : 1])?.focus();
+  }
+}
+
+export class Question {
+  #message;
+  #versions = new Versions();
+  #bubble;
+  #editor = make("textarea", { className: "editor", ariaLabel: "Edit your message" });
+  #edit = button("Edit", () => this.#setEditing(textOf(this.#message.content)));
+  #reading;
+  #editing = make(
+    "div",
+    { className: "footer" },
+    button("Cancel", () => this.#setEditing(null)),
+    button("Save and send", () => this.#resend(), "primary"),
+  );
+
+  /** @param {Message} message */
+  constructor(message) {
+    this.#message = message;
+    this.#bubble = make("div", { className: "bubble" }, textOf(message.content));
+    this.#reading = make("div", { className: "footer" }, this.#versions.element, copyButton(() => textOf(message.content)), this.#edit);
+    const attachments = make("ul", { className: "attachments" }, ...message.attachments.map((file) => attachmentEntry(file)));
+    this.element = make("article", { className: "turn user" }, attachments, this.#bubble, this.#editor, this.#reading, this.#editing);
+    this.#editor.oninput = () => writeLocal(this.#editKey, { text: this.#editor.value });
+    this.#editor.onkeydown = (event) => event.key === "Escape" && !event.isComposing ? this.#setEditing(null) : true;
+  }
+
+  /** An edit that has not been sent is kept, like a draft. */
+  get #editKey() {
+    return `shohin.edit.${this.#message.id}`;
+  }
+
+  /**
+   * @param {Message} message
+   * @param {Message[]} versions
+   */
+  update(message, versions) {
+    const edit = readLocal(this.#editKey);
+    if (edit && this.#editor.value !== edit.text) this.#editor.value = edit.text;
+    this.#editor.hidden = this.#editing.hidden = !edit;
+    this.#reading.hidden = Boolean(edit);
+    this.#bubble.hidden = Boolean(edit) || !textOf(message.content);
+    this.#versions.update(message, versions);
+  }
+
+  /** @param {string | null} text */
+  #setEditing(text) {
+    writeLocal(this.#editKey, text === null ? null : { text });
+    changed();
+    (text === null ? this.#edit : this.#editor).focus();
+  }
+
+  async #resend() {
+    const { chat, parent, attachments } = this.#message;
+    const text = this.#editor.value;
+    if ((!text.trim() && attachments.length === 0) || !areSettingsUsable()) return;
+    writeLocal(this.#editKey, null);
+    const isKept = await branch(newMessage({ chat, parent, role: "user", content: [[text, false]], attachments }));
+    if (!isKept) this.#setEditing(text);
+  }
 }
 
 export class Answer {
-  #turn;
+  #message;
+  #versions = new Versions();
   #summary = make("summary");
   #thoughts = make("div", { className: "thoughts" });
   #reasoning = make("details", { className: "reasoning" }, this.#summary, this.#thoughts);
-  #markdown = make("div", { className: "markdown" });
+  #progress = make("progress", { ariaLabel: "Reading the prompt" });
+  #waiting = make("span");
+  #progressRow = make("div", { className: "progress" }, this.#progress, this.#waiting);
+  #markdown = new Markdown();
   #tokens = make("div", { className: "tokens" });
-  #ending = make("div", { className: "failure" });
+  #failure = make("span", { className: "failure" });
+  #resume = button("", () => areSettingsUsable() && resume(this.#message), "outlined");
+  #ending = make("div", { className: "ending" }, this.#failure, this.#resume);
   #figures = [0, 1, 2].map(() => make("span", { className: "figure" }));
-  #switch = make("input", { type: "checkbox", role: "switch", onchange: () => this.update() });
-  #rendered = "";
-  #isRendering = false;
+  #switch = make("input", { type: "checkbox", role: "switch", onchange: changed });
+  #wasThinking = false;
 
-  /**
-   * @param {Turn} turn
-   * @param {() => void} regenerate
-   */
-  constructor(turn, regenerate) {
-    this.#turn = turn;
-    const actions = make(
-      "div",
-      { className: "actions" },
-      copyButton(() => textOf(turn.content)),
-      button("Regenerate", regenerate),
-    );
+  /** @param {Message} message */
+  constructor(message) {
+    this.#message = message;
+    const copy = copyButton(() => textOf(this.#message.content));
+    const actions = make("div", { className: "actions" }, this.#versions.element, copy, button("Regenerate", (event) => this.#regenerate(event)));
     const label = make("label", { className: "switch" }, this.#switch, "Colour drafted tokens");
     const footer = make("div", { className: "footer" }, ...this.#figures, label, actions);
-    this.element = make(
-      "article",
-      { className: "turn assistant" },
-      this.#reasoning,
-      this.#markdown,
-      this.#tokens,
-      this.#ending,
-      footer,
-    );
-    this.update();
+    const parts = [this.#progressRow, this.#reasoning, this.#markdown.element, this.#tokens, this.#ending, footer];
+    this.element = make("article", { className: "turn assistant" }, ...parts);
   }
 
-  /** @param {{processed: number, total: number}} progress */
-  showProgress({ processed, total }) {
-    this.#figures[0].textContent = `Reading the prompt: ${Math.floor((100 * processed) / total)}%`;
+  /**
+   * @param {Message} message
+   * @param {Message[]} versions
+   */
+  update(message, versions) {
+    this.#message = message;
+    const status = statusOf(message);
+    this.#versions.update(message, versions);
+    this.#showText(status);
+    this.#showProgress(status);
+    this.#ending.hidden = status === "writing" || status === "done";
+    setText(this.#failure, this.#ending.hidden ? "" : (ENDINGS[status] ?? message.error ?? ""));
+    setText(this.#resume, status === "failed" && isEmpty(message) ? "Retry" : "Continue");
+    if (message.timings) {
+      const { predicted_per_second: rate = 0, cache_n, draft_n, draft_n_accepted } = message.timings;
+      const texts = [`${Number(rate).toFixed(1)} tokens/s`, `${cache_n} cached`, `${draft_n_accepted} of ${draft_n} drafts accepted`];
+      for (const [index, figure] of this.#figures.entries()) setText(figure, texts[index]);
+    }
   }
 
-  update() {
-    const { content, reasoning, timings, ending } = this.#turn;
-    const coloured = this.#switch.checked;
+  /** @param {Status} status */
+  #showText(status) {
+    const { content, reasoning } = this.#message;
+    const isColoured = this.#switch.checked;
+    const isThinking = status === "writing" && reasoning.length > 0 && content.length === 0;
+    // Reasoning unfolds while it is written, and folds again after. In between, it stays as the reader leaves it.
+    if (isThinking !== this.#wasThinking) this.#reasoning.open = this.#wasThinking = isThinking;
     this.#reasoning.hidden = reasoning.length === 0;
-    this.#summary.textContent = content.length > 0 || ending ? "Reasoning" : "Thinking…";
-    this.#thoughts.replaceChildren(...(coloured ? marked(reasoning) : [textOf(reasoning)]));
-    this.#tokens.replaceChildren(...(coloured ? marked(content) : []));
-    this.#markdown.hidden = coloured;
-    this.#ending.textContent = ending ?? "";
-    if (timings) {
-      const [rate, cached, drafts] = this.#figures;
-      rate.textContent = `${timings.predicted_per_second.toFixed(1)} tokens/s`;
-      cached.textContent = `${timings.cache_n} cached`;
-      drafts.textContent = `${timings.draft_n_accepted} of ${timings.draft_n} drafts accepted`;
-    }
-    this.#render();
+    setText(this.#summary, isThinking ? "Thinking…" : "Reasoning");
+    showPieces(this.#thoughts, isColoured ? reasoning : [[textOf(reasoning), false]]);
+    showPieces(this.#tokens, isColoured ? content : []);
+    this.#markdown.element.hidden = isColoured;
+    this.#markdown.show(textOf(content));
   }
 
-  async #render() {
-    if (this.#isRendering) return;
-    this.#isRendering = true;
-    while (this.#rendered !== textOf(this.#turn.content)) {
-      this.#rendered = textOf(this.#turn.content);
-      try {
-        this.#markdown.innerHTML = await renderMarkdown(this.#rendered);
-        this.#markdown.querySelectorAll("pre").forEach(frameCode);
-      } catch {
-        this.#markdown.replaceChildren(make("div", { className: "tokens" }, this.#rendered));
-      }
-      await new Promise((resume) => setTimeout(resume, RENDER_PAUSE_MS));
-    }
-    this.#isRendering = false;
+  /** @param {Status} status */
+  #showProgress(status) {
+    const progress = runs.get(this.#message.id)?.progress;
+    this.#progressRow.hidden = status !== "writing" || !(progress || isEmpty(this.#message));
+    if (progress) this.#progress.value = progress.processed / progress.total;
+    else this.#progress.removeAttribute("value");
+    setText(this.#waiting, progress ? `Reading the prompt: ${progress.processed} of ${progress.total} tokens` : "Waiting for the model…");
+  }
+
+  /** @param {MouseEvent} event */
+  #regenerate(event) {
+    const question = records.messages.get(this.#message.parent ?? "");
+    if (question && event.detail <= 1 && areSettingsUsable()) branch(question);
   }
 }
 
-/** @param {Pieces} pieces */
-function marked(pieces) {
-  return pieces.map(([text, drafted]) => (drafted ? make("mark", {}, text) : text));
-}
-
-/** @param {HTMLPreElement} block */
-function frameCode(block) {
-  const language = block.firstElementChild?.className.replace("language-", "") ?? "";
-  const bar = make(
-    "div",
-    { className: "code-bar" },
-    make("span", {}, language),
-    copyButton(() => block.textContent ?? ""),
-  );
-  const frame = make("div", { className: "code" }, bar);
-  block.replaceWith(frame);
-  frame.append(block);
+/**
+ * @param {HTMLElement} element
+ * @param {Pieces} pieces Those that were drafted are marked.
+ */
+function showPieces(element, pieces) {
+  const marks = pieces.filter(([, drafted]) => drafted).length;
+  if (element.textContent === textOf(pieces) && element.childElementCount === marks) return;
+  element.replaceChildren(...pieces.map(([text, drafted]) => (drafted ? make("mark", {}, text) : text)));
 }

@@ -58,9 +58,14 @@ impl ApiError {
         self.code == Some(UNKNOWN_MODEL)
     }
 
+    /// Whether the request itself is at fault, in a way that trying again would not mend.
+    pub fn is_mistake(&self) -> bool {
+        self.status == StatusCode::BAD_REQUEST
+    }
+
     /// Puts `parent` before the path of the field that it blames. Other errors than a client's mistakes have no field.
     pub fn within(self, parent: impl Display) -> Self {
-        if self.status != StatusCode::BAD_REQUEST || self.is_overflow() {
+        if !self.is_mistake() || self.is_overflow() {
             return self;
         }
         let (separator, param) = match &self.param {
@@ -149,9 +154,11 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let status = match error {
             Error::ContextExceeded { tokens, context } => return Self::too_long(tokens, true, context),
-            Error::InvalidRequest(_) | Error::NoTokenizer | Error::Text(_) | Error::MemoryExceeded { .. } => {
-                StatusCode::BAD_REQUEST
-            }
+            Error::InvalidRequest(_)
+            | Error::OnlyEmbeddings
+            | Error::NoTokenizer
+            | Error::Text(_)
+            | Error::MemoryExceeded { .. } => StatusCode::BAD_REQUEST,
             Error::Busy(_) | Error::Interrupted(_) | Error::Stalled(_) => StatusCode::SERVICE_UNAVAILABLE,
             _ => {
                 log::error!("{error}");

@@ -44,6 +44,10 @@ pub struct ServerConfig {
     pub origins: Vec<Pattern>,
     /// Names, besides its own, that a server on a loopback address answers to.
     pub hosts: Vec<Pattern>,
+    /// The folder, as a canonical path, whose images a request may name.
+    pub media_path: Option<std::path::PathBuf>,
+    /// The sites from which a request may have an image fetched.
+    pub media_origins: Vec<Pattern>,
     /// The most memory that requests and their answers may hold together, apart from their KV.
     pub request_bytes: usize,
     /// The count of the log's lines that could not be written, for `/metrics`.
@@ -70,6 +74,8 @@ impl Default for ServerConfig {
             api_keys: Vec::new(),
             origins: Vec::new(),
             hosts: Vec::new(),
+            media_path: None,
+            media_origins: Vec::new(),
             request_bytes: 192 << 20,
             dropped_log_lines: Arc::default(),
             timeout: Duration::from_secs(600),

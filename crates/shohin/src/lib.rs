@@ -22,7 +22,8 @@
 //! # Ok::<(), shohin::Error>(())
 //! ```
 //!
-//! [`Settings`] has reasoning, tools and schemas. [`pull`] fetches a model from the hub and gives its path. Notices, such as
+//! [`Settings`] has reasoning, tools and schemas. A [`Message`] may have an [`Image`], and [`Model::embed`] makes
+//! embeddings. [`pull`] fetches a model from the hub and gives its path. Notices, such as
 //! which kernels were chosen, go to the `log` crate.
 //!
 //! # Features
@@ -38,10 +39,12 @@ use std::path::PathBuf;
 pub use model::{Model, Settings};
 pub use reply::{Event, Reply};
 pub use shohin_backend::KvType;
-pub use shohin_chat::{Effort, Format, Message, Reasoning, Role, Tool, ToolCall, ToolChoice};
+pub use shohin_chat::{Effort, Format, Image, Message, Reasoning, Role, Tool, ToolCall, ToolChoice};
 pub use shohin_cpu::Isa;
 use shohin_engine::SettingNames;
-pub use shohin_engine::{CacheMiss, DraftLimits, Finish, MissReason, SamplerKind, Sampling, Summary};
+pub use shohin_engine::{
+    CacheMiss, DraftLimits, Finish, MissReason, Pooling, SamplerKind, Sampling, Summary,
+};
 use shohin_hub::{Hub, RepoSpec};
 /// ```
 /// use shohin::{ErrorKind, Model, Options};
@@ -54,7 +57,7 @@ pub use shohin_runtime::Error;
 pub use shohin_runtime::{Device, ErrorKind, Options, Result, WeightType};
 
 /// Fetches `OWNER/REPO[:TAG]`, a hub address or a short name such as `bonsai-2:9b` from the Hugging Face hub, unless it is in the hub cache
-/// already, and returns the path to give to [`Model::load`].
+/// already, and returns the path to give to [`Model::load`]. A vision projector is fetched with its model.
 ///
 /// It honours `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`, the cache's variables and the proxy's, and shows its
 /// progress if standard error is a terminal.
@@ -64,7 +67,7 @@ pub use shohin_runtime::{Device, ErrorKind, Options, Result, WeightType};
 /// # Ok::<(), shohin::Error>(())
 /// ```
 pub fn pull(name: &str) -> Result<PathBuf> {
-    let fetch = || Hub::new(None, false).fetch(&RepoSpec::parse(name)?);
+    let fetch = || Hub::new(None, false).with_projectors(true).fetch(&RepoSpec::parse(name)?);
     fetch().map_err(|error| shohin_runtime::error::new(ErrorKind::Hub, error))
 }
 

@@ -4,8 +4,9 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use shohin_chat::{Chat, Constraint, Prompt};
-use shohin_engine::Generation;
+use shohin_engine::{Generation, normalize};
 use shohin_runtime::{LoadedModel, ModelSpec, Runtime};
+use shohin_text::Specials;
 
 use crate::{
     DraftLimits, Format, Message, Options, Reasoning, Reply, Result, Sampling, Tool, ToolChoice,
@@ -87,7 +88,10 @@ impl Model {
     /// ```
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let runtime = shared_runtime();
-        let loaded = runtime.load(&ModelSpec::new(path.as_ref().to_owned(), options.clone()))?;
+        let path = path.as_ref();
+        let spare_projector = shohin_hub::projector_beside(path);
+        let loaded = runtime
+            .load(&ModelSpec { spare_projector, ..ModelSpec::new(path.to_owned(), options.clone()) })?;
         Ok(Self { runtime, loaded })
     }
 
@@ -135,7 +139,48 @@ impl Model {
 
     /// The tokens of the prompt that [`chat`](Self::chat) would read, tools included. The model is not run.
     pub fn count_tokens(&self, messages: &[Message], settings: &Settings) -> Result<usize> {
-        Ok(self.loaded.processor.chat(chat(messages, settings)).map_err(request_error)?.tokens.len())
+        Ok(self.loaded.processor.chat(chat(messages, settings)).map_err(request_error)?.input.tokens.len())
+    }
+
+    /// Whether its chats may have images, which takes a [vision projector](Options::projector).
+    ///
+    /// ```no_run
+    /// use shohin::{Image, Message, Model, Options};
+    ///
+    /// let model = Model::load(shohin::pull("bonsai-2:9b")?, &Options::default())?;
+    /// assert!(model.reads_images());
+    /// let question = Message::user("What tree is this?").with_image(Image::open("tree.jpg")?);
+    /// println!("{}", model.chat(&[question], &model.settings())?.message()?.content);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn reads_images(&self) -> bool {
+        self.loaded.processor.reads_images()
+    }
+
+    /// The embedding of each text, with a length of 1. It takes an embedding model, or [`Options::pooling`]. A text gets the
+    /// same bits in any batch. One that is longer than the [context](Self::context) is an error. With
+    /// [`Pooling::None`](crate::Pooling::None), a text's result is the vectors of its tokens, one after another.
+    ///
+    /// ```
+    /// # let path = shohin_testkit::tiny_bert().temporary();
+    /// # let mut options = shohin::Options::default();
+    /// # options.device = shohin::Device::Cpu;
+    /// # let model = shohin::Model::load(&path, &options)?;
+    /// let vectors = model.embed(&["a small tree", "a tall tree"])?;
+    /// let similarity: f32 = vectors[0].iter().zip(&vectors[1]).map(|(a, b)| a * b).sum();
+    /// assert!(similarity.abs() < 1.0);
+    /// # Ok::<(), shohin::Error>(())
+    /// ```
+    pub fn embed(&self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
+        let vocabulary = self.loaded.engine().vocabulary();
+        let tokenize =
+            |text: &str| Ok(vocabulary.for_embedding(vocabulary.encode(text, Specials::Literal)?, None));
+        let tokens = texts.iter().map(|text| tokenize(text.as_ref())).collect::<shohin_engine::Result<_>>();
+        let mut results = tokens
+            .and_then(|tokens| self.loaded.embed(tokens))
+            .map_err(|error| request_error(error.into()))?;
+        results.iter_mut().flatten().for_each(|vector| normalize(vector));
+        Ok(results.iter().map(|vectors| vectors.concat()).collect())
     }
 
     /// The most tokens that a prompt and its answer can have together.

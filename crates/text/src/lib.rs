@@ -12,8 +12,8 @@ pub use guide::{Allowed, Calls, Format, Grammars, Guide, Interrupter, Rules};
 pub use json::{json_bytes, leading_members, whole_number};
 pub use stream::TextStream;
 pub use tokenizer::{
-    MemoryCheck, Scheme, SentencePieceConfig, Specials, TokenKind, TokenTable, Tokenizer, byte_char,
-    is_mask_char, unmask,
+    MemoryCheck, Scheme, SentencePieceConfig, Specials, TokenKind, TokenTable, Tokenizer, WordPieceConfig,
+    byte_char, is_mask_char, unmask,
 };
 pub use tools::{CALL_CLOSE, CALL_OPEN, CallSyntax, Tool, ToolCall};
 

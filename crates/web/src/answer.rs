@@ -74,7 +74,7 @@ impl Question {
             .apply(&mut sampling);
         sampling.seed = Some(seed);
         let prompt = match self.prompt {
-            Input::Tokens(tokens) => Prompt { tokens, plan: processor.plan_text(None)? },
+            Input::Tokens(tokens) => Prompt { input: tokens.into(), plan: processor.plan_text(None)? },
             Input::Text(text) => processor.text(&text, None)?,
             Input::Messages(messages) => {
                 let mut chat = Chat::new(messages.into_iter().map(Into::into).collect());

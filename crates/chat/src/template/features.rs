@@ -20,6 +20,8 @@ pub struct Features {
     pub needs_user_message: bool,
     /// What goes between the text parts of one message: nothing if the template would join them so itself.
     pub part_separator: &'static str,
+    /// Whether it writes something for a part of a message that is an image.
+    pub takes_images: bool,
 }
 
 impl Features {
@@ -72,7 +74,13 @@ impl Features {
 
         let parts = json!({"role": "user", "content": [{"type": "text", "text": "first_"}, {"type": "text", "text": "second"}]});
         let joins_parts = sample(&[parts], None)?.is_some_and(|text| text.contains("first_second"));
+        let [without, with] =
+            [json!([]), json!([{"type": "image"}])].map(|parts| json!({"role": "user", "content": parts}));
+        let without = sample(&[without], None)?;
+        let takes_images = sample(&[with], None)?
+            .is_some_and(|text| Some(&text) != without.as_ref() && !text.contains("type"));
         Ok(Self {
+            takes_images,
             call_syntax,
             efforts,
             thinks,

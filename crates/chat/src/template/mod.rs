@@ -18,7 +18,7 @@ use shohin_text::{CallSyntax, Section, THINK_CLOSE, THINK_OPEN, Tokenizer};
 
 use self::features::Features;
 use self::jinja::Jinja;
-use crate::{Chat, Effort, Result, Role, TemplateError};
+use crate::{Chat, Effort, Message, Result, Role, TemplateError};
 
 /// The format of every Bonsai model, for files that have no template of their own.
 pub const CHATML: &str = include_str!("chatml.jinja");
@@ -61,8 +61,14 @@ impl ChatTemplate {
         self.features.call_syntax.unwrap_or(CallSyntax::Json)
     }
 
-    /// The prompt for the assistant's next turn, or for the rest of it if the last message is its own.
-    pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<RenderedChat, TemplateError> {
+    /// The prompt for the assistant's next turn, or for the rest of it if the last message is its own. A template
+    /// that knows nothing of images finds `image_text` in the place of each.
+    pub fn render(
+        &self,
+        chat: &Chat,
+        tokenizer: &Tokenizer,
+        image_text: &str,
+    ) -> Result<RenderedChat, TemplateError> {
         let mut messages = chat.messages.clone();
         let opens_turn = chat.variables.get("add_generation_prompt") != Some(&json!(false));
         let begun =
@@ -86,7 +92,8 @@ impl ChatTemplate {
             variables.insert("tools".to_owned(), tools.iter().map(|tool| tool.definition.clone()).collect());
         }
 
-        let messages = messages.into_iter().map(|message| mask(json!(message), tokenizer)).collect();
+        let messages =
+            messages.iter().map(|message| self.masked_message(message, tokenizer, image_text)).collect();
         let masked = self.jinja.render(messages, mask_object(variables, tokenizer))?;
         let section = match masked.trim_end() {
             text if text.ends_with(THINK_OPEN) => Section::Reasoning,
@@ -99,6 +106,23 @@ impl ChatTemplate {
             continuation::continue_from(&mut rendered, message, tokenizer);
         }
         Ok(rendered)
+    }
+
+    fn masked_message(&self, message: &Message, tokenizer: &Tokenizer, image_text: &str) -> Json {
+        let mut masked = mask(json!(message), tokenizer);
+        if message.images.is_empty() {
+            return masked;
+        }
+        let texts = Vec::from_iter(message.texts().into_iter().map(|text| tokenizer.mask(text)));
+        masked["content"] = if self.features.takes_images {
+            let parts = texts
+                .iter()
+                .flat_map(|text| [json!({"type": "image"}), json!({"type": "text", "text": text})]);
+            parts.skip(1).filter(|part| part["text"] != "").collect()
+        } else {
+            texts.join(image_text).into()
+        };
+        masked
     }
 
     /// The chat's own variables, with its reasoning settings under the names that templates know.

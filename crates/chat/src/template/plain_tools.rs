@@ -8,7 +8,9 @@ use crate::{Message, Role};
 pub fn write_as_text(messages: &mut Vec<Message>, tools: &[&Tool]) {
     for message in &mut *messages {
         if message.role == Role::Tool {
-            *message = Message::user(format!("<tool_response>\n{}\n</tool_response>", message.content));
+            let result = std::mem::replace(message, Message::user("<tool_response>\n"));
+            message.append(result);
+            message.content += "\n</tool_response>";
         }
         for call in &message.tool_calls {
             let separator = if message.content.is_empty() { "" } else { "\n" };

@@ -74,7 +74,13 @@ impl TestCase {
                     None,
                 )?;
             }
-            model.run(&mut [Span { sequence, tokens, logits: self.rows, tentative: self.rows > 1 }])?;
+            model.run(&mut [Span {
+                sequence,
+                tokens,
+                logits: self.rows,
+                tentative: self.rows > 1,
+                image: None,
+            }])?;
             after_step(model)?;
             model.accept(sequence, 1);
         }

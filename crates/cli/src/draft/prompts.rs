@@ -24,7 +24,7 @@ impl Prompt {
     /// The prompt's tokens. It is an error if they leave no room for an answer.
     pub fn tokens(&self, model: &LoadedModel) -> Result<Vec<Token>> {
         let tokens =
-            model.processor.chat(Chat::new(self.messages.clone())).context(self.place.clone())?.tokens;
+            model.processor.chat(Chat::new(self.messages.clone())).context(self.place.clone())?.input.tokens;
         let len = tokens.len();
         let most = model.engine().window();
         ensure!(

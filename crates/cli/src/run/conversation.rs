@@ -1,104 +1,73 @@
-//! A chat in the terminal.
+//! A chat, and the model that answers it.
 
-use std::io::{self, IsTerminal};
+use std::sync::Arc;
 
-use anyhow::Result;
-use rustyline::error::ReadlineError;
-use rustyline::{Behavior, Config, DefaultEditor};
-use shohin_chat::{Chat, Message, Role};
-use shohin_runtime::{ErrorKind, FLAGS, LoadedModel, error};
+use anyhow::{Context, Result};
+use shohin_chat::{Chat, Image, Message, Prompt, Role};
+use shohin_engine::Generation;
+use shohin_runtime::LoadedModel;
 
 use super::printer::Printer;
+use super::settings::Settings;
 
-pub struct Conversation<'a> {
-    pub model: &'a LoadedModel,
+pub struct Conversation {
+    pub model: Arc<LoadedModel>,
     pub chat: Chat,
+    pub settings: Settings,
     pub printer: Printer,
+    /// The images for the user's next message.
+    pub attached: Vec<Image>,
 }
 
-impl Conversation<'_> {
-    /// Adds `messages` and the answer to them, and says whether Ctrl-C stopped it. A stopped answer stays, as far as
-    /// it got. A turn that fails leaves the chat as it was.
-    pub fn ask(&mut self, messages: Vec<Message>) -> Result<bool> {
-        let mut chat = self.chat.clone();
-        chat.messages.extend(messages);
-        let prompt = self.model.processor.chat(chat.clone())?;
-        let generation = self.model.defaults.get(prompt.plan.may_think).clone();
-        let printed = self.printer.print(self.model.answer(prompt, generation)?)?;
-        chat.messages.push(printed.message);
-        self.chat = chat;
+impl Conversation {
+    /// Reads an image for the next message, and checks it now.
+    pub fn attach(&mut self, path: &std::path::Path) -> Result<()> {
+        let image = Image::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        self.model.processor.prepare_image(&image).with_context(|| path.display().to_string())?;
+        self.attached.push(image);
+        Ok(())
+    }
+
+    /// The user's message with this text, and the images that are attached.
+    pub fn question(&self, text: String) -> Message {
+        self.attached.iter().cloned().fold(Message::user(text), Message::with_image)
+    }
+
+    /// Makes `messages` and the answer to them the chat, and says whether Ctrl-C stopped the answer. A stopped answer stays, as
+    /// far as it got. A turn that fails leaves the chat as it was. Each `attempt` samples differently, even with a fixed seed.
+    pub fn answer(&mut self, mut messages: Vec<Message>, attempt: usize) -> Result<bool> {
+        let prompt = self.prompt(&messages)?;
+        let defaults = self.model.defaults.get(prompt.plan.may_think).clone();
+        let generation = Generation { choice: attempt, ..self.settings.apply_to(defaults)? };
+        let printed = self.printer.print(&self.model, prompt, generation)?;
+        messages.push(printed.message);
+        self.chat.messages = messages;
         Ok(printed.was_stopped)
     }
 
-    /// Answers `first`, if given, and then whatever is typed.
-    pub fn converse(&mut self, mut first: Option<String>) -> Result<()> {
-        log::info!(
-            "Ctrl-C stops an answer, /clear forgets the chat, Ctrl-D or /exit leaves; end a line with \\ to go on"
-        );
-        let opening = self.chat.messages.len();
-        // With the answers going to a file, the typing still belongs on the terminal.
-        let behavior = if io::stdin().is_terminal() { Behavior::PreferTerm } else { Behavior::Stdio };
-        let mut editor = DefaultEditor::with_config(Config::builder().behavior(behavior).build())?;
-        // After an answer with calls, the next entries are their results.
-        let mut results = Vec::new();
-        loop {
-            let calls = self.chat.messages.last().map_or(&[][..], |last| &last.tool_calls);
-            let call = calls.get(results.len());
-            let label = call.map_or("> ".to_owned(), |call| format!("result of {}> ", call.name));
-            let entry =
-                first.take().map_or_else(|| read_entry(&mut editor, &label), |first| Ok(Some(first)))?;
-            let Some(entry) = entry else { return Ok(()) };
-            match entry.trim() {
-                "" => {}
-                "/exit" | "/quit" => return Ok(()),
-                "/clear" => {
-                    self.chat.messages.truncate(opening);
-                    results.clear();
-                }
-                word if call.is_none() && is_command(word) => {
-                    log::error!("there is no command {word}; the commands are /clear and /exit");
-                }
-                _ => {
-                    results.push(Message::new(if call.is_some() { Role::Tool } else { Role::User }, entry));
-                    if results.len() >= calls.len() {
-                        self.ask(std::mem::take(&mut results)).map(drop).or_else(report_if_recoverable)?;
-                    }
-                }
-            }
+    /// `messages` without as many of their oldest turns as leaves a quarter of the context for the answer, or else
+    /// without all but the newest. `None` if even that does not fit.
+    pub fn shortened(&self, messages: &[Message]) -> Option<Vec<Message>> {
+        let opening = messages.iter().take_while(|message| message.role == Role::System).count();
+        let from = |start: usize| [&messages[..opening], &messages[start..]].concat();
+        let window = self.model.engine().window();
+        let fits = |start: usize, most: usize| {
+            self.prompt(&from(start)).is_ok_and(|prompt| prompt.input.tokens.len() <= most)
+        };
+        let starts =
+            Vec::from_iter((opening + 1..messages.len()).filter(|&index| messages[index].role == Role::User));
+        let roomy = starts.get(starts.partition_point(|&start| !fits(start, window * 3 / 4)));
+        roomy.or(starts.last().filter(|&&start| fits(start, window - 1))).map(|&start| from(start))
+    }
+
+    fn prompt(&self, messages: &[Message]) -> shohin_chat::Result<Prompt> {
+        let mut chat = Chat { messages: messages.to_vec(), ..self.chat.clone() };
+        // The chat may have begun with another model.
+        for message in chat.messages.iter_mut().filter(|_| !self.model.processor.reads_images()) {
+            let notes =
+                "[image left out: only text can be read]\n".repeat(std::mem::take(&mut message.images).len());
+            message.content.insert_str(0, &notes);
         }
-    }
-}
-
-fn is_command(word: &str) -> bool {
-    word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic))
-}
-
-/// Logs an error that another message could avoid, and passes on any other.
-fn report_if_recoverable(error: anyhow::Error) -> Result<()> {
-    let error = error::of_request(error.downcast::<shohin_chat::Error>()?, &FLAGS);
-    match error.kind() {
-        ErrorKind::ContextExceeded => log::error!("{error}, or /clear the chat"),
-        ErrorKind::Request => log::error!("{error}"),
-        _ => return Err(error.into()),
-    }
-    Ok(())
-}
-
-/// What the user types next; `None` at the end of input. Ctrl-C discards it.
-fn read_entry(editor: &mut DefaultEditor, label: &str) -> Result<Option<String>> {
-    let mut entry = String::new();
-    loop {
-        let line = match editor.readline(if entry.is_empty() { label } else { ". " }) {
-            Ok(line) => line,
-            Err(ReadlineError::Interrupted) => return Ok(Some(String::new())),
-            Err(ReadlineError::Eof) => return Ok(None),
-            Err(error) => return Err(error.into()),
-        };
-        let Some(continued) = line.strip_suffix('\\') else {
-            entry += &line;
-            editor.add_history_entry(&entry)?;
-            return Ok(Some(entry));
-        };
-        entry.extend([continued, "\n"]);
+        self.model.processor.chat(chat)
     }
 }

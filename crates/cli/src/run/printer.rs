@@ -2,19 +2,23 @@
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use shohin_chat::{Answer, Block, CallBlock, Message};
-use shohin_engine::Finish;
-use shohin_runtime::AnswerStream;
+use shohin_chat::{Answer, Block, CallBlock, Message, Prompt};
+use shohin_engine::{Finish, Generation};
+use shohin_hub::progress;
+use shohin_runtime::LoadedModel;
 use shohin_text::{THINK_CLOSE, THINK_OPEN};
 
 use crate::Interrupted;
 
 /// How often a waiting answer looks for Ctrl-C.
 const INTERRUPT_POLL: Duration = Duration::from_millis(50);
+
+/// A prompt that takes longer than this to read gets a progress bar.
+const PATIENCE: Duration = Duration::from_millis(700);
 
 /// Ctrl-C clears this to stop an answer. If it is clear already, Ctrl-C ends the program.
 static ANSWERING: AtomicBool = AtomicBool::new(false);
@@ -48,11 +52,24 @@ impl Printer {
     }
 
     /// Prints an answer as it comes, and then its counts and speed.
-    pub fn print(&self, mut stream: AnswerStream) -> Result<Printed> {
-        let mut previous = None;
+    pub fn print(&self, model: &LoadedModel, prompt: Prompt, generation: Generation) -> Result<Printed> {
+        let (start, prompt_tokens) = (Instant::now(), prompt.input.tokens.len());
+        let mut stream = model.answer(prompt, generation)?;
+        let (mut previous, mut bar) = (None, None);
         ANSWERING.store(true, Ordering::Relaxed);
         while let Some(parts) = stream.next_parts(INTERRUPT_POLL) {
-            for part in parts?.into_iter().filter(|_| self.style == Style::Text) {
+            let Answer { tokens, is_done, summary, .. } = &stream.answer;
+            if !tokens.is_empty() || *is_done {
+                bar = None;
+            } else if start.elapsed() > PATIENCE && log::log_enabled!(log::Level::Info) {
+                let read = summary.as_ref().map_or(0, |summary| summary.prompt_tokens());
+                bar.get_or_insert_with(|| progress::reading_bar(prompt_tokens)).set_position(read as u64);
+            }
+            for part in parts
+                .inspect_err(|_| ANSWERING.store(false, Ordering::Relaxed))?
+                .into_iter()
+                .filter(|_| self.style == Style::Text)
+            {
                 self.print_part(previous.as_ref(), &part)?;
                 previous = Some(part);
             }
@@ -98,11 +115,11 @@ impl Printer {
 
     fn print_reasoning(&self, text: &str) -> io::Result<()> {
         if self.inline_reasoning {
-            return print_now(text);
+            return print_now(&console::style(text).dim().to_string());
         }
         if log::log_enabled!(log::Level::Info) {
             // Like the log, it must not end the answer if nobody reads it.
-            let _ = io::stderr().write_all(text.as_bytes());
+            let _ = write!(io::stderr(), "{}", console::style(text).dim().for_stderr());
         }
         Ok(())
     }

@@ -100,13 +100,8 @@ impl CatalogArgs {
         let default = (!has_own_list).then(|| settings.resolve(None)).transpose()?;
         // The limit that all models are given is one for all of them together.
         let kv_limit = template.options.cache_bytes.take();
-        let mut sources = Sources {
-            default,
-            folder: self.models_dir.clone(),
-            template,
-            presets,
-            hub: engine.source().hub.open(),
-        };
+        let mut sources =
+            Sources { default, folder: self.models_dir.clone(), template, presets, hub: engine.hub() };
         for spec in sources.presets.iter_mut().map(|preset| &mut preset.spec).chain(&mut sources.default) {
             spec.options.cache_bytes.take_if(|bytes| Some(*bytes) == kv_limit);
         }

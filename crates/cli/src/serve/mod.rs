@@ -56,6 +56,12 @@ pub struct Args {
     /// Other names to answer to on a loopback address, as behind a proxy; * stands for any text
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     allowed_host: Vec<String>,
+    /// A folder whose images requests may name as file://NAME
+    #[arg(long, value_name = "DIR")]
+    media_path: Option<PathBuf>,
+    /// Sites from which requests may have images fetched, such as https://example.org; * stands for any text
+    #[arg(long, value_name = "ORIGINS", value_delimiter = ',')]
+    media_origin: Vec<String>,
     /// MiB that requests and their answers may hold together, apart from their KV
     #[arg(long, value_name = "MiB", default_value_t = (ServerConfig::default().request_bytes >> 20) as u32, value_parser = clap::value_parser!(u32).range(1..))]
     request_ram: u32,
@@ -127,6 +133,11 @@ impl Args {
     }
 }
 
+fn media_folder(path: &std::path::Path) -> Result<PathBuf> {
+    let folder = path.canonicalize().ok().filter(|folder| folder.is_dir());
+    folder.with_context(|| format!("--media-path: there is no folder {}", path.display()))
+}
+
 /// A list may end in a comma.
 fn patterns(
     flag: &str,
@@ -152,6 +163,8 @@ pub fn main(args: Args) -> Result<()> {
         api_keys,
         origins: patterns("--cors-origin", &args.cors_origin, Pattern::origin)?,
         hosts: patterns("--allowed-host", &args.allowed_host, Pattern::host)?,
+        media_path: args.media_path.as_deref().map(media_folder).transpose()?,
+        media_origins: patterns("--media-origin", &args.media_origin, Pattern::origin)?,
         request_bytes: (args.request_ram as usize).saturating_mul(1 << 20),
         dropped_log_lines: logger::make_non_blocking()?,
         timeout: Duration::from_secs(args.timeout.into()),

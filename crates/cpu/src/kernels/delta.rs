@@ -129,7 +129,7 @@ fn advance<S: Simd, const R: usize>(
     let factors = [head.keys[..size].as_ptr(), head.queries[..size].as_ptr()];
     let next_strips = size_of_val(strips) as isize;
     // SAFETY: each strip has a vector, and the key and the query a factor, for every dimension.
-    unsafe { float_dots::<S, F32, R, 2>(s, &mut products, vectors, next_strips, factors, 0..size) };
+    unsafe { float_dots::<S, F32, R, 2>(s, &mut products, vectors, Some(next_strips), factors, 0..size) };
 
     for (token, gates) in head.gates.iter().enumerate() {
         let [query, key, value] =

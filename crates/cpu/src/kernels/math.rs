@@ -29,6 +29,30 @@ pub fn silu<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     times_sigmoid(s, x, x)
 }
 
+/// `x * Φ(x)`, where `Φ` is the normal distribution function. Its tail is formula 7.1.26 of Abramowitz and Stegun, whose
+/// error is below 1.5e-7.
+#[inline(always)]
+pub fn gelu<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    const STRETCH: f32 = 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2;
+    const SERIES: [f32; 5] = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+
+    let magnitude = s.abs(x);
+    let t = s.div(s.splat(1.0), s.fma(magnitude, s.splat(STRETCH), s.splat(1.0)));
+    let mut series = s.splat(0.0);
+    for coefficient in SERIES {
+        series = s.fma(series, t, s.splat(0.5 * coefficient));
+    }
+    let tail = s.mul(s.mul(series, t), exp(s, s.mul(s.mul(x, x), s.splat(-0.5))));
+    s.sub(s.max(s.splat(0.0), x), s.mul(magnitude, tail))
+}
+
+/// `x * (1 + tanh(u)) / 2` with `u = sqrt(2 / π) * (x + 0.044715 x³)`, which equals `x * sigmoid(2u)`.
+#[inline(always)]
+pub fn gelu_tanh<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    const LINEAR: f32 = std::f32::consts::SQRT_2 * std::f32::consts::FRAC_2_SQRT_PI;
+    times_sigmoid(s, x, s.mul(x, s.fma(s.mul(x, x), s.splat(0.044_715 * LINEAR), s.splat(LINEAR))))
+}
+
 /// `value * sigmoid(gate)`.
 #[inline(always)]
 pub fn times_sigmoid<S: Simd>(s: S, value: S::Floats, gate: S::Floats) -> S::Floats {

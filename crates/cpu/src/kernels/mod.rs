@@ -7,11 +7,13 @@
     reason = "indexed loops over constants are what unrolls into registers"
 )]
 
+pub mod add;
 #[cfg(target_arch = "x86_64")]
 pub mod amx_product;
 #[cfg(target_arch = "aarch64")]
 mod arm_sums;
 pub mod attend;
+pub mod attend_fully;
 pub mod delta;
 pub mod encode;
 mod float_dots;

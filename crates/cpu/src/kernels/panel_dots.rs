@@ -130,11 +130,11 @@ impl<const N: usize> Strips<N> for Floats<'_, N> {
         }
         // SAFETY: each query takes as many terms as it has factors, and a strip has at least that many.
         unsafe {
-            float_dots::<S, F16, R, N>(s, &mut totals, strips, self.ahead, factors, 0..common);
+            float_dots::<S, F16, R, N>(s, &mut totals, strips, Some(self.ahead), factors, 0..common);
             // Terms that count only for the later queries are skipped by the others, not weighted by zero.
             for n in 1..N {
                 let own = std::array::from_mut(&mut totals[n]);
-                float_dots::<S, F16, R, 1>(s, own, strips, 0, [factors[n]], common..self.factors[n].len());
+                float_dots::<S, F16, R, 1>(s, own, strips, None, [factors[n]], common..self.factors[n].len());
             }
         }
         for n in 0..N {

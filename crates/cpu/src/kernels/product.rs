@@ -201,7 +201,14 @@ impl<S: SpanSums, const L: usize, const R: usize, const N: usize> Kernel for Pas
                 let rows = from_fn(|n| input.row(self.first_token + n).as_ptr());
                 // SAFETY: strips and rows both have `columns` terms, as `Product::new` checked.
                 unsafe {
-                    float_dots::<S, L, R, N>(s, &mut totals, tiles, PREFETCH_BYTES as isize, rows, 0..columns)
+                    float_dots::<S, L, R, N>(
+                        s,
+                        &mut totals,
+                        tiles,
+                        Some(PREFETCH_BYTES as isize),
+                        rows,
+                        0..columns,
+                    )
                 };
             } else {
                 let records =

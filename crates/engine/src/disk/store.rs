@@ -8,8 +8,9 @@ use shohin_backend::PAGE_TOKENS;
 use super::file_name::{FileKind, FileName, TreeNode};
 use super::folder::CacheFolder;
 use super::record::VERSION;
+use crate::cache_key::ExtraKey;
 use crate::cache_key::{CacheKey, common_len};
-use crate::{ExtraKey, ModelInfo, Token};
+use crate::{ModelInfo, Token};
 
 /// Identifies a model in the disk cache.
 pub struct ModelIdentity {

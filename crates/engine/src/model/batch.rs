@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use super::Sequence;
+use shohin_backend::Backend;
+
 use super::rope::RopePosition;
+use super::{Sequence, Span};
 use crate::Token;
 
 /// A token and a rotary position for each row. The rows' KV indices are in the step's
@@ -20,7 +22,25 @@ impl Batch {
         let first_row = self.tokens.len();
         let kv_indices = (sequence.len() + offset..).take(tokens.len());
         self.tokens.extend_from_slice(tokens);
-        self.positions.extend(kv_indices.map(RopePosition::of_text));
+        let pictures = sequence.pictures.as_deref().unwrap_or_default();
+        self.positions.extend(kv_indices.map(|index| RopePosition::new(index, pictures)));
         first_row..self.tokens.len()
+    }
+}
+
+/// Replaces the embeddings of the tokens that stand for pictures with those pictures' rows. `staging` is overwritten.
+pub fn insert_images<B: Backend>(
+    backend: &mut B,
+    spans: &[Span<'_>],
+    staging: &mut B::Buffer,
+    embeddings: &mut B::Buffer,
+) {
+    let mut first_row = 0;
+    for span in spans {
+        if let Some(image) = span.image {
+            backend.write(image.values, staging);
+            backend.copy_rows(staging, first_row + image.offset, embeddings);
+        }
+        first_row += span.tokens.len();
     }
 }

@@ -1,11 +1,13 @@
-//! A model's shape, from its metadata. `llama`, `qwen3` and `qwen35` are settings of one design.
+//! A model's shape, from its metadata. `llama`, `qwen3` and `qwen35` are settings of one design, and `bert` is an encoder.
 
 use shohin_backend::{AttentionShape, KvTypes, RecurrenceShape, RotaryPairs};
 use shohin_formats::{Error, ModelFile, Result};
 
+use super::encoder::weights::{StackShape, Style};
 use super::keys::MetadataKeys;
 use super::kind;
 use super::rope::Rope;
+use crate::Pooling;
 
 /// Unimplemented keys that would change the output, each with its neutral value.
 const UNIMPLEMENTED_SETTINGS: [(&str, f32); 4] = [
@@ -36,6 +38,10 @@ pub struct Config {
     pub recurrence: Option<RecurrenceShape>,
     /// The longest context it was made for.
     pub trained_context: usize,
+    /// The longest context that it can run at all. Only a model with a table of positions has such a limit.
+    pub max_context: usize,
+    /// Set if it makes embeddings.
+    pub pooling: Option<Pooling>,
     /// Whether the embedding is also the output head.
     pub tied_head: bool,
     pub(super) has_mtp_block: bool,
@@ -45,6 +51,8 @@ pub struct Config {
     /// The name of the feed-forward's norm.
     pub(super) ffn_norm: &'static str,
     pub(super) rope: Rope,
+    /// Set if it is an encoder.
+    pub(super) encoder: Option<StackShape>,
     pattern: LayerPattern,
 }
 
@@ -81,6 +89,7 @@ impl Config {
         let is_hybrid = architecture == "qwen35";
         let pattern = if is_hybrid { LayerPattern::read(&keys, blocks)? } else { LayerPattern::Every(1) };
         let width = keys.positive("embedding_length", None)?;
+        let encoder = (architecture == "bert").then(|| StackShape::read(&keys, Style::Bert)).transpose()?;
         let attention = attention_shape(&keys, width, pattern.count(blocks))?;
         let recurrent_blocks = blocks - attention.layers;
         let trained_context = keys.positive("context_length", target.map(|target| target.trained_context))?;
@@ -97,16 +106,30 @@ impl Config {
             recurrence: (recurrent_blocks > 0)
                 .then(|| recurrence_shape(&keys, recurrent_blocks))
                 .transpose()?,
-            trained_context,
+            trained_context: keys.positive("max_seq_length", Some(trained_context))?.min(trained_context),
+            max_context: if encoder.is_some() { trained_context } else { usize::MAX },
+            pooling: read_pooling(&keys)?,
             tied_head: !file.tensors.contains_key("output.weight"),
             has_mtp_block,
-            norm_epsilon: keys.positive("attention.layer_norm_rms_epsilon", None)?,
+            norm_epsilon: keys
+                .positive("attention.layer_norm_rms_epsilon", encoder.map(|shape| shape.epsilon))?,
             norms_heads: architecture != "llama",
             gates_attention: is_hybrid,
             ffn_norm: if is_hybrid { "post_attention_norm" } else { "ffn_norm" },
             rope: Rope::read(&keys, pairs, attention.head_size, trained_context)?,
+            encoder,
             pattern,
         })
+    }
+
+    /// Whether it only makes embeddings, each of a whole text at once.
+    pub fn is_encoder(&self) -> bool {
+        self.encoder.is_some()
+    }
+
+    /// Whether the tokens of a picture have rotary positions in two dimensions.
+    pub(crate) fn has_multimodal_rope(&self) -> bool {
+        self.rope.is_multimodal()
     }
 
     pub(super) fn is_in_mtp_block(&self, tensor: &str) -> bool {
@@ -158,6 +181,15 @@ impl LayerPattern {
             Self::Listed(is_recurrent) => is_recurrent[..blocks].iter().filter(|&&flag| !flag).count(),
         }
     }
+}
+
+fn read_pooling(keys: &MetadataKeys<'_>) -> Result<Option<Pooling>> {
+    // Converters write -1 for a pooling that they do not know.
+    let number = keys.get::<i64>("pooling_type")?.and_then(|number| usize::try_from(number).ok());
+    let fault = || {
+        Error::Unsupported("the file's pooling_type is that of a reranker, which is not supported".to_owned())
+    };
+    number.map(|number| Pooling::ALL.get(number).copied().ok_or_else(fault)).transpose()
 }
 
 /// The model's own blocks, and whether an MTP block follows them.

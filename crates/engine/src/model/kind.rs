@@ -4,7 +4,7 @@ use std::fmt;
 
 use shohin_formats::{Error, ModelFile, Result};
 
-const ARCHITECTURES: [&str; 3] = ["llama", "qwen3", "qwen35"];
+const ARCHITECTURES: [&str; 4] = ["llama", "qwen3", "qwen35", "bert"];
 
 /// The method that a drafter uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +33,11 @@ impl DrafterKind {
                 let fault =
                     "EAGLE-3 drafters are not supported; use an MTP, DFlash or DSpark one, or a small model";
                 return Err(Error::Unsupported(fault.to_owned()));
+            }
+            own if own == "bert" || model_architecture(target).is_ok_and(|name| name == "bert") => {
+                return Err(Error::Unsupported(
+                    "an embedding model can neither draft nor have a drafter".to_owned(),
+                ));
             }
             other if !ARCHITECTURES.contains(&other) => return Err(unknown_architecture(other)),
             // A whole model of another size is a plain draft model, even if it has an MTP block.
@@ -77,8 +82,7 @@ pub fn is_attached_drafter(file: &ModelFile) -> bool {
 pub fn model_architecture(file: &ModelFile) -> Result<&str> {
     let architecture: &str = file.metadata.require("general.architecture")?;
     if architecture == "clip" {
-        let fault =
-            "this file is a vision projector (mmproj), not a model; name the model's own file instead";
+        let fault = "this file is a vision projector (mmproj), not a model; name the model's own file instead, and this one with --mmproj";
         Err(Error::NotAModel(fault.to_owned()))
     } else if !ARCHITECTURES.contains(&architecture) {
         Err(unknown_architecture(architecture))
@@ -89,6 +93,6 @@ pub fn model_architecture(file: &ModelFile) -> Result<&str> {
 
 fn unknown_architecture(name: &str) -> Error {
     Error::Unsupported(format!(
-        "the architecture {name:.60?} is not supported; use a qwen35, qwen3 or llama model"
+        "the architecture {name:.60?} is not supported; use a qwen35, qwen3, llama or bert model"
     ))
 }

@@ -4,15 +4,16 @@ use shohin_backend::{Backend, KvTypes};
 use shohin_formats::{ModelFile, Tensor};
 
 use super::attached::DrafterLoader;
+use super::encoder::bert::{Bert, BertWeights};
 use super::reader::{DeviceSink, DryRun, TensorReader, TensorSink};
 use super::rotation::{Extent, Rotations};
 use super::transformer::Transformer;
 use super::weights::{Weights, take_angles};
 use super::{Config, DrafterKind, KvMeter, Model, ModelInfo, is_attached_drafter};
-use crate::{Error, Result, Token};
+use crate::{Error, Pooling, Result, Token};
 
-/// The usual [`ModelInfo::logit_rows`]: enough for eight requests with long drafts. For the 27B, each takes 3 MiB.
-const LOGIT_ROWS: usize = 64;
+/// The usual [`ModelInfo::logit_rows`]: enough for eight requests with drafts of five tokens. For the 27B, each takes 3 MiB.
+const LOGIT_ROWS: usize = 48;
 
 /// A model file whose tensors match its metadata. Checking reads no matrix, so a bad file is refused at once, and every
 /// size is validated before anything is allocated.
@@ -38,8 +39,10 @@ impl<'a> ModelLoader<'a> {
         let config = Config::read(file)?;
         let rotations = Rotations::read(file, Extent::Whole)?;
         let mut reader = TensorReader::new(file, &rotations, config.norm_epsilon, DryRun::default());
-        Weights::take(&config, &mut reader)?;
-        take_angles(&config, &mut reader)?;
+        match &config.encoder {
+            Some(shape) => _ = BertWeights::take(&config, shape, &mut reader)?,
+            None => _ = (Weights::take(&config, &mut reader)?, take_angles(&config, &mut reader)?),
+        }
         reader.skip(|name| config.is_in_mtp_block(name));
         reader.finish(&format!("a {} model of {} blocks", config.architecture, config.blocks))?;
         let DryRun(matrices) = reader.store;
@@ -56,8 +59,16 @@ impl<'a> ModelLoader<'a> {
         self.logit_rows = requests.max(LOGIT_ROWS);
     }
 
-    /// Chooses how keys and values are stored.
+    /// Makes it an embedding model, with this pooling in place of any that the file states.
+    pub fn set_pooling(&mut self, pooling: Pooling) {
+        self.config.pooling = Some(pooling);
+    }
+
+    /// Chooses how keys and values are stored. An encoder stores none.
     pub fn set_kv_types(&mut self, types: KvTypes) -> Result<()> {
+        if self.config.is_encoder() {
+            return Ok(());
+        }
         let size = self.config.attention.head_size;
         if types != KvTypes::default() && !KvTypes::HEAD_SIZES.contains(&size) {
             return Err(Error::InvalidRequest(format!(
@@ -128,38 +139,44 @@ impl<'a> ModelLoader<'a> {
     ) -> Result<Box<dyn Model>> {
         backend.reserve_weights(self.matrices());
         let Self { file, rotations, drafter, recorded, logit_rows, config, .. } = self;
-        let logit_rows = logit_rows.min(step_rows);
-        let mut reader = TensorReader::new(
-            file,
-            &rotations,
-            config.norm_epsilon,
-            DeviceSink::new(&mut backend, &rotations)?,
-        );
-        let weights = Weights::take(&config, &mut reader)?;
-        let angles = take_angles(&config, &mut reader)?;
-        let weight_bytes = reader.store.matrix_bytes;
-        drop(reader);
-        let (drafter, drafter_info) = drafter
-            .map(|loader| {
-                loader.load(&mut backend, &weights, config.attention.types, [step_rows, logit_rows])
-            })
-            .transpose()?
-            .unzip();
-        let info = ModelInfo {
-            config,
+        let context = context.min(config.max_context);
+        // An encoder takes a whole text in one step.
+        let step_rows = if config.is_encoder() { step_rows.max(context) } else { step_rows };
+        let mut info = ModelInfo {
+            config: config.clone(),
             device_name: backend.name(),
             device: backend.describe(),
             arithmetic: backend.arithmetic(),
             context,
             step_rows,
-            logit_rows,
+            logit_rows: logit_rows.min(step_rows),
             parameters: file.weights(),
-            weight_bytes,
-            streamed_bytes: weights.streamed().into_iter().map(B::matrix_bytes).sum(),
-            drafter: drafter_info,
+            weight_bytes: 0,
+            streamed_bytes: 0,
+            drafter: None,
             kv_meter: KvMeter::default(),
             heartbeat: Default::default(),
         };
+        let sink = DeviceSink::new(&mut backend, &rotations)?;
+        let mut reader = TensorReader::new(file, &rotations, config.norm_epsilon, sink);
+        if let Some(shape) = config.encoder {
+            let weights = BertWeights::take(&config, &shape, &mut reader)?;
+            (info.weight_bytes, info.streamed_bytes) = (reader.store.matrix_bytes, reader.store.matrix_bytes);
+            drop(reader);
+            return Ok(Box::new(Bert::new(backend, info, shape, weights)?));
+        }
+
+        let weights = Weights::take(&config, &mut reader)?;
+        let angles = take_angles(&config, &mut reader)?;
+        info.weight_bytes = reader.store.matrix_bytes;
+        info.streamed_bytes = weights.streamed().into_iter().map(B::matrix_bytes).sum();
+        drop(reader);
+        let rows = [step_rows, info.logit_rows];
+        let load_drafter =
+            |loader: DrafterLoader<'_>| loader.load(&mut backend, &weights, config.attention.types, rows);
+        let (drafter, drafter_info) = drafter.map(load_drafter).transpose()?.unzip();
+        info.drafter = drafter_info;
+        let recorded = recorded.or(config.pooling.map(|_| Vec::new()));
         Ok(Box::new(Transformer::new(backend, info, weights, angles, drafter, recorded)?))
     }
 }

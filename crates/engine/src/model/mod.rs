@@ -3,6 +3,7 @@
 mod attached;
 mod batch;
 mod config;
+mod encoder;
 mod keys;
 mod kind;
 mod layers;
@@ -22,8 +23,11 @@ use shohin_backend::{AttentionShape, Candidate, Limits, PAGE_TOKENS};
 
 pub use self::attached::{AttachedInfo, DraftQuery, DraftScores, check_lone_drafter};
 pub use self::config::Config;
+pub use self::encoder::projector::{Projector, ProjectorKind, VisionConfig};
+pub use self::encoder::vision::ImageEncoder;
 pub use self::kind::{DrafterKind, has_mtp_block, is_attached_drafter};
 pub use self::loader::ModelLoader;
+pub(crate) use self::rope::PictureGrid;
 pub use self::sequence::Sequence;
 pub use self::shared_kv::{KvMeter, SharedKv};
 use crate::{Error, Heartbeat, Result, Token};
@@ -38,6 +42,17 @@ pub struct Span<'a> {
     pub logits: usize,
     /// Whether fewer than all may be accepted. That costs a hybrid a second pass over its state.
     pub tentative: bool,
+    /// Set if some of the tokens stand for a picture.
+    pub image: Option<ImageRows<'a>>,
+}
+
+/// Rows of an encoded picture, which take the place of some tokens' embeddings.
+#[derive(Clone, Copy)]
+pub struct ImageRows<'a> {
+    /// The first of those tokens, counted from the start of the span.
+    pub offset: usize,
+    /// A row for each of them.
+    pub values: &'a [f32],
 }
 
 /// Facts about a loaded model.
@@ -206,6 +221,7 @@ pub trait Model: Send {
                 tokens,
                 logits: chunks.peek().is_none().into(),
                 tentative: false,
+                image: None,
             }])?;
             self.accept(sequence, tokens.len());
         }

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use shohin_backend::{Backend, Norm};
+use shohin_backend::{Backend, LayerNorm, Norm};
 use shohin_formats::{Error, ModelFile, Tensor};
 
 use super::rotation::Rotations;
@@ -144,6 +144,15 @@ impl<'a, S: TensorSink> TensorReader<'a, S> {
 
     pub fn norm(&mut self, name: &str, width: usize) -> Result<Norm<S::Buffer>> {
         Ok(Norm { weight: self.vector(name, width)?, epsilon: self.epsilon })
+    }
+
+    /// `name` lacks the final `.weight` or `.bias`.
+    pub fn layer_norm(&mut self, name: &str, width: usize) -> Result<LayerNorm<S::Buffer>> {
+        Ok(LayerNorm {
+            weight: self.vector(&format!("{name}.weight"), width)?,
+            bias: self.vector(&format!("{name}.bias"), width)?,
+            epsilon: self.epsilon,
+        })
     }
 
     /// Refuses the file if any tensor is unclaimed. `what` describes the model in the error.

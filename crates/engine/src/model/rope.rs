@@ -23,6 +23,8 @@ pub struct Rope {
     /// The original context, if the scaling is YaRN.
     yarn_context: Option<usize>,
     magnitude: f64,
+    /// For M-RoPE, the number of pairs that turn with a picture's rows, and with its columns.
+    picture_pairs: Option<[usize; 2]>,
 }
 
 impl Rope {
@@ -55,7 +57,14 @@ impl Rope {
         let yarn_magnitude = if yarn_context.is_some() { 1.0 + 0.1 * libm::log(factor) } else { 1.0 };
         let magnitude = yarn_magnitude * f64::from(keys.positive("rope.scaling.attn_factor", Some(1f32))?);
         let base = keys.positive("rope.freq_base", Some(10_000f32))?.into();
-        Ok(Self { pairs, dimensions, base, factor, yarn_context, magnitude })
+        let sections: Vec<usize> = keys.get("rope.dimension_sections")?.unwrap_or_default();
+        let picture_pairs = sections.get(1..).and_then(<[usize]>::first_chunk).copied();
+        Ok(Self { pairs, dimensions, base, factor, yarn_context, magnitude, picture_pairs })
+    }
+
+    /// Whether a picture's tokens have positions in two dimensions (M-RoPE), rather than following each other like text.
+    pub fn is_multimodal(&self) -> bool {
+        self.picture_pairs.is_some()
     }
 
     /// `divisors` has one frequency factor for each pair, which is how Llama 3 scales its context.
@@ -67,7 +76,10 @@ impl Rope {
                 let [first, last] = self.yarn_ramp(context);
                 ((pair as f64 - first) / (last - first).max(0.001)).clamp(0.0, 1.0)
             });
-            unscaled * (1.0 - scaled_share + scaled_share / self.factor)
+            let [rows, columns] = self.picture_pairs.unwrap_or_default();
+            // The three axes take turns, while they have pairs left.
+            let axis = if pair / 3 < [0, rows, columns][pair % 3] { pair % 3 } else { 0 };
+            (unscaled * (1.0 - scaled_share + scaled_share / self.factor), axis)
         };
         Angles { frequencies: (0..self.dimensions / 2).map(frequency).collect(), magnitude: self.magnitude }
     }
@@ -84,18 +96,38 @@ impl Rope {
 
 /// The position that a row's queries and keys are rotated by. It is a type of its own so that a KV index, which says
 /// where the row is stored, cannot be passed for it.
+///
+/// It has three axes: time, row and column. They are equal for text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RopePosition([usize; 3]);
+
+/// Where a picture's tokens start in a sequence, and their rows and columns.
 #[derive(Clone, Copy)]
-pub struct RopePosition(usize);
+pub struct PictureGrid {
+    pub index: usize,
+    pub grid: [usize; 2],
+}
 
 impl RopePosition {
-    /// In a sequence that holds only text, each row of KV advances the position by one.
-    pub fn of_text(kv_index: usize) -> Self {
-        Self(kv_index)
+    /// A token of text advances the position by one. A whole picture advances it only by its longer side.
+    pub fn new(kv_index: usize, pictures: &[PictureGrid]) -> Self {
+        let mut skipped = 0;
+        for &PictureGrid { index, grid: [rows, columns] } in
+            pictures.iter().take_while(|picture| picture.index <= kv_index)
+        {
+            let (start, within) = (index - skipped, kv_index - index);
+            if within < rows * columns {
+                return Self([start, start + within / columns, start + within % columns]);
+            }
+            skipped += rows * columns - rows.max(columns);
+        }
+        Self([kv_index - skipped; 3])
     }
 }
 
 pub struct Angles {
-    frequencies: Vec<f64>,
+    /// For each pair, with the axis that turns it.
+    frequencies: Vec<(f64, usize)>,
     magnitude: f64,
 }
 
@@ -103,9 +135,9 @@ impl Angles {
     /// Appends every pair's cosine at `position`, then every pair's sine.
     pub fn append_cos_sin(&self, RopePosition(position): RopePosition, cos_sin: &mut Vec<f32>) {
         for function in [libm::cos, libm::sin] {
-            cos_sin.extend(
-                self.frequencies.iter().map(|f| (function(position as f64 * f) * self.magnitude) as f32),
-            );
+            cos_sin.extend(self.frequencies.iter().map(|&(frequency, axis)| {
+                (function(position[axis] as f64 * frequency) * self.magnitude) as f32
+            }));
         }
     }
 }
@@ -122,6 +154,7 @@ mod tests {
             factor: 4.0,
             yarn_context: Some(16384),
             magnitude: 1.0,
+            picture_pairs: None,
         }
     }
 
@@ -133,9 +166,16 @@ mod tests {
     }
 
     #[test]
+    fn a_picture_advances_the_position_by_its_longer_side() {
+        let pictures = [PictureGrid { index: 2, grid: [2, 3] }, PictureGrid { index: 9, grid: [2, 1] }];
+        let positions = [1, 2, 4, 7, 8, 10, 11].map(|index| RopePosition::new(index, &pictures).0);
+        assert_eq!(positions, [[1; 3], [2; 3], [2, 2, 4], [2, 3, 4], [5; 3], [6, 7, 6], [8; 3]]);
+    }
+
+    #[test]
     fn yarn_keeps_fast_pairs_and_slows_slow_ones() {
         let frequencies = bonsai(1e6).angles(None).frequencies;
-        let slowdown = |pair: usize| 1e6f64.powf(-(pair as f64) / 64.0) / frequencies[pair];
+        let slowdown = |pair: usize| 1e6f64.powf(-(pair as f64) / 64.0) / frequencies[pair].0;
         assert!((slowdown(20) - 1.0).abs() < 1e-12 && (slowdown(37) - 4.0).abs() < 1e-12);
         assert!((1.1..3.9).contains(&slowdown(28)));
     }

@@ -8,6 +8,7 @@ use shohin_backend::{Backend, RecurrentSegment, Result, Segment};
 
 use super::ModelInfo;
 use super::pages::{PagePart, Pages};
+use super::rope::PictureGrid;
 use super::shared_kv::SharedKv;
 
 /// The state of one run of tokens in one [`Model`](super::Model).
@@ -22,6 +23,9 @@ pub struct Sequence {
     pub(super) carry: MtpCarry,
     /// An attached drafter's output for each draft position since the last step.
     pub(super) draft_positions: Vec<DraftPosition>,
+    /// The pictures among its tokens, past and to come, if they change the model's rotary positions. A fork has none,
+    /// since it may be continued with others.
+    pub(crate) pictures: Option<Arc<[PictureGrid]>>,
 }
 
 #[derive(Clone, Debug)]

@@ -3,7 +3,7 @@
 use shohin_backend::{AttentionMask, Backend, Candidate, Limits, RecurrentSegment, TimedOperation};
 
 use super::attached::{Attached, Target};
-use super::batch::Batch;
+use super::batch::{Batch, insert_images};
 use super::layers::{AttentionLayer, DeltaNetLayer, FeedForwardLayer, project_head};
 use super::rope::Angles;
 use super::sequence::Pending;
@@ -125,6 +125,7 @@ impl<B: Backend> Transformer<B> {
             delta_net_layer,
             ffn_layer,
             residual,
+            selected,
             ..
         } = self;
         let mut tap = |backend: &mut B, block: usize, input: &B::Buffer| {
@@ -135,11 +136,12 @@ impl<B: Backend> Transformer<B> {
                 taps.capture(backend, block, input, tokens.len());
             }
         };
+        attention_layer.set_positions(backend, positions);
+        backend.embed(&weights.embedding, tokens, residual);
+        insert_images(backend, spans, selected, residual);
         let (mut segments, recurrent_segments): (Vec<_>, Vec<_>) =
             spans.iter_mut().map(|span| span.sequence.segment()).unzip();
         let mut recurrent_segments: Vec<_> = recurrent_segments.into_iter().flatten().collect();
-        attention_layer.set_positions(backend, positions);
-        backend.embed(&weights.embedding, tokens, residual);
 
         let mut attention_index = 0;
         for (index, block) in weights.blocks.iter().enumerate() {

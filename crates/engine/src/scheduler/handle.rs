@@ -119,6 +119,9 @@ impl SchedulerHandle {
         }
         self.info.check_tokens(tokens, tokens.len())?;
         let generation = request.output.generation.as_ref();
+        if self.info.config.is_encoder() && !request.output.states {
+            return Err(Error::OnlyEmbeddings);
+        }
         generation.map_or(Ok(()), |generation| self.check_generation(generation))?;
         // The last token of an answer is never run.
         let answer = generation.map_or(0, Generation::certain_tokens).saturating_sub(1);

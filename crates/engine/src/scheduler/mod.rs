@@ -8,6 +8,7 @@ mod generator;
 mod handle;
 mod line_cutter;
 mod misses;
+mod pictures;
 mod reporter;
 mod reuse;
 mod slots;
@@ -23,6 +24,7 @@ use std::time::Duration;
 use self::generator::TokenLimit;
 use self::handle::{Command, Submission};
 pub use self::handle::{SchedulerHandle, Ticket};
+use self::pictures::PictureEncoding;
 pub use self::slots::QueueSlot;
 use self::slots::QueueSlots;
 use self::snapshot_policy::{SnapshotPolicy, turn_header};
@@ -30,7 +32,9 @@ use self::task::Task;
 use crate::kv::Kv;
 use crate::memory::{Account, KvManager, ParkedCache, PrefixCache, Shortage, SnapshotReason};
 use crate::speculation::{FreeMemory, Speculator, StepContext};
-use crate::{Budget, Clock, DiskCache, Drafters, Error, Finish, Model, Result, Span, Token, Vocabulary};
+use crate::{
+    Budget, Clock, DiskCache, Drafters, Error, Finish, ImageEncoder, Model, Result, Span, Token, Vocabulary,
+};
 
 /// The size of a prefill chunk while other requests are decoding. A few dozen rows hide the cost of reading the
 /// weights, and more would only delay those requests.
@@ -62,6 +66,8 @@ pub struct Scheduler {
     vocabulary: Arc<Vocabulary>,
     speculator: Speculator,
     memory: KvManager,
+    pictures: PictureEncoding,
+    last_step_time: Duration,
     /// Where to take snapshots; hybrid models only.
     snapshot_policy: Option<SnapshotPolicy>,
     /// The tokens that open a reply in a chat.
@@ -107,6 +113,8 @@ impl Scheduler {
             memory: KvManager::new(account, PrefixCache::new(capacity.chat_snapshots)),
             snapshot_policy: (capacity.prefix_caching && info.config.recurrence.is_some())
                 .then(|| SnapshotPolicy::new(&vocabulary)),
+            pictures: PictureEncoding::default(),
+            last_step_time: Duration::ZERO,
             assistant_header: turn_header(&vocabulary, "assistant"),
             speculator: Speculator::new(drafters, &info, vocabulary.end_tokens(), clock.clone()),
             model,
@@ -139,6 +147,11 @@ impl Scheduler {
     /// Adds a disk tier to the prefix cache.
     pub fn use_disk(&mut self, disk: DiskCache) {
         self.memory.disk = Some(disk);
+    }
+
+    /// Lets requests have pictures.
+    pub fn use_image_encoder(&mut self, encoder: Box<dyn ImageEncoder>) {
+        self.pictures.encoder = Some(encoder);
     }
 
     /// Starts from the cache of an earlier scheduler, which must have had the same weights, KV types and arithmetic.
@@ -174,6 +187,7 @@ impl Scheduler {
             failed.extend(self.waiting.drain(..));
         }
         self.memory.cache.clear();
+        self.pictures.cancel();
         self.admission_paused = false;
         for mut task in failed {
             task.outcome = Some(Err(Error::Step(
@@ -197,13 +211,16 @@ impl Scheduler {
         self.remove_finished();
         self.admit();
         self.restore_prefixes();
+        let has_encoded = self.encode_pictures();
         self.await_guides();
         self.schedule_rows();
         self.allocate_kv();
         if self.running.iter().any(|task| task.rows > 0) {
             self.draft();
             self.run();
-        } else if !self.waiting.is_empty() || self.running.iter().any(|task| task.is_blocked) {
+        } else if !has_encoded
+            && (!self.waiting.is_empty() || self.running.iter().any(|task| task.is_blocked))
+        {
             std::thread::sleep(BLOCKED_PAUSE);
         }
         self.fail_if_device_lost();
@@ -241,6 +258,9 @@ impl Scheduler {
         };
         self.requests += 1;
         let mut task = Task::new(submission, self.requests, &self.vocabulary, limit, self.clock.clone());
+        if let Some(encoder) = self.pictures.encoder.as_ref().filter(|_| !task.pictures.is_empty()) {
+            task.describe_pictures(&encoder.arithmetic(), &info.config);
+        }
         task.may_reuse &= self.capacity.prefix_caching;
         self.waiting.push_back(task);
     }
@@ -319,8 +339,23 @@ impl Scheduler {
             let rows = if self.running[index].is_scoring() { info.logit_rows } else { info.step_rows };
             let free_rows = rows - decoding;
             let chunk = if decoding > 0 { free_rows.min(MIXED_PREFILL_ROWS) } else { free_rows };
-            self.running[index].rows = self.running[index].unprocessed().min(chunk);
+            self.running[index].rows = self.running[index].runnable().min(chunk);
             self.stop_at_snapshot(index);
+            if decoding == 0 {
+                self.add_whole_texts(free_rows - self.running[index].rows);
+            }
+        }
+    }
+
+    /// Fills the step with texts that are to be embedded. They are short and many, and share no prefix through the cache.
+    fn add_whole_texts(&mut self, mut free_rows: usize) {
+        for task in
+            self.running.iter_mut().filter(|task| task.is_ready() && task.is_embedding() && task.rows == 0)
+        {
+            if task.runnable() <= free_rows {
+                task.rows = task.runnable();
+                free_rows -= task.rows;
+            }
         }
     }
 
@@ -407,6 +442,7 @@ impl Scheduler {
         let start = self.clock.now();
         let outcome: Result<()> = self.model.run(&mut spans);
         self.speculator.record_step(rows, self.clock.seconds_since(start));
+        self.last_step_time = self.clock.now().saturating_sub(start);
 
         self.steps.fetch_add(1, Ordering::Relaxed);
 

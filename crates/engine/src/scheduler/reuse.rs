@@ -79,7 +79,9 @@ impl Scheduler {
             .chain(&self.waiting)
             .filter(|other| other.scope == task.scope && !std::ptr::eq(*other, task));
         let known = self.memory.cache.prefixes(task.scope).chain(others.map(Task::prefix));
-        let branches = known.map(|known| known.key.common_len(task.key()));
+        // A picture is likely to come again with another question, and is costly to read.
+        let picture_ends = task.pictures.iter().map(|placed| placed.range().end);
+        let branches = known.map(|known| known.key.common_len(task.key())).chain(picture_ends);
         let start = task.kv.target.len();
         if let Some((len, reason)) =
             snapshot_policy.first(&task.tokens, start + 1..=start + task.rows, task.last_snapshot, branches)

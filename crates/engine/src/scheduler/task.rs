@@ -8,13 +8,15 @@ use std::time::Duration;
 use super::generator::{Generator, TokenLimit};
 use super::handle::Submission;
 use super::reporter::Reporter;
-use crate::cache_key::CacheKey;
+use crate::cache_key::{CacheKey, ExtraKey};
 use crate::guide_runner::GuideRunner;
 use crate::kv::Kv;
 use crate::memory::{Prefix, RestoreJob, SnapshotReason};
+use crate::model::PictureGrid;
 use crate::speculation::{Draft, DraftState};
 use crate::{
-    Clock, Event, ExtraKey, Finish, LogProbabilities, Model, Output, Result, Scope, Span, Token, Vocabulary,
+    Clock, Config, Event, Finish, ImageRows, LogProbabilities, Model, Output, Picture, PlacedPicture, Result,
+    Scope, Span, Token, Vocabulary,
 };
 
 /// The progress of a request's lookup in the disk cache.
@@ -33,7 +35,12 @@ pub struct Task {
     pub reporter: Reporter,
     pub draft_state: DraftState,
     pub scope: Scope,
-    /// The scope's salt and the input's extra keys, sorted by index.
+    pub pictures: Vec<PlacedPicture>,
+    /// See [`Sequence::pictures`](crate::Sequence).
+    picture_grids: Option<Arc<[PictureGrid]>>,
+    /// The encoded rows of the picture that it is reading, and that picture's tokens.
+    picture_rows: Option<(Range<usize>, Arc<[f32]>)>,
+    /// The scope's salt and the pictures' hashes, sorted by index.
     extra_keys: Vec<ExtraKey>,
     pub may_reuse: bool,
     pub restore: Restore,
@@ -76,15 +83,16 @@ impl Task {
         let generator = generation.map(|generation| Generator::new(generation, limit, vocabulary, &clock));
         let seed = generator.as_ref().map_or(0, |generator| generator.sampler.seed());
         let salt = request.scope.salt_hash().map(|hash| ExtraKey { index: 0, hash });
-        let mut extra_keys: Vec<_> = salt.into_iter().chain(request.input.extra_keys).collect();
-        extra_keys.sort_by_key(|extra| extra.index);
         Self {
             reporter: Reporter::new(seed, listener, slot, clock),
             kv: Kv::default(),
             draft_state: DraftState::new(drafts),
             // A request that opts out of the cache gets a private scope, which keeps its KV while it is preempted.
             scope: if request.uses_cache { request.scope } else { request.scope.private(number) },
-            extra_keys,
+            pictures: request.input.pictures,
+            picture_grids: None,
+            picture_rows: None,
+            extra_keys: salt.into_iter().collect(),
             restore: Restore::Done,
             is_blocked: false,
             may_reuse: prompt_scores.is_none() && !states,
@@ -101,6 +109,47 @@ impl Task {
             generator,
             cancelled,
         }
+    }
+
+    /// Adds its pictures to its cache key and its positions, for an encoder with this `arithmetic`.
+    pub fn describe_pictures(&mut self, arithmetic: &str, model: &Config) {
+        let key = |placed: &PlacedPicture| ExtraKey {
+            index: placed.index,
+            hash: placed.picture.cache_key(arithmetic),
+        };
+        let grid = |placed: &PlacedPicture| PictureGrid { index: placed.index, grid: placed.picture.grid };
+        self.extra_keys.extend(self.pictures.iter().map(key));
+        self.picture_grids = model.has_multimodal_rope().then(|| self.pictures.iter().map(grid).collect());
+    }
+
+    /// The first picture that is still to be read and has not been encoded.
+    fn next_picture(&self) -> Option<&PlacedPicture> {
+        let is_encoded = |placed: &PlacedPicture| {
+            self.picture_rows.as_ref().is_some_and(|(range, _)| *range == placed.range())
+        };
+        self.pictures.iter().find(|placed| placed.range().end > self.kv.target.len() && !is_encoded(placed))
+    }
+
+    /// The picture that must be encoded before any more of the prompt can run.
+    pub fn awaited_picture(&self) -> Option<&Arc<Picture>> {
+        self.next_picture().filter(|_| self.runnable() == 0).map(|placed| &placed.picture)
+    }
+
+    /// Takes the rows of the [awaited picture](Self::awaited_picture).
+    pub fn set_picture_rows(&mut self, rows: Arc<[f32]>) {
+        self.picture_rows = self.next_picture().map(|placed| (placed.range(), rows));
+    }
+
+    /// The number of [unprocessed](Self::unprocessed) tokens before the first picture that has not been encoded.
+    pub fn runnable(&self) -> usize {
+        self.next_picture()
+            .map_or(self.tokens.len(), |placed| placed.index)
+            .saturating_sub(self.kv.target.len())
+    }
+
+    /// Whether only the hidden states of its prompt are wanted.
+    pub fn is_embedding(&self) -> bool {
+        self.generator.is_none() && self.next_recorded.is_some() && self.next_scored.is_none()
     }
 
     /// See [`GuideRunner::start`].
@@ -207,13 +256,30 @@ impl Task {
 
     /// The rows of the current step that need logits.
     pub fn logit_rows(&self) -> usize {
-        if self.is_scoring() { self.rows } else { self.sampled_rows() }
+        if self.is_embedding() {
+            0
+        } else if self.is_scoring() {
+            self.rows
+        } else {
+            self.sampled_rows()
+        }
     }
 
     pub fn span(&mut self) -> Span<'_> {
         let logits = self.logit_rows();
-        let tokens = &self.tokens[self.kv.target.len()..][..self.rows];
-        Span { sequence: &mut self.kv.target, tokens, logits, tentative: self.draft_state.len() > 0 }
+        let start = self.kv.target.len();
+        let tokens = &self.tokens[start..][..self.rows];
+        let image = self.picture_rows.as_ref().and_then(|(range, rows)| {
+            let width = rows.len() / range.len();
+            let [first, end] =
+                [start, start + tokens.len()].map(|index| index.clamp(range.start, range.end) - range.start);
+            (first < end).then(|| ImageRows {
+                offset: range.start + first - start,
+                values: &rows[first * width..end * width],
+            })
+        });
+        self.kv.target.pictures.clone_from(&self.picture_grids);
+        Span { sequence: &mut self.kv.target, tokens, logits, tentative: self.draft_state.len() > 0, image }
     }
 
     /// Samples from the step that has just run, whose logits for this task start at `first_row`, and accepts the
@@ -221,7 +287,7 @@ impl Task {
     pub fn process_step(&mut self, model: &mut dyn Model, first_row: usize, vocabulary: &Vocabulary) {
         let before = self.kv.target.len();
         let sampled_rows = self.sampled_rows();
-        let scored_rows = self.logit_rows() - sampled_rows;
+        let scored_rows = self.logit_rows().saturating_sub(sampled_rows);
         self.outcome = self.score_prompt(model, first_row..first_row + scored_rows).err().map(Err);
         let summary = &mut self.reporter.summary;
         // Report the end of the prompt before the first token, or a progress bar would stop a chunk short.
@@ -248,6 +314,7 @@ impl Task {
         }
         model.accept(&mut self.kv.target, kept);
         self.kv.drafter.truncate(before + kept);
+        self.picture_rows.take_if(|(range, _)| range.end <= before + kept);
 
         self.reporter.summary.read_tokens += self.newly_covered(before);
         self.reporter.recomputed_tokens += self.kv_len_before_preemption.saturating_sub(before).min(kept);

@@ -117,6 +117,7 @@ impl Member<'_, '_> {
             tokens,
             logits: (*catches_up).into(),
             tentative: *kept < tokens.len(),
+            image: None,
         }
     }
 }

@@ -45,7 +45,13 @@ pub fn logits_in_steps(
         let rows = lengths.next().unwrap().min(tokens.len());
         let step = tokens.split_off(..rows).unwrap();
         model
-            .run(&mut [Span { sequence: &mut sequence, tokens: step, logits: rows, tentative: false }])
+            .run(&mut [Span {
+                sequence: &mut sequence,
+                tokens: step,
+                logits: rows,
+                tentative: false,
+                image: None,
+            }])
             .unwrap();
         model.accept(&mut sequence, rows);
         logits.extend((0..rows).map(|row| model.logits(row).unwrap().to_vec()));

@@ -74,7 +74,7 @@ fn check_rounds(tiny: &TinyModel, mut model: Box<dyn Model>, expected: impl Fn(&
         let mut spans: Vec<_> = sequences
             .iter_mut()
             .zip(&drafts)
-            .map(|(sequence, tokens)| Span { sequence, tokens, logits: 1, tentative: true })
+            .map(|(sequence, tokens)| Span { sequence, tokens, logits: 1, tentative: true, image: None })
             .collect();
         model.run(&mut spans).unwrap();
         sequences.iter_mut().zip(right).for_each(|(sequence, right)| model.accept(sequence, 1 + right));

@@ -24,7 +24,13 @@ fn talk(mut model: Box<dyn Model>) -> [Vec<f32>; 2] {
         [(&text[..253], 253), (&draft, 2)].into_iter().chain(text[255..].chunks(1).map(|token| (token, 1)))
     {
         model
-            .run(&mut [Span { sequence: &mut sequence, tokens, logits: 1, tentative: right < tokens.len() }])
+            .run(&mut [Span {
+                sequence: &mut sequence,
+                tokens,
+                logits: 1,
+                tentative: right < tokens.len(),
+                image: None,
+            }])
             .unwrap();
         logits.extend(model.logits(0).unwrap());
         model.accept(&mut sequence, right);

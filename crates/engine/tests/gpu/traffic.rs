@@ -26,7 +26,13 @@ fn during(gpu: &Gpu, work: impl FnOnce()) -> Traffic {
 /// With more than one row, the last is rejected.
 fn step(model: &mut dyn Model, sequence: &mut Sequence, rows: usize) {
     model
-        .run(&mut [Span { sequence, tokens: &[5, 6, 7, 8][..rows], logits: rows, tentative: rows > 1 }])
+        .run(&mut [Span {
+            sequence,
+            tokens: &[5, 6, 7, 8][..rows],
+            logits: rows,
+            tentative: rows > 1,
+            image: None,
+        }])
         .unwrap();
     assert!((0..rows).all(|row| model.best_logits(row).unwrap().len() >= 96));
     model.accept(sequence, (rows - 1).max(1));

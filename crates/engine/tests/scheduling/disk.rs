@@ -7,7 +7,7 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 use shohin_backend::{KvType, KvTypes};
-use shohin_engine::{CacheFolder, ExtraKey, Request, Scope, Token};
+use shohin_engine::{CacheFolder, Request, Scope, Token};
 use shohin_testkit::{Family, TinyModel};
 
 use crate::harness::{Drafter, Harness, Setup, generation, request, roofline, text};
@@ -315,30 +315,4 @@ fn salted_file_names_are_those_of_format_1() {
     let names: Vec<_> = files(folder.path()).into_keys().collect();
     let expected = format!("0-{:032x}-", hash(root.as_bytes()));
     assert!(names.len() == 1 && names[0].starts_with(&expected), "{names:?}");
-}
-
-#[test]
-fn extra_key_limits_reuse_to_the_tokens_before_it() {
-    let with = |extra_keys: &[(usize, u128)]| {
-        let mut request = request(&text(0, 300), 1);
-        request.input.extra_keys = extra_keys.iter().map(|&(index, hash)| ExtraKey { index, hash }).collect();
-        request
-    };
-    // The disk resumes at the start of the page that has the differing key.
-    for (extra_keys, in_memory, on_disk) in [
-        (&[(200, 1)][..], 299, 299),
-        (&[(200, 2)], 200, 128),
-        (&[(190, 1)], 190, 128),
-        (&[], 200, 128),
-        (&[(280, 3), (200, 1)], 280, 256),
-        (&[(0, 3), (200, 1)], 0, 0),
-    ] {
-        let mut harness = Harness::new(Setup::default());
-        harness.run(with(&[(200, 1)]));
-        assert_eq!(harness.run(with(extra_keys)).summary().reused_tokens, in_memory, "{extra_keys:?}");
-
-        let folder = tempfile::tempdir().unwrap();
-        answer(dense(folder.path()), with(&[(200, 1)]));
-        assert_eq!(answer(dense(folder.path()), with(extra_keys)).0, on_disk, "{extra_keys:?}");
-    }
 }

@@ -11,6 +11,7 @@ mod harness;
 mod health;
 mod misses;
 mod pacing;
+mod pictures;
 mod privacy;
 mod promise;
 mod snapshots;

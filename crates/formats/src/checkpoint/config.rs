@@ -1,14 +1,11 @@
 //! Translates `config.json` into GGUF keys.
 
-use std::path::Path;
-
 use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 
 use super::dflash;
 use super::hybrid::HybridConfig;
 use super::keys::{Keys, parse, parse_key, unsupported};
-use crate::folder::require_json;
 use crate::{Error, Metadata, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,8 +60,8 @@ struct Rope {
 }
 
 impl Config {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let mut fields: Map<String, Json> = require_json(folder, "config.json")?;
+    /// `fields` are those of `config.json`.
+    pub fn new(mut fields: Map<String, Json>) -> Result<Self> {
         for nested in ["text_config", "transformer_layer_config"] {
             let inner = fields.get(nested).and_then(Json::as_object).cloned().unwrap_or_default();
             // The outer `tie_word_embeddings` overrides the nested one.
@@ -81,7 +78,7 @@ impl Config {
             _ => {
                 let name = &json["model_type"];
                 return Err(Error::Unsupported(format!(
-                    "the architecture {name} is not supported; use a qwen3_5, qwen3 or llama model"
+                    "the architecture {name} is not supported; use a qwen3_5, qwen3, llama, idefics3 or bert model"
                 )));
             }
         };
@@ -160,7 +157,7 @@ impl Config {
         let is_neutral = |key: &str, value: &Json| match key {
             "beta_fast" => value.as_f64() == Some(32.0),
             "beta_slow" => value.as_f64() == Some(1.0),
-            // Text tokens have the same position in all M-RoPE sections, so their order does not matter.
+            // transformers interleaves a hybrid's M-RoPE sections whatever this says.
             "mrope_interleaved" => true,
             _ => value.is_null(),
         };

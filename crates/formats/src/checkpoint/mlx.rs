@@ -33,9 +33,6 @@ struct Module {
 }
 
 pub fn assemble(all: Vec<RawTensor>, config: &Config) -> Result<Weights> {
-    if all.iter().any(|raw| raw.name.contains("visual.") || raw.name.contains("vision_tower.")) {
-        log::info!("the vision tower is left out: only text is read");
-    }
     let mut raws = BTreeMap::new();
     for raw in all.into_iter().filter_map(|raw| Some(RawTensor { name: names::canonical(&raw.name)?, ..raw }))
     {

@@ -3,6 +3,7 @@
 //! Safetensors, MLX and ONNX are each read into tensors under transformers' names. The rest of the conversion is
 //! shared.
 
+mod bert;
 mod config;
 mod dflash;
 mod hybrid;
@@ -11,12 +12,16 @@ mod lora;
 mod mlx;
 mod names;
 mod onnx;
+mod pooling;
+pub mod projector;
 mod rotation;
 mod safetensors;
 mod sampling;
 mod weights;
 
 use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value as Json};
 
 use self::config::{Architecture, Config};
 pub use self::lora::Adapter;
@@ -28,10 +33,25 @@ use crate::{Container, Error, ModelFile, Result, Tensor, folder};
 
 pub fn open(path: &Path, adapter: Option<&Adapter>) -> Result<ModelFile> {
     let folder = &find_folder(path)?;
-    let config = Config::read(folder)?;
+    let fields: Map<String, Json> = folder::require_json(folder, "config.json")?;
+    let mut file = match adapter {
+        _ if fields.get("model_type").is_none_or(|kind| kind != "bert") => {
+            open_decoder(folder, path, &Config::new(fields)?, adapter)?
+        }
+        None => bert::open(folder, path, &fields.into())?,
+        Some(_) => {
+            return Err(Error::Unsupported("an adapter cannot be merged into a BERT model".to_owned()));
+        }
+    };
+    sampling::add_keys(folder, &mut file.metadata)?;
+    pooling::add_keys(folder, &mut file.metadata)?;
+    Ok(file)
+}
+
+fn open_decoder(folder: &Path, path: &Path, config: &Config, adapter: Option<&Adapter>) -> Result<ModelFile> {
     let mut weights = match onnx::find_graph(path) {
         Some(graph) => onnx::read(&graph)?,
-        None => mlx::assemble(safetensors::read_folder(folder, path)?, &config)?,
+        None => mlx::assemble(safetensors::read_folder(folder, path)?, config)?,
     };
     weights.rotation = weights.rotation.take().or(Rotation::read(folder)?);
     match config.is_tied {
@@ -61,10 +81,7 @@ pub fn open(path: &Path, adapter: Option<&Adapter>) -> Result<ModelFile> {
     if let Some(adapter) = adapter {
         adapter.merge_into(&mut weights)?;
     }
-
-    let mut file = to_gguf(weights, &config)?;
-    sampling::add_keys(folder, &mut file.metadata)?;
-    Ok(file)
+    to_gguf(weights, config)
 }
 
 /// The folder that has `config.json`. An ONNX graph is usually one level below it.

@@ -50,18 +50,34 @@ const IN_MTP_BLOCK: [(&str, &str); 4] = [
     ("mtp.norm", "nextn.shared_head_norm"),
 ];
 
-/// The name that a text-only transformers model would give the tensor. `None` for tensors that GGUF leaves out: a
-/// vision tower's, and tables that are computed at load time.
+/// The name that a text-only transformers model would give the tensor. `None` for tensors that the model's GGUF leaves
+/// out: a vision tower's, and tables that are computed at load time.
 pub fn canonical(name: &str) -> Option<String> {
-    let name = name.strip_prefix("language_model.").unwrap_or(name);
-    let name = name.strip_prefix("model.").unwrap_or(name);
-    let name = name.strip_prefix("language_model.").unwrap_or(name);
+    if vision_name(name).is_some() {
+        return None;
+    }
+    let wrappers = ["language_model.", "model.", "language_model.", "text_model."];
+    let name = wrappers.iter().fold(name, |name, wrapper| name.strip_prefix(wrapper).unwrap_or(name));
     match name.split('.').next() {
-        Some("visual" | "vision_tower" | "t2d") => None,
+        Some("t2d") => None,
         _ if name.ends_with("rotary_emb.inv_freq") => None,
         Some("lm_head" | "mtp") => Some(name.to_owned()),
         _ => Some(format!("model.{name}")),
     }
+}
+
+/// A tensor's name within the vision tower, if it belongs to that.
+pub fn vision_name(name: &str) -> Option<&str> {
+    let (tower, within) = name.strip_prefix("model.").unwrap_or(name).split_once('.')?;
+    ["visual", "vision_tower", "vision_model", "connector"].contains(&tower).then_some(within)
+}
+
+/// Renames a weight or a bias by a table of modules, in which `N` stands for a block's number.
+pub fn rename(name: &str, table: &[(&str, &str)]) -> Option<String> {
+    let (module, part) = name.rsplit_once('.')?;
+    let number = module.split('.').find(|word| word.parse::<usize>().is_ok()).unwrap_or("N");
+    let numbered = |pattern: &str| pattern.replace(".N.", &format!(".{number}."));
+    table.iter().find(|(from, _)| numbered(from) == module).map(|(_, to)| format!("{}.{part}", numbered(to)))
 }
 
 /// The GGUF name for a [`canonical`] name, if the tensor is a known one.

@@ -1,4 +1,4 @@
-//! Reads Hugging Face's `tokenizer.json`, which holds either byte-level BPE or a converted SentencePiece model.
+//! Reads Hugging Face's `tokenizer.json`, which holds byte-level BPE, WordPiece or a converted SentencePiece model.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -31,6 +31,7 @@ struct Model {
     merges: Option<Vec<Merge>>,
     unk_token: Option<String>,
     unk_id: Option<usize>,
+    continuing_subword_prefix: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -96,7 +97,15 @@ pub fn read(folder: &Path, name: &str) -> Result<VocabBuilder> {
         flatten(&normalizer, "normalizers").iter().chain(flatten(&pre_tokenizer, "pretokenizers")).collect();
     let marks_spaces = steps.iter().any(|step| step["type"] == "Metaspace" || step["content"] == "▁");
     vocab.set("add_bos_token", opens_with_special_token(&post_processor));
+    if let Some(closing) = closing_token(&post_processor) {
+        vocab.set_special("seperator", Some(closing));
+    }
     match merges {
+        None if model.continuing_subword_prefix.as_deref() == Some("##") => {
+            vocab.set_special("bos", post_processor["single"][0]["SpecialToken"]["id"].as_str());
+            vocab.set_special("unknown", model.unk_token.as_deref());
+            describe_word_pieces(&mut vocab, &steps, name)?;
+        }
         Some(merges) if !marks_spaces => {
             vocab.set("model", "gpt2");
             let split = pre_tokenizer_name(flatten(&pre_tokenizer, "pretokenizers"), name)?;
@@ -119,7 +128,7 @@ pub fn read(folder: &Path, name: &str) -> Result<VocabBuilder> {
         }
         _ => {
             return Err(Error::Unsupported(format!(
-                "{name} is neither byte-level BPE nor SentencePiece, so it is not supported"
+                "{name} is not byte-level BPE, SentencePiece or WordPiece, so it is not supported"
             )));
         }
     }
@@ -129,6 +138,31 @@ pub fn read(folder: &Path, name: &str) -> Result<VocabBuilder> {
 /// The steps listed under `key` if `step` is a sequence, and otherwise `step` alone.
 fn flatten<'a>(step: &'a Json, key: &str) -> &'a [Json] {
     step[key].as_array().map_or(std::slice::from_ref(step), Vec::as_slice)
+}
+
+/// GGUF marks the pieces that start a word, where WordPiece marks the others with `##`.
+fn describe_word_pieces(vocab: &mut VocabBuilder, steps: &[&Json], name: &str) -> Result<()> {
+    let is_berts = |normalizer: &Json, split: &Json| {
+        normalizer["type"] == "BertNormalizer"
+            && ["clean_text", "handle_chinese_chars"].iter().all(|&key| normalizer[key] == true)
+            && split["type"] == "BertPreTokenizer"
+    };
+    let normalizer = match steps {
+        [normalizer, split] if is_berts(normalizer, split) => normalizer,
+        _ => {
+            return Err(Error::Unsupported(format!(
+                "{name} is WordPiece, but does not prepare text as BERT does"
+            )));
+        }
+    };
+    let lowercases = normalizer["lowercase"] == true;
+    vocab.set("model", "bert");
+    vocab.set("normalizer.lowercase", lowercases);
+    vocab.set("normalizer.strip_accents", normalizer["strip_accents"].as_bool().unwrap_or(lowercases));
+    for (token, _) in vocab.tokens.iter_mut().zip(&vocab.types).filter(|(_, kind)| **kind == NORMAL) {
+        *token = token.strip_prefix("##").map_or_else(|| format!("▁{token}"), str::to_owned);
+    }
+    Ok(())
 }
 
 fn describe_pieces(
@@ -215,6 +249,14 @@ fn pre_tokenizer_name(steps: &[Json], file: &str) -> Result<&'static str> {
     name.ok_or_else(|| {
         Error::Unsupported(format!("{file} splits text in a way that is not supported; use a model with a Qwen, SmolLM, Llama or GPT-2 tokenizer"))
     })
+}
+
+/// The token that follows a text, if one opens it too, as in BERT.
+fn closing_token(processor: &Json) -> Option<&str> {
+    match &processor["single"].as_array()?[..] {
+        [first, _, last] if first.get("SpecialToken").is_some() => last["SpecialToken"]["id"].as_str(),
+        _ => None,
+    }
 }
 
 fn opens_with_special_token(processor: &Json) -> bool {

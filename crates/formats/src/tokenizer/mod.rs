@@ -136,6 +136,9 @@ impl VocabBuilder {
             .and_then(|all| all.iter().find(|one| one["name"] == "default"));
         let embedded =
             listed.map_or(&settings["chat_template"], |one| &one["template"]).as_str().map(str::to_owned);
+        // A model that reads images may keep its template with its processor's settings.
+        let of_processor: Json = read_json(folder, "chat_template.json")?.unwrap_or_default();
+        let embedded = embedded.or(of_processor["chat_template"].as_str().map(str::to_owned));
         if let Some(template) = read_text(folder, "chat_template.jinja")?.or(embedded) {
             self.keys.insert("tokenizer.chat_template", template);
         }
@@ -192,14 +195,15 @@ impl ModelFile {
         self.metadata.has("tokenizer.ggml.tokens")
     }
 
-    /// Replaces the tokenizer keys with those of `source`. A drafter's mask token is kept, and so is the chat
-    /// template unless `source` has one.
+    /// Replaces the tokenizer keys with those of `source`. A drafter's mask token and BERT's token types are
+    /// kept, and so is the chat template unless `source` has one.
     pub fn set_tokenizer(&mut self, source: &Metadata) {
-        const MASK: &str = "tokenizer.ggml.mask_token_id";
-        let mask = self.metadata.remove(MASK);
+        const KEPT: [&str; 2] = ["tokenizer.ggml.mask_token_id", "tokenizer.ggml.token_type_count"];
+        let kept = KEPT.map(|key| (key, self.metadata.remove(key)));
         self.metadata.take("tokenizer.ggml.");
         let theirs = source.iter().filter(|(key, _)| key.starts_with("tokenizer."));
-        for (key, value) in theirs.chain(mask.iter().map(|mask| (MASK, mask))) {
+        for (key, value) in theirs.chain(kept.iter().filter_map(|(key, value)| Some((*key, value.as_ref()?))))
+        {
             self.metadata.insert(key, value.clone());
         }
     }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use shohin_backend::{
-    Attention, AttentionMask, AttentionShape, Backend, Candidate, Convolution, KvEntries, KvType, KvTypes,
-    Norm, OpenPage, PAGE_TOKENS, Readout, Recurrence, RecurrenceShape, RecurrenceWeights, RecurrentSegment,
-    Result, RotaryPairs, Segment,
+    Activation, Attention, AttentionMask, AttentionShape, Backend, Candidate, Convolution, FullAttention,
+    FullSegment, KvEntries, KvType, KvTypes, LayerNorm, Norm, OpenPage, PAGE_TOKENS, Readout, Recurrence,
+    RecurrenceShape, RecurrenceWeights, RecurrentSegment, Result, RotaryPairs, Segment,
 };
 use shohin_formats::BlockType::{self, *};
 use shohin_formats::Tensor;
@@ -59,6 +59,7 @@ pub fn all<B: Backend>(backend: &mut B, step: usize) -> Result<Results> {
         results.push((format!("DeltaNet with heads of {size}"), recurrence(backend, random, size, &steps)?));
     }
     results.push(("the drafters' convolution".to_owned(), convolution(backend, random)?));
+    results.push(("an encoder's layer".to_owned(), encoder_layer(backend, random, &steps)?));
     results.push(("the best logits".to_owned(), top_logits(backend, random)?));
     backend.synchronize().map(|()| results)
 }
@@ -263,6 +264,35 @@ fn recurrence<B: Backend>(
             &mut [RecurrentSegment { rows: 0..step.len(), state: &mut state, tentative: false }],
             Some(Readout { norm: &norm, gates, grouped: true, out: &mut out }),
         );
+        append(backend, &mut out, step.len(), &mut all);
+    }
+    Ok(all)
+}
+
+/// A layer norm, each activation, and attention over more keys than a workgroup takes at once.
+fn encoder_layer<B: Backend>(
+    backend: &mut B,
+    random: &mut Random,
+    steps: &[Range<usize>],
+) -> Result<Vec<f32>> {
+    let (head_size, width, key_rows) = (72, 288, 150);
+    let mut input = Source::new(backend, random, TOKENS, width)?;
+    let mut buffer = |rows| random.buffer(backend, rows, width);
+    let norm = LayerNorm { weight: buffer(1)?, bias: buffer(1)?, epsilon: 1e-6 };
+    let (mut keys, values, patch) = (buffer(key_rows)?, buffer(key_rows)?, buffer(3)?);
+    let (mut queries, mut out) = (backend.new_buffer(TOKENS, width)?, backend.new_buffer(TOKENS, width)?);
+    backend.copy_rows(&patch, 9, &mut keys);
+    let mut all = Vec::new();
+    for step in steps {
+        input.take(backend, step);
+        backend.layer_norm(&input.rows, &norm, &mut queries);
+        backend.add(&norm.bias, Activation::Gelu, &mut queries);
+        let segments = &[FullSegment { queries: 0..step.len(), keys: 3..key_rows }];
+        backend.attend_fully(
+            &FullAttention { head_size, queries: &queries, keys: &keys, values: &values, segments },
+            &mut out,
+        );
+        backend.add(&queries, Activation::GeluTanh, &mut out);
         append(backend, &mut out, step.len(), &mut all);
     }
     Ok(all)

@@ -47,6 +47,9 @@ pub enum Kernel {
     ShortConvolution,
     Delta(usize),
     Convolve,
+    LayerNorm,
+    Add,
+    AttendFully,
     Rank,
     Probe,
     TensorProbe,
@@ -58,6 +61,7 @@ impl Kernel {
         use Kernel::*;
         let mut all = vec![Gather, Initialise, Prepare, Rope, Store, Seal, Attend, Merge, ShortConvolution];
         all.extend([Count, Convolve, Rank, Probe, TensorProbe].into_iter().chain(DELTA_HEADS.map(Delta)));
+        all.extend([LayerNorm, Add, AttendFully]);
         for layout in Layout::ALL.into_iter().filter(|&layout| layout != Layout::Trits) {
             all.extend([Embed(layout), ManyRows(layout)]);
             all.extend(DECODE_BATCHES.map(|tokens| FewRows(layout, tokens)));
@@ -111,7 +115,8 @@ impl Kernel {
             Count => 1,
             Store | Merge | ShortConvolution => LARGEST_HEAD / 4,
             FewRows(..) | FewFloatRows(..) | ManyRows(_) | ManyFloatRows(_) | TensorRows(_) | Seal
-            | Attend => 128,
+            | Attend | AttendFully => 128,
+            LayerNorm | Add => 256,
             Delta(head) => (2 * head).min(256),
             Gather | Initialise | Prepare | Embed(_) | Rope | Convolve | Rank | Probe | TensorProbe => 256,
         }
@@ -156,11 +161,14 @@ impl Kernel {
             Self::Rope => wgsl!["common/sum", "attention/rope"],
             Self::Store => wgsl!["common/hadamard", "attention/pages", "attention/codes", "attention/store"],
             Self::Seal => wgsl!["attention/pages", "attention/codes", "attention/seal"],
-            Self::Attend => wgsl!["attention/pages", "attention/attend"],
+            Self::Attend => wgsl!["attention/pages", "attention/softmax", "attention/attend"],
             Self::Merge => wgsl!["common/hadamard", "attention/merge"],
             Self::ShortConvolution => wgsl!["common/sum", "recurrence/short_convolution"],
             Self::Delta(_) => wgsl!["recurrence/delta"],
             Self::Convolve => wgsl!["convolve"],
+            Self::LayerNorm => wgsl!["common/sum", "encoder/layer_norm"],
+            Self::Add => wgsl!["encoder/add"],
+            Self::AttendFully => wgsl!["attention/softmax", "encoder/attend_fully"],
             Self::Rank => wgsl!["rank"],
             Self::Probe | Self::TensorProbe => wgsl!["common/warp_product", "probe"],
         }

@@ -7,6 +7,7 @@ mod plan;
 use indicatif::HumanBytes;
 use shohin_backend::{Backend, Error as BackendError};
 use shohin_cpu::Cpu;
+use shohin_engine::{ImageEncoder, Projector};
 use shohin_gpu::{Adapter, Api, Gpu, Report};
 
 pub use self::auto::{SpeedComparison, choose_again};
@@ -16,6 +17,9 @@ use crate::devices::{GpuLoad, Weights};
 use crate::error::unusable_device;
 use crate::workload::in_drafter;
 use crate::{Device, Room, Workload};
+
+/// A projector goes on the GPU only if the KV cache then still holds this many tokens, or the whole context.
+const TOKENS_BEFORE_PROJECTOR: usize = 32_768;
 
 type Result<T> = std::result::Result<T, BackendError>;
 
@@ -54,6 +58,10 @@ impl SharedGpu {
         if fits(now) { Some(Room::Enough) } else { fits(empty).then_some(Room::AfterUnloading) }
     }
 
+    pub fn image_encoder(&self, projector: Projector) -> Box<dyn ImageEncoder> {
+        projector.into_encoder(self.0.sibling())
+    }
+
     pub fn load(&self, workload: &Workload<'_>) -> shohin_engine::Result<GpuLoad> {
         load_planned(&self.0, workload, GpuMemory::of(&self.0)?)
     }
@@ -89,8 +97,22 @@ pub fn load_planned(gpu: &Gpu, workload: &Workload<'_>, memory: GpuMemory) -> sh
         );
         plan.require_room(model.info().tokens_in(kv_bytes))?;
     }
+    let is_enough =
+        |&left: &usize| model.info().tokens_in(left) >= workload.context().min(TOKENS_BEFORE_PROJECTOR);
+    let beside_projector =
+        workload.projector_bytes.map(|bytes| kv_bytes.saturating_sub(bytes)).filter(is_enough);
+    if workload.projector_bytes.is_some() && beside_projector.is_none() {
+        log::info!(
+            "the projector would leave too little memory for KV, so images will be encoded on the CPU"
+        );
+    }
+    let kv_bytes = beside_projector.unwrap_or(kv_bytes);
     gpu.limit_kv(kv_bytes);
-    Ok(GpuLoad { weights: Weights { model, small_model }, kv_bytes })
+    Ok(GpuLoad {
+        weights: Weights { model, small_model },
+        kv_bytes,
+        has_room_for_projector: beside_projector.is_some(),
+    })
 }
 
 /// The name and the memory of each GPU that `device` may mean. None of them is checked or timed.

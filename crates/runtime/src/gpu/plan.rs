@@ -165,7 +165,13 @@ impl fmt::Display for MemoryPlan {
 fn take_largest_step(model: &mut dyn Model) -> Result<()> {
     let ModelInfo { step_rows, logit_rows, .. } = *model.info();
     let sequence = &mut Sequence::default();
-    model.run(&mut [Span { sequence, tokens: &vec![0; step_rows], logits: logit_rows, tentative: false }])
+    model.run(&mut [Span {
+        sequence,
+        tokens: &vec![0; step_rows],
+        logits: logit_rows,
+        tentative: false,
+        image: None,
+    }])
 }
 
 /// The largest part of a page that one layer has.

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use axum::http::StatusCode;
 use shohin_catalog::ModelLease;
 use shohin_chat::{Answer, Update};
-use shohin_engine::{Error, Generation, Output, QueueSlot, Request, Scope, Ticket, Token};
+use shohin_engine::{Error, Generation, Input, Output, QueueSlot, Request, Scope, Ticket};
 use tokio::sync::mpsc;
 
 use self::relay::{AnswerMemory, Message, Relay, lock};
@@ -20,7 +20,7 @@ use crate::error::{ApiError, Result};
 
 /// What every generating route translates its body to.
 pub struct Job {
-    pub prompts: Vec<Vec<Token>>,
+    pub prompts: Vec<Input>,
     /// How many answers each prompt gets.
     pub choices: usize,
     pub generation: Generation,
@@ -34,19 +34,20 @@ pub struct Job {
 }
 
 impl Job {
-    fn request(&self, prompt: Vec<Token>, choice: usize) -> Request {
+    fn request(&self, input: Input, choice: usize) -> Request {
         let mut output = Output::from(Generation { choice, ..self.generation.clone() });
         output.prompt_scores = self.generation.log_probabilities.filter(|_| self.scores_prompts);
-        Request { input: prompt.into(), output, uses_cache: self.uses_cache, scope: self.scope }
+        Request { input, output, uses_cache: self.uses_cache, scope: self.scope }
     }
 
     /// Roughly the memory of its prompts, and of so many requests that have been made from them.
     fn bytes(&self, requests: usize) -> usize {
-        let prompts = self.prompts.iter().map(|prompt| size_of_val(&prompt[..]));
+        let prompts = self.prompts.iter().map(|prompt| size_of_val(&prompt.tokens[..]));
+        let pictures: usize = self.prompts.iter().map(Input::picture_bytes).sum();
         let Generation { stop, sampling, .. } = &self.generation;
         let texts: usize = stop.iter().chain(&sampling.dry_sequence_breakers).map(String::len).sum();
         let settings = size_of_val(&sampling.logit_bias[..]) + texts;
-        prompts.clone().sum::<usize>() + requests * (prompts.max().unwrap_or(0) + settings)
+        pictures + prompts.clone().sum::<usize>() + requests * (prompts.max().unwrap_or(0) + settings)
     }
 }
 
@@ -78,7 +79,7 @@ pub struct RunningJob {
 struct Backlog {
     job: Job,
     /// The job's prompts, from the one that the next choice answers.
-    prompts: VecDeque<Vec<Token>>,
+    prompts: VecDeque<Input>,
     slot: QueueSlot,
     model_lease: ModelLease,
     sender: mpsc::UnboundedSender<Message>,
@@ -107,7 +108,7 @@ impl RunningJob {
         let choice = |index: usize| Choice {
             index,
             is_first: index.is_multiple_of(job.choices),
-            prompt_tokens: job.prompts[index / job.choices].len(),
+            prompt_tokens: job.prompts[index / job.choices].tokens.len(),
             answer: job.answer.clone(),
         };
         let (sender, messages) = mpsc::unbounded_channel();

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use shohin_catalog::ModelLease;
-use shohin_engine::{Error, Event, LogProbabilities, Token};
+use shohin_engine::{Error, Event, Input, LogProbabilities, Token};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::Job;
@@ -40,7 +40,7 @@ impl AnswerMemory {
         let Some(alternatives) = job.generation.log_probabilities else { return Ok(()) };
         let (kept, text) = token_bytes(Some(alternatives));
         let each = kept + if self.text.is_some() { text } else { 0 };
-        let certain_tokens = |prompt: &Vec<Token>| {
+        let certain_tokens = |Input { tokens: prompt, .. }: &Input| {
             let scored = if job.scores_prompts { prompt.len() } else { 0 };
             scored + job.generation.certain_tokens().min(window.saturating_sub(prompt.len()))
         };

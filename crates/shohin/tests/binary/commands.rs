@@ -226,7 +226,7 @@ fn divergence_is_zero_from_a_speed_setting_and_not_from_another_model() {
 #[test]
 fn help_has_examples_and_shells_get_completions() {
     let sandbox = Sandbox::new();
-    assert!(sandbox.succeed("--help").stdout.contains("Examples:\n  shohin run -hf "));
+    assert!(sandbox.succeed("--help").stdout.contains("Examples:\n  shohin run bonsai-2:9b"));
     let help = sandbox.succeed("draft eval --help").stdout;
     assert!(help.contains("The lookup is off.\n\nExamples:\n  shohin draft eval -m "), "{help}");
     for shell in ["bash", "zsh", "fish", "powershell", "elvish"] {

@@ -54,7 +54,10 @@ fn bare_serve_fetches_bonsai_once_into_the_standard_cache() {
     let (hub, sandbox) = bonsai_hub();
     for _ in 0..2 {
         let body = json!({"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1});
-        assert_eq!(sandbox.serve("").post("/v1/chat/completions", &body)["model"], FILE);
+        assert_eq!(
+            sandbox.serve("").post("/v1/chat/completions", &body)["model"],
+            FILE.trim_end_matches(".gguf")
+        );
     }
     assert_eq!(hub.state().downloads, [(FILE.to_owned(), 0, false)]);
     assert_eq!(fs::read_to_string(cached(&sandbox, "refs/main")).unwrap(), COMMIT);

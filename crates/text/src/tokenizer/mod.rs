@@ -1,4 +1,4 @@
-//! Tokenizers: byte-level BPE and SentencePiece.
+//! Tokenizers: byte-level BPE, SentencePiece and WordPiece.
 
 mod alphabet;
 mod byte_level;
@@ -7,6 +7,7 @@ mod merges;
 mod normaliser;
 mod pre_tokenizer;
 mod sentencepiece;
+mod wordpiece;
 
 use std::convert::Infallible;
 
@@ -19,6 +20,8 @@ pub use self::masking::unmask;
 use self::normaliser::SPACE;
 pub use self::sentencepiece::SentencePieceConfig;
 use self::sentencepiece::{SentencePiece, byte_of};
+use self::wordpiece::WordPiece;
+pub use self::wordpiece::WordPieceConfig;
 use crate::{Error, Result, Token};
 
 /// A token's type, as in GGUF's `token_type`.
@@ -66,6 +69,8 @@ pub enum Scheme<'a> {
     },
     /// Google's, as in Llama 2 and T5.
     SentencePiece(SentencePieceConfig),
+    /// BERT's.
+    WordPiece(WordPieceConfig),
 }
 
 /// The most memory that merging takes for each byte of a word: its list of tokens, and its queue of pairs.
@@ -88,6 +93,7 @@ fn memory_needed(tokens: &[Token], word: &str) -> usize {
 enum Encoder {
     ByteLevel(Box<ByteLevel>),
     SentencePiece(Box<SentencePiece>),
+    WordPiece(Box<WordPiece>),
 }
 
 /// Turns text into tokens, and tokens into bytes.
@@ -113,6 +119,7 @@ impl Tokenizer {
             Scheme::SentencePiece(pieces) => {
                 Encoder::SentencePiece(SentencePiece::new(tokens, pieces)?.into())
             }
+            Scheme::WordPiece(config) => Encoder::WordPiece(WordPiece::new(tokens, *config).into()),
         };
         let mut bytes = Vec::new();
         let mut starts = vec![0];
@@ -128,7 +135,7 @@ impl Tokenizer {
         }
         // SentencePiece finds its added pieces itself, within a text that it normalises whole.
         let controls = &[TokenKind::Control, TokenKind::Unknown][..];
-        let added = if is_byte_level { &[TokenKind::Added][..] } else { &[] };
+        let added = if matches!(encoder, Encoder::SentencePiece(_)) { &[][..] } else { &[TokenKind::Added] };
         Ok(Self {
             encoder,
             all_specials: SpecialTokens::new(vocabulary, &[controls, added].concat())?,
@@ -158,6 +165,7 @@ impl Tokenizer {
             if specials == Specials::Parse { &self.all_specials } else { &self.added_tokens };
         special_tokens.split(text, tokens, |span, tokens| match &self.encoder {
             Encoder::ByteLevel(encoder) => encoder.encode(span, tokens, memory_check),
+            Encoder::WordPiece(encoder) => encoder.encode(span, tokens, memory_check),
             Encoder::SentencePiece(encoder) => {
                 memory_check(memory_needed(tokens, span)).map(|()| encoder.encode(span, tokens))
             }
@@ -183,8 +191,11 @@ impl Tokenizer {
     /// the tokenizer put before it is left out.
     pub fn decode(&self, tokens: &[Token]) -> Vec<u8> {
         let bytes: Vec<_> = tokens.iter().flat_map(|&token| self.spelling(token)).copied().collect();
-        let added_space =
-            matches!(&self.encoder, Encoder::SentencePiece(encoder) if encoder.normaliser.adds_space());
+        let added_space = match &self.encoder {
+            Encoder::ByteLevel(_) => false,
+            Encoder::SentencePiece(encoder) => encoder.normaliser.adds_space(),
+            Encoder::WordPiece(_) => true,
+        };
         bytes.strip_prefix(b" ").filter(|_| added_space).unwrap_or(&bytes).to_vec()
     }
 

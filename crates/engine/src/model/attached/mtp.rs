@@ -8,7 +8,7 @@ use shohin_backend::{AttentionMask, AttentionShape, Backend, Norm};
 
 use super::head::{VocabLayers, VocabWeights, prepare_to_read, read_best};
 use super::{DraftQuery, DraftScores, Target, segments_of, token_map};
-use crate::model::batch::Batch;
+use crate::model::batch::{Batch, insert_images};
 use crate::model::layers::{AttentionLayer, FeedForwardLayer};
 use crate::model::reader::{TensorReader, TensorSink};
 use crate::model::rope::Angles;
@@ -116,10 +116,16 @@ impl<B: Backend> Mtp<B> {
         })
     }
 
-    /// Computes the block's input from `tokens` and `self.previous`, into `self.residual`.
-    fn join(&mut self, Target { backend, weights: model }: &mut Target<'_, B>, tokens: &[Token]) {
+    /// Computes the block's input from `tokens`, any pictures in their `spans`, and `self.previous`, into `self.residual`.
+    fn join(
+        &mut self,
+        Target { backend, weights: model }: &mut Target<'_, B>,
+        tokens: &[Token],
+        spans: &[Span<'_>],
+    ) {
         let Self { block, vocab, width, previous, normed, joined, residual, .. } = self;
         backend.embed(vocab.embedding(model), tokens, residual);
+        insert_images(*backend, spans, normed, residual);
         for (half, norm, column) in
             [(&*residual, &block.embedding_norm, 0), (previous, &block.hidden_norm, *width)]
         {
@@ -150,7 +156,7 @@ impl<B: Backend> Mtp<B> {
             sources.extend((first..first + span.tokens.len() - 1).map(|row| (&self.hidden, row)));
         }
         target.backend.gather(sources.into_iter(), 0, &mut self.previous);
-        self.join(&mut target, &batch.tokens);
+        self.join(&mut target, &batch.tokens, spans);
 
         // After a truncation, the keys and values of a span's first row are still in the page, and are kept.
         let has_first_row: Vec<_> =
@@ -225,7 +231,7 @@ impl<B: Backend> Mtp<B> {
             segments.push(sequence.drafter_segment(offset, rows));
         }
         target.backend.write(&previous, &mut self.previous);
-        self.join(target, &batch.tokens);
+        self.join(target, &batch.tokens, &[]);
 
         let Self { block, attention_layer, ffn_layer, normed, residual, .. } = self;
         let backend = &mut *target.backend;

@@ -28,10 +28,8 @@ var<immediate> params: Params;
 // Words that are loaded before the first is used.
 const BATCH = 8u;
 
-// Four queries to a vector: for each channel, and for each token.
+// For each channel, with four queries to a vector.
 var<workgroup> factors: array<vec4<f32>, 512>;
-var<workgroup> shares: array<vec4<f32>, 2u * PAGE_TOKENS>;
-var<workgroup> subtotals: array<vec4<f32>, 32>;
 
 // Two neighbouring channels, of any type but f16.
 fn decode_pair(half: Half, token: u32, pair: u32) -> vec2<f32> {
@@ -108,24 +106,6 @@ fn score(keys: Half) -> array<vec4<f32>, 2> {
     return scores;
 }
 
-// Over the tokens, of what the threads have put in `shares`: the maximum or the sum.
-fn reduce(is_maximum: bool) -> array<vec4<f32>, 2> {
-    workgroupBarrier();
-    if thread < 32u {
-        var subtotal = shares[thread];
-        for (var i = 1u; i < 8u; i++) {
-            subtotal = select(subtotal + shares[32u * i + thread], max(subtotal, shares[32u * i + thread]), is_maximum);
-        }
-        subtotals[thread] = subtotal;
-    }
-    workgroupBarrier();
-    var totals = array(subtotals[0], subtotals[1]);
-    for (var i = 2u; i < 32u; i++) {
-        totals[i % 2u] = select(totals[i % 2u] + subtotals[i], max(totals[i % 2u], subtotals[i]), is_maximum);
-    }
-    return totals;
-}
-
 // For each of the two channels, each query's sum. Tokens that a query does not see have a share of 0, and change nothing.
 fn weigh(values: Half, pair: u32, tokens: u32) -> array<vec4<f32>, 4> {
     var sums: array<vec4<f32>, 4>;
@@ -168,8 +148,7 @@ fn run() {
     shares[2u * thread + 1u] = scores[1];
     var tops = reduce(true);
     for (var half = 0u; half < 2u; half++) {
-        let below = scores[half] - tops[half];
-        shares[2u * thread + half] = vec4(decay_of(below.x), decay_of(below.y), decay_of(below.z), decay_of(below.w));
+        shares[2u * thread + half] = decays_of(scores[half] - tops[half]);
     }
     var totals = reduce(false);
 

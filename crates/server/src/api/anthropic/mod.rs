@@ -22,7 +22,7 @@ impl Endpoint for MessagesRequest {
     type Encoder = Encoder;
 
     fn translate(self, context: &Context, common: CommonFields) -> Result<(Job, Encoder)> {
-        let mut job = common.chat_job(context, self.into_chat(&context.model.chat)?)?;
+        let mut job = common.chat_job(context, self.into_chat(context)?)?;
         job.generation.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
         Ok((job, Encoder { id: fresh_id(), model: context.model.name.clone() }))
     }
@@ -30,8 +30,8 @@ impl Endpoint for MessagesRequest {
 
 pub async fn count_tokens(body: Body) -> Result<Json<Value>> {
     body.answer(parse_endpoint::<MessagesRequest>, |context, (request, mut common)| {
-        let chat = common.complete_chat(context, request.into_chat(&context.model.chat)?)?;
-        let tokens = tokenizing::chat_prompt(context, chat)?.tokens;
+        let chat = common.complete_chat(context, request.into_chat(context)?)?;
+        let tokens = tokenizing::chat_prompt(context, chat)?.input.tokens;
         Ok(Json(json!({"input_tokens": tokens.len()})))
     })
     .await

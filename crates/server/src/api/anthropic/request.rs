@@ -2,10 +2,12 @@
 
 use serde::Deserialize;
 use serde_json::Value;
-use shohin_chat::{Chat, ChatDefaults, Effort, Message, Role, Tool, ToolChoice};
+use shohin_chat::{Chat, Effort, Message, Role, Tool, ToolChoice};
 
-use crate::api::shared::content::{Content, Media};
+use crate::api::shared::content::{Content, Media, Unreadable, join};
+use crate::api::shared::images::ImageReader;
 use crate::api::shared::tools::{Arguments, CallId, Function, ToolList, tool_call};
+use crate::caller::Context;
 use crate::error::{ApiError, Result};
 use crate::parse::{Int, Tagged, each, parse};
 
@@ -134,10 +136,13 @@ struct OutputConfig {
 }
 
 impl MessagesRequest {
-    pub fn into_chat(self, defaults: &ChatDefaults) -> Result<Chat> {
+    pub fn into_chat(self, context: &Context) -> Result<Chat> {
         let mut chat = Chat::default();
-        let system = self.system.map(|system| system.text("system", "\n", Media::Refuse)).transpose()?;
-        chat.messages.extend(system.filter(|text| !text.is_empty()).map(Message::system));
+        let images = &ImageReader::new(context);
+        let media = Media { images, unreadable: Unreadable::Refuse };
+        let system =
+            self.system.map(|system| system.read("system", Role::System, "\n", media)).transpose()?;
+        chat.messages.extend(system.filter(|system| !system.content.is_empty()));
         if self.messages.is_empty() {
             return Err(ApiError::field("messages", "at least one message is required"));
         }
@@ -149,7 +154,7 @@ impl MessagesRequest {
             }
             Ok(())
         })?;
-        let messages = Media::for_each(self.messages, |message| message.role == InputRole::System);
+        let messages = Media::for_each(images, self.messages, |message| message.role == InputRole::System);
         each("messages", messages, |(message, media)| message.add_to(&mut chat.messages, &mut tools, media))?;
         chat.tools = tools.finish();
 
@@ -165,6 +170,7 @@ impl MessagesRequest {
         };
 
         // In this API, thinking is off unless it is asked for.
+        let defaults = &context.model.chat;
         let by_default =
             defaults.reasoning.enabled.or_else(|| defaults.variables.get("enable_thinking")?.as_bool());
         let asked = self.thinking.kind.map(|kind| kind != ThinkingKind::Disabled);
@@ -186,41 +192,41 @@ fn tool(tool: Tagged) -> Result<Option<Tool>> {
 
 impl InputMessage {
     /// A user's message may hold tools' results, which templates take as messages of their own.
-    fn add_to(self, messages: &mut Vec<Message>, tools: &mut ToolList, media: Media) -> Result<()> {
+    fn add_to(self, messages: &mut Vec<Message>, tools: &mut ToolList, media: Media<'_>) -> Result<()> {
         let role = match self.role {
             InputRole::User => Role::User,
             InputRole::Assistant => Role::Assistant,
             InputRole::System => Role::System,
         };
         let Content(Value::Array(blocks)) = self.content else {
-            messages.push(Message::new(role, self.content.text("content", "", media)?));
+            messages.push(self.content.read("content", role, "", media)?);
             return Ok(());
         };
         let before = messages.len();
         let mut message = Message::new(role, "");
-        let mut texts = Vec::new();
+        let mut parts = Vec::new();
         let mut thoughts = Vec::new();
         each("content", blocks, |block| {
             let block: Tagged = parse(block)?;
             match block.kind() {
                 Some(kind) if is_anthropics_own(kind) => return Ok(()),
                 Some(kind) if kind != "document" && !TEXT_BLOCKS.contains(&kind) => {
-                    return media.stand_in(kind).map(|note| texts.push(note));
+                    return media.read_part(role, &block).map(|part| parts.push(part));
                 }
                 _ => {}
             }
             match block.parse(None, "only text can be read")? {
-                Block::Text { text } => texts.push(text),
+                Block::Text { text } => parts.push(Message::new(role, text)),
                 Block::Document { mut source } if source["type"] == "text" => {
-                    texts.push(Content(source["data"].take()).text("source.data", "\n", media)?)
+                    parts.push(Content(source["data"].take()).read("source.data", role, "\n", media)?)
                 }
-                Block::Document { .. } => texts.push(media.stand_in("document")?),
-                Block::SearchResult { content } => texts.push(content.tool_result("content")?),
+                Block::Document { .. } => parts.push(Message::new(role, media.stand_in(role, "document")?)),
+                Block::SearchResult { content } => parts.push(content.tool_result("content", media)?),
                 Block::Thinking { thinking } => thoughts.push(thinking),
                 Block::ToolUse { id, name, input } => message.tool_calls.push(tool_call(id, name, input)),
                 Block::ToolResult { tool_use_id, mut content } => {
                     let loaded_tools = take_tool_references(&mut content);
-                    let mut result = Message::tool(content.tool_result("content")?);
+                    let mut result = content.tool_result("content", media)?;
                     result.tool_call_id = tool_use_id.0;
                     result.loaded_tools = loaded_tools;
                     messages.push(result);
@@ -237,14 +243,18 @@ impl InputMessage {
                     }
                 }
                 Block::ToolRemoval { tool } => {
-                    texts.extend(tool.name.map(|name| format!("The tool {name} can no longer be called.")));
+                    parts.extend(
+                        tool.name.map(|name| {
+                            Message::new(role, format!("The tool {name} can no longer be called."))
+                        }),
+                    );
                 }
             }
             Ok(())
         })?;
-        let had_only_results = messages.len() > before && texts.is_empty() && message.loaded_tools.is_empty();
+        let had_only_results = messages.len() > before && parts.is_empty() && message.loaded_tools.is_empty();
         if !had_only_results {
-            message.content = texts.join("\n");
+            message.append(join(role, parts, "\n"));
             message.reasoning = (!thoughts.is_empty()).then(|| thoughts.join("\n"));
             messages.push(message);
         }

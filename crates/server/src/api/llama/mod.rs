@@ -1,6 +1,7 @@
 //! llama-server's own routes.
 
 mod completion;
+pub mod embedding;
 mod infill;
 pub mod models;
 pub mod status;

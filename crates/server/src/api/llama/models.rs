@@ -6,7 +6,7 @@ use axum::extract::Path;
 use axum::response::Response;
 use futures_util::stream;
 use serde_json::{Value, json};
-use shohin_catalog::{Catalog, Change, DownloadState, Event, Offer, Status};
+use shohin_catalog::{Capability, Catalog, Change, DownloadState, Event, Offer, Status};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::time::timeout;
 
@@ -60,6 +60,8 @@ fn entry(caller: &Caller, catalog: &Catalog, offer: &Offer) -> Value {
         described["failed"] = true.into();
         described["error"] = cause.into();
     }
+    let sees = offer.facts().is_ok_and(|facts| facts.can(Capability::Vision));
+    let inputs = if sees { &["text", "image"][..] } else { &["text"] };
     json!({
         "id": offer.name,
         "object": "model",
@@ -67,7 +69,7 @@ fn entry(caller: &Caller, catalog: &Catalog, offer: &Offer) -> Value {
         "owned_by": "shohin",
         "status": described,
         "is_default": offer.is_default,
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
         "capabilities": capability_names(offer),
         "meta": meta,
     })

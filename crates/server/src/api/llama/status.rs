@@ -7,6 +7,7 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 use shohin_catalog::Status;
+use shohin_hub::PUBLISHED;
 
 use crate::api::shared::report;
 use crate::caller::{Caller, Context};
@@ -33,6 +34,8 @@ pub async fn props(caller: Caller) -> Result<Json<Value>> {
     props["build_info"] = report::BUILD.into();
     props["models_autoload"] = app.config.autoloads.into();
     props["can_download"] = guard::check_may_change_disk(&app).is_ok().into();
+    let published = PUBLISHED.iter().map(|model| json!({"name": model.name, "megabytes": model.megabytes}));
+    props["published_models"] = published.collect();
     props["webui_settings"] = app.config.page_settings.clone().into();
     Ok(Json(props))
 }
@@ -58,7 +61,7 @@ fn model_props(context: &Context) -> Value {
         "model_alias": context.model.name,
         "chat_template": template.map(|template| &template.source),
         "chat_template_caps": capabilities,
-        "modalities": {"vision": false, "audio": false},
+        "modalities": {"vision": context.model.processor.reads_images(), "audio": false},
         "bos_token": context.vocabulary().bos_text,
         "eos_token": context.vocabulary().eos_text,
     })

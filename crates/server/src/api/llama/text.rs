@@ -51,7 +51,7 @@ pub async fn tokenize(body: Body) -> Result<Response> {
         let mut tokens = Vec::new();
         tokenizing::encode(context, &request.content, specials, &mut tokens)?;
         if request.add_special {
-            tokens = context.vocabulary().with_bos(tokens);
+            tokens = context.vocabulary().for_embedding(tokens, None);
         }
         let mut lease = context.connection().lease("its tokens");
         lease.grow(size_of_val(&tokens[..]))?;

@@ -1,5 +1,6 @@
 //! Ollama's API.
 
+mod embed;
 pub mod models;
 mod pull;
 mod request;
@@ -15,6 +16,7 @@ use axum::http::header;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
+pub use self::embed::embed;
 pub use self::pull::pull;
 pub use self::request::{ChatRequest, GenerateRequest};
 use self::response::Route;

@@ -5,12 +5,14 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::Value;
 use shohin_chat::{Chat, Message, Role};
+use shohin_engine::Input;
 
 use super::OllamaEndpoint;
 use super::response::{Encoder, Route};
 use super::settings::{self, KeepAlive, Think};
-use crate::api::shared::content::{Content, Media};
+use crate::api::shared::content::{Content, Media, Unreadable, join};
 use crate::api::shared::fim::{FimPrompt, NO_FIM_TOKENS};
+use crate::api::shared::images::ImageReader;
 use crate::api::shared::tools::{InputCall, function_tool};
 use crate::api::shared::{CommonFields, prompts};
 use crate::caller::Context;
@@ -84,7 +86,8 @@ impl Endpoint for ChatRequest {
     }
 
     fn translate(self, context: &Context, common: CommonFields) -> Result<(Job, Encoder)> {
-        let messages = Media::for_each(self.messages, |message| message.role == Role::System);
+        let images = ImageReader::new(context);
+        let messages = Media::for_each(&images, self.messages, |message| message.role == Role::System);
         let mut chat = Chat::new(each("messages", messages, |(message, media)| message.into_message(media))?);
         chat.tools = each("tools", self.tools, function_tool)?;
         self.think.map_or(Ok(()), |think| think.apply(context, &mut chat))?;
@@ -94,15 +97,13 @@ impl Endpoint for ChatRequest {
 }
 
 impl InputMessage {
-    fn into_message(self, media: Media) -> Result<Message> {
-        let media = if self.role == Role::Tool { Media::Note } else { media };
-        let images = each("images", self.images.unwrap_or_default(), |_| media.stand_in("image"))?;
+    fn into_message(self, media: Media<'_>) -> Result<Message> {
         let text = match self.role {
-            Role::Tool => self.content.tool_result("content")?,
-            _ if self.content.0.is_null() => String::new(),
-            _ => self.content.text("content", "\n", media)?,
+            Role::Tool => self.content.tool_result("content", media)?,
+            role if self.content.0.is_null() => Message::new(role, ""),
+            role => self.content.read("content", role, "\n", media)?,
         };
-        let mut message = Message::new(self.role, images.concat() + &text);
+        let mut message = after_images(text, self.images.unwrap_or_default(), media)?;
         message.reasoning = self.thinking.filter(|thinking| !thinking.is_empty());
         message.tool_calls = self.tool_calls.into_iter().flatten().map(InputCall::into_call).collect();
         message.tool_call_id = self.tool_call_id;
@@ -134,7 +135,7 @@ impl Endpoint for GenerateRequest {
         let (logprobs, top_logprobs) = (self.logprobs, self.top_logprobs);
         let is_chat = !self.raw && self.suffix.is_empty() && !self.has_plain_template()?;
         let job = if is_chat { self.chat_job(context, common)? } else { self.text_job(context, common)? };
-        let encoder = Encoder::new(context, Route::Generate, is_chat.then(|| job.prompts[0].clone()));
+        let encoder = Encoder::new(context, Route::Generate, is_chat.then(|| job.prompts[0].tokens.clone()));
         Ok((with_logprobs(job, logprobs, top_logprobs), encoder))
     }
 }
@@ -153,16 +154,21 @@ impl GenerateRequest {
     }
 
     fn chat_job(self, context: &Context, common: CommonFields) -> Result<Job> {
-        let images = each("images", self.images, |_| Media::Refuse.stand_in("image"))?;
+        let media = Media { images: &ImageReader::new(context), unreadable: Unreadable::Refuse };
+        let question = after_images(Message::user(self.prompt), self.images, media)?;
         let system = Some(self.system).filter(|system| !system.is_empty()).map(Message::system);
-        let mut chat =
-            Chat::new(system.into_iter().chain([Message::user(images.concat() + &self.prompt)]).collect());
+        let mut chat = Chat::new(system.into_iter().chain([question]).collect());
         self.think.map_or(Ok(()), |think| think.apply(context, &mut chat))?;
         let earlier = each("context", self.context, |id| prompts::token(context, id))?;
         let mut job = common.chat_job(context, chat)?;
-        let has_bos =
-            !earlier.is_empty() && job.prompts[0].first().copied() == context.vocabulary().bos_token();
-        job.prompts[0].splice(..usize::from(has_bos), earlier);
+        let has_bos = job.prompts[0].tokens.first().copied() == context.vocabulary().bos_token();
+        if !earlier.is_empty() {
+            // The new turn needs no BOS token, so the last earlier token takes that one's place.
+            let mut prompt = Input::from(earlier[..earlier.len() - usize::from(has_bos)].to_vec());
+            prompt.append(&job.prompts[0]);
+            prompt.tokens[..earlier.len()].copy_from_slice(&earlier);
+            job.prompts[0] = prompt;
+        }
         Ok(job)
     }
 
@@ -181,6 +187,14 @@ impl GenerateRequest {
         };
         common.text_job(context, prompts)
     }
+}
+
+/// Ollama puts a message's images before its text.
+fn after_images(text: Message, images: Vec<String>, media: Media<'_>) -> Result<Message> {
+    let role = text.role;
+    let mut parts = each("images", images, |image| media.read_image(role, Some(&image)))?;
+    parts.push(text);
+    Ok(join(role, parts, ""))
 }
 
 fn with_logprobs(mut job: Job, is_wanted: bool, top_tokens: Option<TopTokens>) -> Job {

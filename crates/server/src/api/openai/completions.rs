@@ -61,7 +61,7 @@ impl Endpoint for CompletionsRequest {
         job.generation.log_probabilities = self.logprobs.and_then(Int::count);
         job.scores_prompts = self.echo;
         let cursors = job.prompts.iter().flat_map(|prompt| {
-            let echo = if self.echo { prompt[..].into() } else { Arc::default() };
+            let echo = if self.echo { prompt.tokens[..].into() } else { Arc::default() };
             std::iter::repeat_n(Cursor { echo, chars: 0 }, choices)
         });
         let encoder = Encoder {

@@ -2,6 +2,7 @@
 
 mod chat;
 mod completions;
+pub mod embeddings;
 mod envelope;
 pub mod responses;
 mod settings;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use shohin_chat::{AnswerPlan, Chat, Constraint, Effort, Format};
-use shohin_engine::{Generation, LineLimits, Token};
+use shohin_engine::{Generation, Input, LineLimits, Token};
 
 use super::format::{Schema, response_format};
 use super::sampling::SamplingFields;
@@ -124,16 +124,16 @@ impl CommonFields {
     pub fn chat_job(mut self, context: &Context, chat: Chat) -> Result<Job> {
         let chat = self.complete_chat(context, chat)?;
         let prompt = tokenizing::chat_prompt(context, chat)?;
-        self.job(context, vec![prompt.tokens], prompt.plan)
+        self.job(context, vec![prompt.input], prompt.plan)
     }
 
     /// A job for one answer to each of `prompts`, in which no reasoning or calls are looked for.
     pub fn text_job(mut self, context: &Context, prompts: Vec<Vec<Token>>) -> Result<Job> {
         let plan = context.model.processor.plan_text(self.take_constraint()?)?;
-        self.job(context, prompts, plan)
+        self.job(context, prompts.into_iter().map(Input::from).collect(), plan)
     }
 
-    fn job(self, context: &Context, prompts: Vec<Vec<Token>>, plan: AnswerPlan) -> Result<Job> {
+    fn job(self, context: &Context, prompts: Vec<Input>, plan: AnswerPlan) -> Result<Job> {
         // A gateway that failed to name its user must not get the cache that all such users share.
         if self.cache_salt.as_deref() == Some("") {
             return Err(ApiError::field("cache_salt", "it must not be empty"));

@@ -1,9 +1,11 @@
 //! What several APIs have in common, in their requests and in their answers.
 
 pub mod content;
+pub mod embeddings;
 mod fields;
 pub mod fim;
 mod format;
+pub mod images;
 mod logit_bias;
 mod offers;
 pub mod prompts;

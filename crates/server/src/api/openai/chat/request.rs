@@ -9,6 +9,7 @@ use super::Encoder;
 use crate::api::openai::envelope::{Envelope, StreamOptions};
 use crate::api::openai::settings::{Reasoning, tool_choice};
 use crate::api::shared::content::{Content, Media};
+use crate::api::shared::images::ImageReader;
 use crate::api::shared::tools::{CallId, CalledFunction, InputCall, function_tool};
 use crate::api::shared::{Choices, CommonFields, TopTokens};
 use crate::caller::Context;
@@ -87,7 +88,8 @@ impl ChatRequest {
         if !self.functions.is_empty() {
             return Err(ApiError::field("functions", "this older form is not supported; use tools"));
         }
-        let messages = Media::for_each(self.messages, |message| message.role == Role::System);
+        let images = ImageReader::new(context);
+        let messages = Media::for_each(&images, self.messages, |message| message.role == Role::System);
         let mut chat =
             Chat::new(each("messages", messages, |(message, media)| message.into_message(separator, media))?);
         chat.tools = each("tools", self.tools, function_tool)?;
@@ -104,13 +106,12 @@ impl ChatRequest {
 }
 
 impl InputMessage {
-    fn into_message(self, separator: &str, media: Media) -> Result<Message> {
-        let content = match self.role {
-            Role::Tool => self.content.tool_result("content")?,
-            Role::Assistant if self.content.0.is_null() => String::new(),
-            _ => self.content.text("content", separator, media)?,
+    fn into_message(self, separator: &str, media: Media<'_>) -> Result<Message> {
+        let mut message = match self.role {
+            Role::Tool => self.content.tool_result("content", media)?,
+            Role::Assistant if self.content.0.is_null() => Message::assistant(""),
+            role => self.content.read("content", role, separator, media)?,
         };
-        let mut message = Message::new(self.role, content);
         message.reasoning = match self.reasoning_content {
             None => parse_field("reasoning", self.extra.get("reasoning").unwrap_or(&Value::Null))?,
             given => given,

@@ -11,7 +11,8 @@ use super::history::History;
 use super::tools::{SEARCH_TOOL, Tools, prefix};
 use super::{Encoder, json_text};
 use crate::api::openai::settings::{Reasoning, tool_choice};
-use crate::api::shared::content::{Content, Media};
+use crate::api::shared::content::{Content, Media, Unreadable};
+use crate::api::shared::images::ImageReader;
 use crate::api::shared::tools::{Arguments, CallId, tool_call};
 use crate::api::shared::{CommonFields, TopTokens};
 use crate::caller::Context;
@@ -159,10 +160,12 @@ impl Endpoint for ResponsesRequest {
         for tool in reader.tools.read(self.tools, None)? {
             reader.tools.list.add(tool);
         }
+        let images = &ImageReader::new(context);
         each("previous_response_id", earlier.unwrap_or_default(), |item| {
-            reader.add(parse(item)?, Media::Note)
+            reader.add(parse(item)?, Media { images, unreadable: Unreadable::Note })
         })?;
-        let input = Media::for_each(input, |item| item["role"] == "system" || item["role"] == "developer");
+        let input =
+            Media::for_each(images, input, |item| item["role"] == "system" || item["role"] == "developer");
         each("input", input, |(item, media)| reader.add(parse(item)?, media))?;
 
         let mut chat = Chat::new(reader.messages);
@@ -199,9 +202,9 @@ struct ItemReader {
 }
 
 impl ItemReader {
-    fn add(&mut self, item: Tagged, media: Media) -> Result<()> {
+    fn add(&mut self, item: Tagged, media: Media<'_>) -> Result<()> {
         if let Some(kind) = item.kind().filter(|kind| !ITEM_TYPES.contains(kind))
-            && (media == Media::Note || kind.ends_with("_call") || kind.ends_with("_output"))
+            && (media.unreadable == Unreadable::Note || kind.ends_with("_call") || kind.ends_with("_output"))
         {
             // It is what one of OpenAI's own tools did, in a chat that began there. Refusing it would end the chat.
             log::info!("an item of the type {kind:.60?} cannot be read, so the model is not told of it");
@@ -215,18 +218,17 @@ impl ItemReader {
                     "expected system, developer, user or assistant, not \"tool\"",
                 ));
             }
-            Item::Message { role: Role::Assistant, content } => {
-                append(&mut assistant_turn(messages).content, &content.text("content", "\n", media)?)
-            }
-            Item::Message { role, content } => {
-                messages.push(Message::new(role, content.text("content", "\n", media)?))
-            }
+            Item::Message { role: Role::Assistant, content } => append(
+                &mut assistant_turn(messages).content,
+                &content.read("content", Role::Assistant, "\n", media)?.content,
+            ),
+            Item::Message { role, content } => messages.push(content.read("content", role, "\n", media)?),
             Item::Reasoning { content, summary } => {
                 let given = [("content", content), ("summary", summary)];
                 if let Some((field, parts)) =
                     given.into_iter().find(|(_, parts)| parts.as_ref().is_some_and(|parts| !parts.is_empty()))
                 {
-                    let text = Content(parts.into()).text(field, "\n", media)?;
+                    let text = Content(parts.into()).read(field, Role::Assistant, "\n", media)?.content;
                     append(assistant_turn(messages).reasoning.get_or_insert_default(), &text);
                 }
             }
@@ -247,7 +249,7 @@ impl ItemReader {
                 ));
             }
             Item::FunctionCallOutput { call_id, output } => {
-                let mut result = Message::tool(output.tool_result("output")?);
+                let mut result = output.tool_result("output", media)?;
                 result.tool_call_id = call_id.0;
                 messages.push(result);
             }
