@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import onnx
+import tokenizers
 import torch
 import transformers
 from onnx import helper, numpy_helper
@@ -52,6 +53,66 @@ def random_model(architecture, tied=False, levels=None):
         else:
             weight.copy_(torch.randn(weight.shape).mul(weight.shape[1] ** -0.5).bfloat16().half())
     return model
+
+
+CONTROL_TOKENS = [f"<|{name}|>" for name in ["im_start", "im_end", "vision_start", "vision_end", "image_pad"]]
+IMAGE_TEMPLATE = """\
+{% for message in messages %}<|im_start|>{{ message.role }}
+{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}\
+{% if part.type == "text" %}{{ part.text }}{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}\
+{% endfor %}{% endif %}<|im_end|>
+{% endfor %}<|im_start|>assistant{{ "\\n" }}"""
+
+
+def byte_tokenizer():
+    """A token for each byte and one for a pair, then the control tokens."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    ids = {token: index for index, token in enumerate([*letters, "th"])}
+    tokenizer = transformers.Qwen2Tokenizer(ids, [("t", "h")], unk_token=None, pad_token=None, eos_token=None)
+    tokenizer.add_tokens(CONTROL_TOKENS, special_tokens=True)
+    tokenizer.eos_token, tokenizer.chat_template = "<|im_end|>", IMAGE_TEMPLATE
+    return tokenizer
+
+
+def image_processor():
+    halves, size = [0.5] * 3, {"shortest_edge": 8 * 1024, "longest_edge": 1024 * 1024}
+    return transformers.Qwen2VLImageProcessorPil(
+        patch_size=16, image_mean=halves, image_std=halves, size=size
+    )
+
+
+def random_multimodal():
+    """The hybrid with a vision tower. As in the 27B's, its heads and feed-forward have odd sizes."""
+    text = random_model("qwen35")
+    text.config.rope_parameters |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    vision = {
+        "depth": 2,
+        "hidden_size": 288,
+        "intermediate_size": 208,
+        "num_heads": 4,
+        "out_hidden_size": WIDTH,
+    }
+    start, end, pad = byte_tokenizer().convert_tokens_to_ids(CONTROL_TOKENS[2:])
+    config = transformers.Qwen3_5Config(
+        text_config=text.config.to_dict(),
+        vision_config=vision | {"num_position_embeddings": 49},
+        vision_start_token_id=start,
+        vision_end_token_id=end,
+        image_token_id=pad,
+        tie_word_embeddings=False,
+    )
+    whole = transformers.Qwen3_5ForConditionalGeneration(config).eval().requires_grad_(False)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head = text.lm_head
+    for name, weight in whole.model.visual.named_parameters():
+        spread = 0.3 if weight.dim() == 1 or "pos_embed" in name else weight[0].numel() ** -0.5
+        weight.normal_(float("norm" in name and "weight" in name), spread)
+    return whole
+
+
+def save_multimodal(model, folder):
+    for part in [model, byte_tokenizer(), image_processor()]:
+        part.save_pretrained(folder)
 
 
 def arrays(model):

@@ -1,13 +1,16 @@
 """What the conformance tests share: the binary, the stand-in models, and llama.cpp."""
 
+import hashlib
 import json
 import os
 import subprocess
 import sys
+import threading
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +19,13 @@ import numpy as np
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
+from make_model import CACHE
 from make_model import stand_in as stand_in
 
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = Path(os.environ.get("SHOHIN_BINARY", ROOT / "target/release/shohin"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXT = ROOT / "conformance/text.txt"
 
 # Mean gaps in the top three log-probabilities, in nats. Two builds of llama.cpp differ by 0.02 on
@@ -44,6 +49,16 @@ def twin(packing: str) -> Path:
 def template(letter: str) -> Path:
     """One of Bonsai's four chat templates."""
     return next(reference_data().glob(f"chat-template-{letter}-*"))
+
+
+def echo_model() -> Path:
+    """A model whose next token is the one that stood 512 earlier, so that it says what a prompt scripts."""
+    path = CACHE / "echo.gguf"
+    if not path.exists():
+        script = reference_data().parent.parent / "tools/echo_model.py"
+        subprocess.run([sys.executable, script, path.with_suffix(".partial")], check=True)
+        path.with_suffix(".partial").rename(path)
+    return path
 
 
 def talker() -> Path:
@@ -164,6 +179,41 @@ def serve(*flags: str | Path, **variables: str) -> Iterator[Server]:
             yield Server(line.split()[-1], process)
         finally:
             process.kill()
+
+
+@contextmanager
+def http_server(routes: dict[str, tuple[int, dict[str, str], bytes]]) -> Iterator[str]:
+    """Serves {path: (status, headers, body)} on loopback, and gives its address."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            status, headers, body = routes.get(self.path, (404, {}, b""))
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": str(len(body))}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@contextmanager
+def mock_hub(repository: str, names: list[str], chosen: str, model: bytes) -> Iterator[str]:
+    """Its one repository lists `names`. It sends only `chosen`, from another host as the real hub does."""
+    commit = "c" * 40
+    entry = {"type": "file", "size": len(model), "lfs": {"oid": hashlib.sha256(model).hexdigest()}}
+    listing = json.dumps([entry | {"path": name} for name in names]).encode()
+    with http_server({"/blob": (200, {}, model)}) as storage:
+        routes = {
+            f"/api/models/{repository}/revision/main": (200, {}, json.dumps({"sha": commit}).encode()),
+            f"/api/models/{repository}/tree/{commit}?recursive=true": (200, {}, listing),
+            f"/{repository}/resolve/{commit}/{chosen}": (302, {"Location": f"{storage}/blob"}, b""),
+        }
+        with http_server(routes) as hub:
+            yield hub
 
 
 def gap(model: Path, count: int = 64) -> float:

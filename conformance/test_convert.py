@@ -15,7 +15,6 @@ import peft
 import pytest
 import test_drafters as drafters
 import torch
-import transformers
 from checkpoints import VOCABULARY, WIDTH, arrays, random_model
 from peer_context import Context
 from support import BINARY, FLOAT, RANDOM, SMOLLM, TRAINED, capital_of_france, gap, serve, twin
@@ -80,29 +79,22 @@ def test_a_checkpoint_gives_the_logits_of_transformers(architecture, tied, tmp_p
     assert_logits(convert(folder, tmp_path / f"{architecture}.gguf"), model)
 
 
-def test_a_multimodal_hybrid_loses_its_vision_and_keeps_its_mtp_block(tmp_path):
-    text = random_model("qwen35")
-    vision = {
-        "depth": 1,
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_heads": 2,
-        "out_hidden_size": WIDTH,
-    }
-    config = transformers.Qwen3_5Config(
-        text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=False
-    )
-    whole = transformers.Qwen3_5ForConditionalGeneration(config).requires_grad_(False)
-    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+def test_a_multimodal_hybrid_keeps_its_mtp_block(tmp_path):
+    whole = checkpoints.random_multimodal()
     tensors, random = arrays(whole), np.random.default_rng(0)
-    mtp = {f"mtp.layers.0.{name}": weight for name, weight in arrays(text.model.layers[3]).items()}
+    mtp = {
+        f"mtp.layers.0.{name}": weight
+        for name, weight in arrays(whole.model.language_model.layers[3]).items()
+    }
     mtp["mtp.fc.weight"] = random.normal(0, 0.05, (WIDTH, 2 * WIDTH)).astype(np.float32)
     norms = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
     mtp |= {f"mtp.{name}.weight": random.random(WIDTH, np.float32) for name in norms}
     path = convert(
-        checkpoints.save(tmp_path / "model", config.to_dict(), tensors | mtp), tmp_path / "mtp.gguf"
+        checkpoints.save(tmp_path / "model", whole.config.to_dict(), tensors | mtp),
+        tmp_path / "mtp.gguf",
+        "--no-mmproj",
     )
-    assert_logits(path, text)
+    assert_logits(path, whole)
 
     found = stored(path)
     assert all(found[name] == found[name.replace("blk.3", "blk.4")] for name in found if "blk.3" in name)

@@ -1,37 +1,12 @@
 """Bare `shohin serve`, against a hub that has the real 1.7B repository's names and template."""
 
-import hashlib
-import json
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import jinja2
 from huggingface_hub import hf_hub_download
-from support import serve, stand_in, template
+from support import mock_hub, serve, stand_in, template
 
-REPO, COMMIT = "prism-ml/Ternary-Bonsai-1.7B-gguf", "c" * 40
+REPO = "prism-ml/Ternary-Bonsai-1.7B-gguf"
 NAMES = ["README.md", *(f"Ternary-Bonsai-1.7B-{tag}.gguf" for tag in ["F16", "PQ2_0", "Q2_0", "Q2_0_g64"])]
 TEMPLATE = template("A")
-
-
-@contextmanager
-def http_server(routes):
-    """Serves {path: (status, headers, body)} on loopback, and gives its address."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, headers, body = routes.get(self.path, (404, {}, b""))
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 def bonsai_shaped():
@@ -47,9 +22,6 @@ def bonsai_shaped():
 
 
 def test_bare_serve_fetches_bonsai_and_chats_through_its_template(tmp_path):
-    model = bonsai_shaped()
-    entry = {"type": "file", "size": len(model), "lfs": {"oid": hashlib.sha256(model).hexdigest()}}
-    listing = [entry | {"path": name} for name in NAMES]
     messages = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Hello"},
@@ -61,15 +33,12 @@ def test_bare_serve_fetches_bonsai_and_chats_through_its_template(tmp_path):
     )
     assert prompt.endswith("<think>\n\n</think>\n\n") and "hm" not in prompt
 
-    with http_server({"/blob": (200, {}, model)}) as storage:
-        routes = {
-            f"/api/models/{REPO}/revision/main": (200, {}, json.dumps({"sha": COMMIT}).encode()),
-            f"/api/models/{REPO}/tree/{COMMIT}?recursive=true": (200, {}, json.dumps(listing).encode()),
-            f"/{REPO}/resolve/{COMMIT}/{NAMES[2]}": (302, {"Location": f"{storage}/blob"}, b""),
-        }
-        with http_server(routes) as hub, serve(HF_ENDPOINT=hub, HF_HUB_CACHE=str(tmp_path)) as server:
-            chat = server.post("/v1/chat/completions", messages=messages, max_tokens=3, seed=1, logprobs=True)
-            native = server.post("/completion", prompt=prompt, n_predict=3, seed=1, n_probs=1)
+    with (
+        mock_hub(REPO, NAMES, NAMES[2], bonsai_shaped()) as hub,
+        serve(HF_ENDPOINT=hub, HF_HUB_CACHE=str(tmp_path)) as server,
+    ):
+        chat = server.post("/v1/chat/completions", messages=messages, max_tokens=3, seed=1, logprobs=True)
+        native = server.post("/completion", prompt=prompt, n_predict=3, seed=1, n_probs=1)
 
     assert chat["model"] == NAMES[2]
     ours, jinjas = chat["choices"][0]["logprobs"]["content"], native["completion_probabilities"]

@@ -1,149 +1,232 @@
-"""The chat page, in headless Chromium."""
+"""The chat page never loses text. These run in headless Chromium."""
 
 import json
 
 import pytest
+from chat_page import contents
 from playwright.sync_api import expect
-from support import serve, talker, template
+from support import serve, talker
 
-CODE = "print('<b>')"
-MARKDOWN = f"A **bold** word, <img src=x onerror=alert(1)>.\n\n```python\n{CODE}\n```\n"
-
-
-@pytest.fixture(scope="module")
-def server():
-    flags = ["--reasoning-budget", "6", "-n", "40", "--spec-draft-n-min", "2", "--temp", "0"]
-    with serve("-m", talker(), "--chat-template-file", template("C"), *flags) as server:
-        yield server
+COUNTING = " ".join(str(number) for number in range(40))
 
 
-@pytest.fixture
-def page(browser, server):
-    """It fails the test if it throws, or asks anything of another host."""
-    context, faults = browser.new_context(permissions=["clipboard-read", "clipboard-write"]), []
-    page = context.new_page()
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on(
-        "request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url)
+def three_exchanges(tab):
+    for number in "123":
+        tab.say(f"Q{number}", f"A{number}")
+    return ["Q1", "A1", "Q2", "A2", "Q3", "A3"]
+
+
+def edit_first(tab, text):
+    tab.button("Edit").first.click()
+    tab.page.locator(".editor").first.fill(text)
+    tab.press("Save and send")
+
+
+def start_and_hold(tab, text="Count."):
+    tab.script(COUNTING)
+    tab.hold_after(12)
+    tab.start(text)
+    expect(tab.page.locator(".markdown").last).to_contain_text("0 1 2")
+
+
+def test_regenerating_and_editing_make_branches(tab):
+    first = three_exchanges(tab)
+    tab.script("Other")
+    assert contents(tab.finish(tab.button("Regenerate").first.click)) == ["Q1"]
+    tab.expect_thread("Q1", "Other")
+    tab.press("Previous version")
+    tab.expect_thread(*first)
+    expect(tab.button("Previous version")).to_be_focused()
+
+    assert contents(tab.finish(lambda: edit_first(tab, "Edited"))) == ["Edited"]
+    tab.page.reload()
+    tab.expect_thread("Edited", "Other")
+    tab.press("Previous version")
+    tab.expect_thread("Q1", "Other")
+    tab.press("Previous version")
+    tab.expect_thread(*first)
+
+
+def test_with_the_server_down_nothing_changes(open_tab):
+    with serve("-m", talker()) as server:
+        tab = open_tab(server.url)
+        thread = three_exchanges(tab)
+        tab.expect_thread(*thread)
+    tab.finish(tab.button("Regenerate").first.click)
+    expect(tab.page.locator("#notice")).to_contain_text("cannot be reached")
+    tab.expect_thread(*thread)
+    tab.finish(lambda: edit_first(tab, "Edited"))
+    expect(tab.page.locator(".editor").first).to_have_value("Edited")
+    tab.page.keyboard.press("Escape")
+    tab.expect_thread(*thread)
+    expect(tab.button("Next version")).to_have_count(0)
+
+
+def test_two_tabs_keep_and_show_each_others_exchanges(tab, open_tab):
+    tab.say("Q1", "A1")
+    other = open_tab(tab.page.url)
+    other.expect_thread("Q1", "A1")
+    tab.say("Q2", "A2")
+    other.expect_thread("Q1", "A1", "Q2", "A2")
+    assert contents(other.say("Q3", "A3")) == ["Q1", "A1", "Q2", "A2", "Q3"]
+    other.page.reload()
+    for each in [tab, other]:
+        each.expect_thread("Q1", "A1", "Q2", "A2", "Q3", "A3")
+
+
+def test_an_answer_goes_on_while_another_chat_is_open(tab):
+    start_and_hold(tab)
+    tab.press("New chat")
+    expect(tab.page.locator("#welcome")).to_be_visible()
+    tab.release()
+    tab.say("Hi", "Hello")
+    tab.press("Count.")
+    tab.expect_thread("Count.", COUNTING)
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_an_answer_that_loses_its_tab_is_interrupted_and_can_be_continued(tab, open_tab, closes):
+    start_and_hold(tab)
+    if closes:
+        tab.page.close(run_before_unload=True)
+        tab = open_tab(tab.page.url)
+    else:
+        tab.page.reload()
+    expect(tab.page.locator(".failure")).to_have_text("Interrupted.")
+    expect(tab.page.locator("#notice")).to_be_hidden()
+    question, begun = contents(tab.finish(lambda: tab.press("Continue")))
+    assert question == "Count." and begun.startswith("0 1 2") and COUNTING.startswith(begun)
+    expect(tab.page.locator(".markdown")).to_contain_text(begun)
+    expect(tab.page.locator(".markdown")).not_to_have_text(begun)
+
+
+def test_a_draft_stays_with_its_chat(tab):
+    tab.say("Q1", "A1")
+    prompt = tab.page.locator("#prompt")
+    prompt.fill("Half a thought")
+    tab.press("New chat")
+    expect(prompt).to_have_value("")
+    prompt.fill("Another")
+    tab.page.reload()
+    expect(prompt).to_have_value("Another")
+    tab.press("Q1")
+    expect(prompt).to_have_value("Half a thought")
+
+
+def test_a_double_click_sends_once_and_a_later_click_stops(tab):
+    tab.script(COUNTING)
+    tab.hold_after(12)
+    tab.page.fill("#prompt", "Count.")
+    tab.button("Send").dblclick(delay=60)
+    expect(tab.page.locator(".markdown")).to_contain_text("0 1 2")
+    assert tab.page.evaluate("window.sent.length") == 1
+    expect(tab.page.locator(".failure")).to_be_hidden()
+    tab.press("Stop")
+    expect(tab.page.locator(".failure")).to_have_text("Stopped.")
+    expect(tab.page.locator("#prompt")).to_be_focused()
+
+
+def test_every_click_on_copy_copies_while_code_streams(tab):
+    tab.script("```python\n" + "".join(f"x{line} = {line}\n" for line in range(60)) + "```")
+    tab.hold_after(16)
+    tab.start("Write code.")
+    code, copy = tab.page.locator(".code pre"), tab.page.locator(".code button")
+    expect(code).to_contain_text("x0")
+    for _ in range(16):
+        tab.page.evaluate("navigator.clipboard.writeText('')")
+        before = code.text_content()
+        copy.hover()
+        tab.page.mouse.down()
+        tab.hold_after(12)
+        expect(code).not_to_have_text(before)
+        tab.page.mouse.up()
+        tab.page.wait_for_function("async () => (await navigator.clipboard.readText()).startsWith('x0 = 0')")
+
+
+def test_a_refused_key_can_be_mended(open_tab):
+    with serve("-m", talker(), "--api-key", "sesame") as locked:
+        tab = open_tab(locked.url)
+        notice, key = tab.page.locator("#notice"), tab.page.locator("#key")
+        expect(notice).to_contain_text("needs an API key")
+        for wrong, words in [("barley", "was refused."), ("“sesame”", "curly quotes")]:
+            key.fill(wrong)
+            key.press("Enter")
+            expect(notice).to_contain_text(words)
+        key.fill(" sesame ")
+        key.press("Enter")
+        expect(key).to_be_hidden()
+        tab.say("Hi", "Hello")
+        tab.expect_thread("Hi", "Hello")
+
+
+def test_settings_are_read_rightly_or_refused_at_their_field(tab):
+    tab.press("Settings")
+    tab.page.get_by_label("System prompt").fill("Be brief.")
+    tab.page.get_by_label("Temperature").fill("0,7")
+    for label, bad, good in [("Seed", "1" * 23, "42"), ("Most tokens", "1,000", "5"), ("Top-p", "2", "")]:
+        field = tab.page.get_by_label(label)
+        field.fill(bad)
+        tab.press("Save")
+        expect(field).to_be_focused()
+        expect(tab.page.locator("#settings .failure")).to_contain_text("number from")
+        field.fill(good)
+    tab.press("Save")
+    tab.page.reload()
+    body = tab.say("Hi")
+    assert (body["temperature"], body["seed"], body["max_tokens"]) == (0.7, 42, 5)
+    assert contents(body) == ["Be brief.", "Hi"] and "top_p" not in body
+
+
+def test_a_text_that_is_too_long_says_what_to_do_and_is_not_sent_again(tab):
+    tab.say("Q1", "A1")
+    tab.say("word " * 3000)
+    expect(tab.page.locator(".failure").last).to_contain_text("Edit it to be shorter, or start a new chat")
+    assert contents(tab.say("hi", "Hello")) == ["Q1", "A1", "hi"]
+    expect(tab.page.locator(".bubble").nth(1)).to_contain_text("word " * 2999)
+
+
+def test_what_version_0_1_stored_opens_whole(tab):
+    def turn(role, text, **more):
+        return {"role": role, "content": [[text, False]] if text else [], "reasoning": []} | more
+
+    timings = {"predicted_per_second": 12.5, "cache_n": 7, "draft_n": 4, "draft_n_accepted": 3}
+    answer = turn(
+        "assistant", "", content=[["An ", False], ["oak", True]], reasoning=[["Hm.", False]], timings=timings
     )
-    page.goto(server.url)
-    yield page
-    context.close()
-    assert not faults
-
-
-def press(page, label):
-    page.get_by_role("button", name=label, exact=True).last.click()
-
-
-def finish(page, action):
-    """The body of the request that `action` makes, once it has been answered."""
-    with page.expect_request_finished(
-        lambda request: request.url.endswith("/chat/completions"), timeout=60_000
-    ) as sent:
-        action()
-    expect(page.locator("#send")).to_be_visible()
-    return sent.value.post_data_json
-
-
-def say(page, text):
-    page.fill("#prompt", text)
-    return finish(page, lambda: page.press("#prompt", "Enter"))
-
-
-def add_to_requests(page, **fields):
-    page.route(
-        "**/chat/completions",
-        lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | fields)),
-    )
-
-
-def test_an_answer_is_sanitised_markdown_with_folded_reasoning_and_its_figures(page):
-    add_to_requests(page, grammar=f"root ::= {json.dumps(MARKDOWN)}", max_tokens=99)
-    say(page, "Show me")
-    expect(page.locator(".markdown pre")).to_have_text(CODE)
-    expect(page.locator(".markdown strong")).to_have_text("bold")
-    expect(page.locator(".markdown")).to_contain_text("<img src=x")
-    page.locator(".code").get_by_role("button").click()
-    assert page.evaluate("navigator.clipboard.readText()") == CODE + "\n"
-
-    expect(page.locator(".thoughts")).to_be_hidden()
-    page.get_by_text("Reasoning", exact=True).click()
-    expect(page.locator(".thoughts")).to_be_visible()
-    expect(page.locator(".figure")).to_contain_text(["tokens/s", "cached", "drafts accepted"])
-    page.get_by_role("switch").check()
-    assert page.locator(".tokens").text_content() == MARKDOWN and page.locator(".tokens mark").count() > 0
-
-
-def test_chats_can_be_edited_regenerated_kept_and_deleted(page):
-    def contents(body):
-        return [message["content"] for message in body["messages"]]
-
-    say(page, "Name a tree.")
-    assert len(contents(say(page, "And another?"))) == 3
-    assert contents(finish(page, lambda: press(page, "Regenerate")))[2:] == ["And another?"]
-    page.get_by_role("button", name="Edit").first.click()
-    page.fill(".editor", "Name a river.")
-    assert contents(finish(page, lambda: press(page, "Save and send"))) == ["Name a river."]
-
-    press(page, "New chat")
-    expect(page.locator("#welcome")).to_be_visible()
-    page.reload()
-    press(page, "Name a river.")
-    expect(page.locator(".turn")).to_have_count(2)
-    page.once("dialog", lambda dialog: dialog.accept())
-    page.locator(".delete").click()
-    expect(page.locator("#chats li")).to_have_count(0)
-
-
-def test_settings_reach_the_request_and_an_answer_streams_until_stopped(page):
-    press(page, "Settings")
-    page.get_by_label("System prompt").fill("Be brief.")
-    page.get_by_label("Temperature").fill("0.3")
-    page.get_by_label("Most tokens").fill("8000")
-    press(page, "Save")
-    page.reload()
-    add_to_requests(page, ignore_eos=True)
-    page.fill("#prompt", "Go on for ever.")
-    with page.expect_request("**/chat/completions") as sent:
-        press(page, "Send")
-    body = sent.value.post_data_json
-    assert (body["temperature"], body["max_tokens"], body["messages"][0]["content"]) == (
-        0.3,
-        8000,
-        "Be brief.",
-    )
-    expect(page.locator(".markdown p").first).to_be_visible()
-    press(page, "Stop")
-    expect(page.locator(".failure")).to_have_text("Stopped.")
-
-
-def test_it_fits_a_phone_in_light_and_dark(page):
-    def background():
-        return page.evaluate("getComputedStyle(document.body).backgroundColor")
-
-    page.set_viewport_size({"width": 360, "height": 700})
-    say(page, "x" * 200)
-    assert page.evaluate(
-        "[document.body, document.getElementById('scroller')].every(e => e.scrollWidth <= 360)"
-    )
-    light = background()
-    page.emulate_media(color_scheme="dark")
-    assert background() != light
-    page.click("#theme")
-    assert background() == light
-    expect(page.locator("#new-chat")).to_be_hidden()
-    page.click("#menu")
-    expect(page.locator("#new-chat")).to_be_visible()
-
-
-def test_it_asks_for_a_key_and_then_uses_it(page):
-    with serve("-m", talker(), "--api-key", "sesame", "-n", "4") as locked:
-        page.goto(locked.url)
-        expect(page.locator("#notice")).to_contain_text("API key")
-        press(page, "Settings")
-        page.get_by_label("API key").fill("sesame")
-        press(page, "Save")
-        expect(page.locator("#model")).to_have_text("talker.gguf")
-        say(page, "Hi")
-        expect(page.locator(".markdown p")).to_be_visible()
+    turns = [
+        turn("user", "Name a tree."),
+        answer,
+        turn("user", "More."),
+        turn("assistant", "Elm", ending="Stopped."),
+    ]
+    failed = [turn("user", "Earlier"), turn("assistant", "", ending="The server cannot be reached.")]
+    stored = {
+        "shohin.chat.abc": {"id": "abc", "updated": 2000, "turns": turns},
+        "shohin.chat.def": {"id": "def", "updated": 1000, "turns": failed},
+        "shohin.settings": {
+            "system": "Be brief.",
+            "temperature": "0.3",
+            "top_k": "",
+            "key": "",
+            "theme": "dark",
+        },
+    }
+    for key, value in stored.items():
+        tab.page.evaluate("([key, value]) => localStorage.setItem(key, value)", [key, json.dumps(value)])
+    tab.page.goto(f"{tab.page.url}#abc")
+    for _ in range(2):
+        tab.page.evaluate("location.hash = 'abc'")
+        tab.page.reload()
+        expect(tab.page.locator("#chats .title")).to_have_text(["Name a tree.", "Earlier"])
+        tab.expect_thread("Name a tree.", "An oak", "More.", "Elm")
+    expect(tab.page.locator(".thoughts").first).to_have_text("Hm.")
+    expect(tab.page.locator(".figure")).to_contain_text(["12.5 tokens/s", "7 cached", "3 of 4"])
+    expect(tab.page.locator(".failure").last).to_have_text("Stopped.")
+    expect(tab.page.locator("html")).to_have_attribute("data-theme", "dark")
+    tab.page.get_by_role("switch").first.check()
+    expect(tab.page.locator(".tokens mark")).to_have_text("oak")
+    body = tab.say("Go on.")
+    assert contents(body) == ["Be brief.", "Name a tree.", "An oak", "More.", "Elm", "Go on."]
+    assert body["temperature"] == 0.3
+    tab.press("Earlier")
+    expect(tab.page.locator(".failure")).to_have_text("The server cannot be reached.")

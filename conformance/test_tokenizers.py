@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
-from support import SMOLLM, TEXT, copy_keys, save, serve, stand_in
+from support import MINILM, SMOLLM, TEXT, copy_keys, save, serve, stand_in
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from make_model import CACHE
@@ -49,6 +49,16 @@ def test_smollm_from_gguf_and_from_tokenizer_json():
     for flags in [("-m", stand_in("plain", "135M", "--type", "q8_0")), ("-hf", SMOLLM)]:
         with serve(*flags) as server:
             assert_same_ids(server, reference)
+
+
+def test_wordpiece_of_minilm():
+    reference = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
+    reference.no_padding()
+    reference.no_truncation()
+    with serve("-hf", MINILM) as server:
+        for text in [*texts(), "a" * 101, "[CLS] un[MASK]able [mask]"]:
+            ids = server.post("/tokenize", content=text, add_special=True)["tokens"]
+            assert ids == reference.encode(text).ids, repr(text)
 
 
 @pytest.fixture(scope="module")

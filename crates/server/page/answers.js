@@ -77,8 +77,20 @@ export function resume(answer) {
  */
 function addAnswer(question, added) {
   const { chat: id } = question;
-  const answer = newMessage({ chat: id, parent: question.id, role: "assistant", status: "writing", seen: Date.now() });
-  const chat = { title: titleFor(question), ...records.chats.get(id), id, updated: Date.now(), shown: answer.id };
+  const answer = newMessage({
+    chat: id,
+    parent: question.id,
+    role: "assistant",
+    status: "writing",
+    seen: Date.now(),
+  });
+  const chat = {
+    title: titleFor(question),
+    ...records.chats.get(id),
+    id,
+    updated: Date.now(),
+    shown: answer.id,
+  };
   save({ chats: [chat], messages: [...added, answer] });
   return answer;
 }
@@ -155,7 +167,8 @@ function extend(pieces, text, drafted) {
 function requestFor(answer) {
   const { system, ...settings } = requestSettings();
   const history = historyOf(answer.id);
-  const hasFailed = (/** @type {Message | undefined} */ message) => message?.status === "failed" && isEmpty(message);
+  const hasFailed = (/** @type {Message | undefined} */ message) =>
+    message?.status === "failed" && isEmpty(message);
   const isSent = (/** @type {Message} */ message, /** @type {number} */ index) =>
     message.role === "user" ? !hasFailed(history[index + 1]) : !isEmpty(message);
   const messages = history.filter(isSent).map((message) => ({
@@ -163,14 +176,20 @@ function requestFor(answer) {
     content: contentOf(message),
     reasoning_content: textOf(message.reasoning) || undefined,
   }));
-  return { model: currentModel()?.id, messages: system ? [{ role: "system", content: system }, ...messages] : messages, ...settings };
+  return {
+    model: currentModel()?.id,
+    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
+    ...settings,
+  };
 }
 
 /** @param {Message} message */
 function contentOf({ content, attachments }) {
   const files = attachments.filter((attachment) => !attachment.image).map(quoted);
   const text = [...files, textOf(content)].join("\n\n");
-  const images = attachments.flatMap(({ image: url }) => (url ? [{ type: "image_url", image_url: { url } }] : []));
+  const images = attachments.flatMap(({ image: url }) =>
+    url ? [{ type: "image_url", image_url: { url } }] : [],
+  );
   return images.length > 0 ? [...images, { type: "text", text }] : text;
 }
 
@@ -195,4 +214,7 @@ addEventListener("pagehide", () => {
     run.cancel.abort("interrupted");
   }
 });
-addEventListener("storage", ({ key, newValue }) => key?.startsWith(RESCUED) && newValue && saveRescuedAnswers());
+addEventListener(
+  "storage",
+  ({ key, newValue }) => key?.startsWith(RESCUED) && newValue && saveRescuedAnswers(),
+);

@@ -16,7 +16,8 @@ const MAX_TEXT_BYTES = 8 << 20;
  * @returns {Promise<Attachment>} It throws an error that says what is wrong with the file.
  */
 export async function readAttachment(file) {
-  if (file.type.startsWith("image/") && file.type !== "image/svg+xml") return { name: file.name, image: await readImage(file) };
+  if (file.type.startsWith("image/") && file.type !== "image/svg+xml")
+    return { name: file.name, image: await readImage(file) };
   if (file.size > MAX_TEXT_BYTES) throw new Error(`${file.name} is over the limit of 8 MB for a text file.`);
   return { name: file.name, text: await readText(file) };
 }

@@ -52,7 +52,12 @@ export function showComposer(branch) {
   if (attachments !== shownAttachments) {
     shownAttachments = attachments;
     const entry = (/** @type {Attachment} */ attachment) =>
-      attachmentEntry(attachment, () => setAttachments(chat, attachmentsOf(chat).filter((other) => other !== attachment)));
+      attachmentEntry(attachment, () =>
+        setAttachments(
+          chat,
+          attachmentsOf(chat).filter((other) => other !== attachment),
+        ),
+      );
     find("attachments", HTMLElement).replaceChildren(...attachmentsOf(chat).map(entry));
   }
   showGauge(branch.findLast((message) => message.timings)?.timings);
@@ -63,7 +68,10 @@ function showGauge({ cache_n = 0, prompt_n = 0, predicted_n = 0 } = {}) {
   const [used, room] = [cache_n + prompt_n + predicted_n, currentModel()?.meta?.n_ctx ?? 0];
   find("gauge", HTMLElement).classList.toggle("unknown", used === 0 || room === 0);
   find("context", HTMLMeterElement).value = room && used / room;
-  setText(find("context-text", HTMLElement), `${used.toLocaleString("en")} of ${room.toLocaleString("en")} tokens`);
+  setText(
+    find("context-text", HTMLElement),
+    `${used.toLocaleString("en")} of ${room.toLocaleString("en")} tokens`,
+  );
 }
 
 /** @param {string} id */
@@ -85,7 +93,9 @@ function attach(files) {
   const add = async (/** @type {File} */ file) => {
     const attachment = await readAttachment(file);
     if (attachment.image && currentModel()?.capabilities.includes("vision") === false) {
-      throw new Error(`${currentModel()?.id} reads only text. Choose a model that reads pictures, and attach ${file.name} again.`);
+      throw new Error(
+        `${currentModel()?.id} reads only text. Choose a model that reads pictures, and attach ${file.name} again.`,
+      );
     }
     setAttachments(id, [...attachmentsOf(id), attachment]);
   };
@@ -126,7 +136,8 @@ prompt.oninput = () => {
 };
 prompt.onkeydown = (event) => {
   // A phone's keyboard has no Shift to break a line with.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches)
+    return;
   event.preventDefault();
   form.requestSubmit();
 };
@@ -139,7 +150,8 @@ prompt.onpaste = (event) => {
 };
 // Stop takes the place of Send, and so gets the second half of a double click or tap.
 stop.onclick = (event) => {
-  const isSecondTap = /** @type {PointerEvent} */ (event).pointerType === "touch" && performance.now() - sentAt < DOUBLE_TAP_MS;
+  const isSecondTap =
+    /** @type {PointerEvent} */ (event).pointerType === "touch" && performance.now() - sentAt < DOUBLE_TAP_MS;
   if (event.detail <= 1 && !isSecondTap) stopAnswersIn(chat);
 };
 find("attach", HTMLElement).onclick = () => filePicker.click();
@@ -147,7 +159,10 @@ filePicker.onchange = () => {
   attach([...(filePicker.files ?? [])]);
   filePicker.value = "";
 };
-addEventListener("dragover", (event) => event.dataTransfer?.types.includes("Files") && event.preventDefault());
+addEventListener(
+  "dragover",
+  (event) => event.dataTransfer?.types.includes("Files") && event.preventDefault(),
+);
 addEventListener("drop", (event) => {
   if (!event.dataTransfer?.files.length) return;
   event.preventDefault();

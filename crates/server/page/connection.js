@@ -30,7 +30,11 @@ let hasComplained = false;
 /** The one that the user chose, if the server still has it. */
 export function currentModel() {
   const { models } = server;
-  return models.find(({ id }) => id === loadSettings().model) ?? models.find((model) => model.is_default) ?? models.at(0);
+  return (
+    models.find(({ id }) => id === loadSettings().model) ??
+    models.find((model) => model.is_default) ??
+    models.at(0)
+  );
 }
 
 /** Asks the server about itself, again and again until it answers. */

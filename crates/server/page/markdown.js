@@ -65,7 +65,8 @@ function morph(shown, wanted) {
   children.forEach((child, index) => {
     const old = shown.childNodes[index];
     if (!old) shown.appendChild(child);
-    else if (old instanceof Text && child instanceof Text && child.data.startsWith(old.data)) old.appendData(child.data.slice(old.length));
+    else if (old instanceof Text && child instanceof Text && child.data.startsWith(old.data))
+      old.appendData(child.data.slice(old.length));
     else if (!old.cloneNode().isEqualNode(child.cloneNode())) old.replaceWith(child);
     // A button may be saying "Copied".
     else if (!(old instanceof HTMLButtonElement) && !old.isEqualNode(child)) morph(old, child);

@@ -81,7 +81,9 @@ function publishedEntry({ name, megabytes }) {
 
 picker.onchange = () => choose(picker.value);
 opener.onclick = () => {
-  find("published", HTMLElement).replaceChildren(...(server.properties.published_models ?? []).map(publishedEntry));
+  find("published", HTMLElement).replaceChildren(
+    ...(server.properties.published_models ?? []).map(publishedEntry),
+  );
   dialog.showModal();
 };
 find("download-form", HTMLElement).onsubmit = (event) => {

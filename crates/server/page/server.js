@@ -76,7 +76,8 @@ export async function* streamChat(request, signal) {
  */
 export async function* download(model, signal) {
   const files = new Map();
-  const sum = (/** @type {string} */ field) => [...files.values()].reduce((total, file) => total + file[field], 0);
+  const sum = (/** @type {string} */ field) =>
+    [...files.values()].reduce((total, file) => total + file[field], 0);
   for await (const line of linesOf("api/pull", { model }, signal)) {
     const update = JSON.parse(line);
     if (update.error) throw new Refusal(update.error);

@@ -90,7 +90,9 @@ export function requestSettings() {
     if (!saved[name]?.trim()) return defaults[name] === "" ? undefined : defaults[name];
     return name in NUMBERS ? readNumber(name, saved[name]) : saved[name];
   };
-  return Object.fromEntries(fields.filter(({ name }) => name !== "key").map(({ name }) => [name, value(name)]));
+  return Object.fromEntries(
+    fields.filter(({ name }) => name !== "key").map(({ name }) => [name, value(name)]),
+  );
 }
 
 export function applyTheme() {
@@ -99,7 +101,8 @@ export function applyTheme() {
 
 function switchTheme() {
   const chosen = document.documentElement.dataset.theme;
-  const isDark = chosen === "dark" || (chosen !== "light" && matchMedia("(prefers-color-scheme: dark)").matches);
+  const isDark =
+    chosen === "dark" || (chosen !== "light" && matchMedia("(prefers-color-scheme: dark)").matches);
   saveSettings({ theme: isDark ? "light" : "dark" });
   applyTheme();
 }
@@ -107,7 +110,8 @@ function switchTheme() {
 form.onsubmit = (event) => {
   event.preventDefault();
   if (!checkFields()) return;
-  const clean = (/** @type {HTMLInputElement} */ { name, value }) => (name in NUMBERS ? String(readNumber(name, value) ?? "") : value);
+  const clean = (/** @type {HTMLInputElement} */ { name, value }) =>
+    name in NUMBERS ? String(readNumber(name, value) ?? "") : value;
   saveSettings(Object.fromEntries(fields.map((field) => [field.name, clean(field)])));
   dialog.close();
   connect();

@@ -79,7 +79,10 @@ function deleteChat(id) {
 
 /** @param {string} text */
 function folded(text) {
-  return text.normalize("NFD").replace(/\p{Mn}/gu, "").toLowerCase();
+  return text
+    .normalize("NFD")
+    .replace(/\p{Mn}/gu, "")
+    .toLowerCase();
 }
 
 /** The chats whose names or messages have what is searched for, the latest first. */
@@ -87,7 +90,9 @@ function matchingChats() {
   const wanted = folded(search.value.trim());
   const chats = [...records.chats.values()].sort((a, b) => b.updated - a.updated);
   if (!wanted) return chats;
-  const hits = [...records.messages.values()].filter(({ content }) => folded(textOf(content)).includes(wanted));
+  const hits = [...records.messages.values()].filter(({ content }) =>
+    folded(textOf(content)).includes(wanted),
+  );
   const ids = new Set(hits.map((message) => message.chat));
   return chats.filter(({ id, title }) => ids.has(id) || folded(title).includes(wanted));
 }
@@ -103,7 +108,10 @@ export function showChats(open, openChat) {
     return entry;
   };
   entries = new Map(matchingChats().map((chat) => [chat.id, entryOf(chat)]));
-  setChildren(find("chats", HTMLElement), [...entries.values()].map(({ element }) => element));
+  setChildren(
+    find("chats", HTMLElement),
+    [...entries.values()].map(({ element }) => element),
+  );
 }
 
 /** @param {boolean} isOpen */
@@ -119,6 +127,9 @@ find("menu", HTMLElement).onclick = () => setMenuOpen(true);
 find("shade", HTMLElement).onclick = () => setMenuOpen(false);
 isNarrow.onchange = () => setMenuOpen(false);
 addEventListener("keydown", (event) => {
-  const isTaken = event.defaultPrevented || document.querySelector("dialog[open]") || (event.target === search && search.value);
+  const isTaken =
+    event.defaultPrevented ||
+    document.querySelector("dialog[open]") ||
+    (event.target === search && search.value);
   if (event.key === "Escape" && !isTaken) setMenuOpen(false);
 });

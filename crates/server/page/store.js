@@ -86,7 +86,9 @@ export async function openStore() {
     };
     database = await resultOf(opening);
     const reading = database.transaction(TABLES);
-    const [chats, messages, drafts] = await Promise.all(TABLES.map((table) => resultOf(reading.objectStore(table).getAll())));
+    const [chats, messages, drafts] = await Promise.all(
+      TABLES.map((table) => resultOf(reading.objectStore(table).getAll())),
+    );
     apply({ chats, messages, drafts }, {});
   } catch {
     notify("This browser does not let the page store anything, so chats last only until it is closed.");

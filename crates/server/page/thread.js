@@ -19,12 +19,16 @@ let isPressed = false;
 export function showThread(branch) {
   const versions = versionsIn(branch[0]?.chat ?? "");
   const viewOf = (/** @type {Message} */ message) => {
-    const view = views.get(message.id) ?? (message.role === "user" ? new Question(message) : new Answer(message));
+    const view =
+      views.get(message.id) ?? (message.role === "user" ? new Question(message) : new Answer(message));
     view.update(message, versions.get(message.parent) ?? []);
     return view;
   };
   views = new Map(branch.map((message) => [message.id, viewOf(message)]));
-  setChildren(turns, [...views.values()].map(({ element }) => element));
+  setChildren(
+    turns,
+    [...views.values()].map(({ element }) => element),
+  );
   find("welcome", HTMLElement).hidden = branch.length > 0;
 }
 
@@ -35,7 +39,8 @@ export function scrollToEnd() {
 
 /** The view holds still under a pointer that is pressing or aiming at something, or that would move away. */
 function follow() {
-  const isAiming = isPressed || (matchMedia("(hover: hover)").matches && turns.querySelector(".code-bar button:hover"));
+  const isAiming =
+    isPressed || (matchMedia("(hover: hover)").matches && turns.querySelector(".code-bar button:hover"));
   if (followsEnd && !isAiming) scroller.scrollTo(0, scroller.scrollHeight);
 }
 

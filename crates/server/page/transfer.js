@@ -10,8 +10,14 @@ const FORMAT = "shohin chats 1";
 const filePicker = find("import-file", HTMLInputElement);
 
 function exportChats() {
-  const contents = { format: FORMAT, chats: [...records.chats.values()], messages: [...records.messages.values()] };
-  const href = URL.createObjectURL(new Blob([JSON.stringify(contents, null, 1)], { type: "application/json" }));
+  const contents = {
+    format: FORMAT,
+    chats: [...records.chats.values()],
+    messages: [...records.messages.values()],
+  };
+  const href = URL.createObjectURL(
+    new Blob([JSON.stringify(contents, null, 1)], { type: "application/json" }),
+  );
   make("a", { href, download: `shohin-chats-${new Date().toISOString().slice(0, 10)}.json` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
@@ -32,8 +38,13 @@ function isMessage({ id, chat, parent, role, content, reasoning, attachments }) 
     areStrings(id, chat, parent ?? "") &&
     parent !== undefined &&
     ["user", "assistant"].includes(role) &&
-    [content, reasoning].every((pieces) => pieces.every((piece) => Array.isArray(piece) && areStrings(piece[0]))) &&
-    attachments.every(({ name, text, image }) => areStrings(name, image ?? text) && (image ?? "data:image/").startsWith("data:image/"))
+    [content, reasoning].every((pieces) =>
+      pieces.every((piece) => Array.isArray(piece) && areStrings(piece[0])),
+    ) &&
+    attachments.every(
+      ({ name, text, image }) =>
+        areStrings(name, image ?? text) && (image ?? "data:image/").startsWith("data:image/"),
+    )
   );
 }
 
@@ -57,7 +68,9 @@ function formTrees(messages) {
 async function readExport(file) {
   try {
     const { format, chats, messages } = JSON.parse(await readText(file));
-    return format === FORMAT && chats.every(isChat) && messages.every(isMessage) && formTrees(messages) ? { chats, messages } : undefined;
+    return format === FORMAT && chats.every(isChat) && messages.every(isMessage) && formTrees(messages)
+      ? { chats, messages }
+      : undefined;
   } catch {
     return undefined;
   }
@@ -66,10 +79,12 @@ async function readExport(file) {
 /** @param {File} file */
 async function importChats(file) {
   const contents = await readExport(file);
-  if (!contents) return notify(`${file.name} is not a file of chats that this page exported, or it is damaged.`);
+  if (!contents)
+    return notify(`${file.name} is not a file of chats that this page exported, or it is damaged.`);
   const chats = contents.chats.filter(({ id }) => !records.chats.has(id));
   const messages = contents.messages.filter(({ id }) => !records.messages.has(id));
-  if (await save({ chats, messages })) notify(`Imported ${chats.length} new chats, and ${messages.length} new messages.`);
+  if (await save({ chats, messages }))
+    notify(`Imported ${chats.length} new chats, and ${messages.length} new messages.`);
 }
 
 find("export", HTMLElement).onclick = exportChats;

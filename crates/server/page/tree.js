@@ -11,7 +11,9 @@ const TITLE_LENGTH = 80;
  * @returns {Message[]} The oldest first.
  */
 export function messagesOf(chat) {
-  return [...records.messages.values()].filter((message) => message.chat === chat).sort((a, b) => a.created - b.created);
+  return [...records.messages.values()]
+    .filter((message) => message.chat === chat)
+    .sort((a, b) => a.created - b.created);
 }
 
 /**
@@ -28,7 +30,11 @@ export function versionsIn(chat) {
  */
 export function historyOf(id) {
   const messages = new Set();
-  for (let next = records.messages.get(id ?? ""); next && !messages.has(next); next = records.messages.get(next.parent ?? "")) {
+  for (
+    let next = records.messages.get(id ?? "");
+    next && !messages.has(next);
+    next = records.messages.get(next.parent ?? "")
+  ) {
     messages.add(next);
   }
   return /** @type {Message[]} */ ([...messages].reverse());
@@ -41,7 +47,11 @@ export function historyOf(id) {
 export function branchOf(chat) {
   const versions = versionsIn(chat);
   const branch = historyOf(records.chats.get(chat)?.shown ?? null);
-  for (let next = versions.get(branch.at(-1)?.id ?? null); next; next = versions.get(branch[branch.length - 1].id)) {
+  for (
+    let next = versions.get(branch.at(-1)?.id ?? null);
+    next;
+    next = versions.get(branch[branch.length - 1].id)
+  ) {
     branch.push(next[next.length - 1]);
   }
   return branch;
@@ -61,7 +71,15 @@ export function changeChat(id, changes) {
  * @returns {Message}
  */
 export function newMessage(fields) {
-  return { id: newId(), created: Date.now(), content: [], reasoning: [], attachments: [], status: "done", ...fields };
+  return {
+    id: newId(),
+    created: Date.now(),
+    content: [],
+    reasoning: [],
+    attachments: [],
+    status: "done",
+    ...fields,
+  };
 }
 
 /** @param {Message} first */
@@ -78,7 +96,13 @@ export function titleFor(first) {
  */
 export function chatOfTurns(id, updated, turns) {
   const messages = turns.map((turn, index) =>
-    newMessage({ ...turn, id: `${id}-${index}`, chat: id, parent: index > 0 ? `${id}-${index - 1}` : null, created: updated }),
+    newMessage({
+      ...turn,
+      id: `${id}-${index}`,
+      chat: id,
+      parent: index > 0 ? `${id}-${index - 1}` : null,
+      created: updated,
+    }),
   );
   return { chats: [{ id, title: titleFor(messages[0]), updated, shown: null }], messages };
 }

@@ -16,7 +16,10 @@ const ENDINGS = { stopped: "Stopped.", cut: "Cut off at the limit on tokens.", i
 /** The arrows between the versions of a message. */
 class Versions {
   #count = make("span");
-  #arrows = [iconButton("‹", "Previous version", () => this.#step(-1)), iconButton("›", "Next version", () => this.#step(1))];
+  #arrows = [
+    iconButton("‹", "Previous version", () => this.#step(-1)),
+    iconButton("›", "Next version", () => this.#step(1)),
+  ];
   element = make("div", { className: "versions" }, this.#arrows[0], this.#count, this.#arrows[1]);
   /** @type {Message[]} */
   #versions = [];
@@ -41,7 +44,9 @@ class Versions {
     const other = this.#versions[this.#index + step];
     if (!other) return;
     changeChat(other.chat, { shown: other.id });
-    const arrows = document.querySelectorAll(`.versions[data-parent="${CSS.escape(other.parent ?? "")}"] button`);
+    const arrows = document.querySelectorAll(
+      `.versions[data-parent="${CSS.escape(other.parent ?? "")}"] button`,
+    );
     /** @type {HTMLElement | undefined} */ (arrows[step < 0 ? 0 : 1])?.focus();
   }
 }
@@ -64,11 +69,30 @@ export class Question {
   constructor(message) {
     this.#message = message;
     this.#bubble = make("div", { className: "bubble" }, textOf(message.content));
-    this.#reading = make("div", { className: "footer" }, this.#versions.element, copyButton(() => textOf(message.content)), this.#edit);
-    const attachments = make("ul", { className: "attachments" }, ...message.attachments.map((file) => attachmentEntry(file)));
-    this.element = make("article", { className: "turn user" }, attachments, this.#bubble, this.#editor, this.#reading, this.#editing);
+    this.#reading = make(
+      "div",
+      { className: "footer" },
+      this.#versions.element,
+      copyButton(() => textOf(message.content)),
+      this.#edit,
+    );
+    const attachments = make(
+      "ul",
+      { className: "attachments" },
+      ...message.attachments.map((file) => attachmentEntry(file)),
+    );
+    this.element = make(
+      "article",
+      { className: "turn user" },
+      attachments,
+      this.#bubble,
+      this.#editor,
+      this.#reading,
+      this.#editing,
+    );
     this.#editor.oninput = () => writeLocal(this.#editKey, { text: this.#editor.value });
-    this.#editor.onkeydown = (event) => event.key === "Escape" && !event.isComposing ? this.#setEditing(null) : true;
+    this.#editor.onkeydown = (event) =>
+      event.key === "Escape" && !event.isComposing ? this.#setEditing(null) : true;
   }
 
   /** An edit that has not been sent is kept, like a draft. */
@@ -101,7 +125,9 @@ export class Question {
     const text = this.#editor.value;
     if ((!text.trim() && attachments.length === 0) || !areSettingsUsable()) return;
     writeLocal(this.#editKey, null);
-    const isKept = await branch(newMessage({ chat, parent, role: "user", content: [[text, false]], attachments }));
+    const isKept = await branch(
+      newMessage({ chat, parent, role: "user", content: [[text, false]], attachments }),
+    );
     if (!isKept) this.#setEditing(text);
   }
 }
@@ -128,10 +154,23 @@ export class Answer {
   constructor(message) {
     this.#message = message;
     const copy = copyButton(() => textOf(this.#message.content));
-    const actions = make("div", { className: "actions" }, this.#versions.element, copy, button("Regenerate", (event) => this.#regenerate(event)));
+    const actions = make(
+      "div",
+      { className: "actions" },
+      this.#versions.element,
+      copy,
+      button("Regenerate", (event) => this.#regenerate(event)),
+    );
     const label = make("label", { className: "switch" }, this.#switch, "Colour drafted tokens");
     const footer = make("div", { className: "footer" }, ...this.#figures, label, actions);
-    const parts = [this.#progressRow, this.#reasoning, this.#markdown.element, this.#tokens, this.#ending, footer];
+    const parts = [
+      this.#progressRow,
+      this.#reasoning,
+      this.#markdown.element,
+      this.#tokens,
+      this.#ending,
+      footer,
+    ];
     this.element = make("article", { className: "turn assistant" }, ...parts);
   }
 
@@ -150,7 +189,11 @@ export class Answer {
     setText(this.#resume, status === "failed" && isEmpty(message) ? "Retry" : "Continue");
     if (message.timings) {
       const { predicted_per_second: rate = 0, cache_n, draft_n, draft_n_accepted } = message.timings;
-      const texts = [`${Number(rate).toFixed(1)} tokens/s`, `${cache_n} cached`, `${draft_n_accepted} of ${draft_n} drafts accepted`];
+      const texts = [
+        `${Number(rate).toFixed(1)} tokens/s`,
+        `${cache_n} cached`,
+        `${draft_n_accepted} of ${draft_n} drafts accepted`,
+      ];
       for (const [index, figure] of this.#figures.entries()) setText(figure, texts[index]);
     }
   }
@@ -176,7 +219,12 @@ export class Answer {
     this.#progressRow.hidden = status !== "writing" || !(progress || isEmpty(this.#message));
     if (progress) this.#progress.value = progress.processed / progress.total;
     else this.#progress.removeAttribute("value");
-    setText(this.#waiting, progress ? `Reading the prompt: ${progress.processed} of ${progress.total} tokens` : "Waiting for the model…");
+    setText(
+      this.#waiting,
+      progress
+        ? `Reading the prompt: ${progress.processed} of ${progress.total} tokens`
+        : "Waiting for the model…",
+    );
   }
 
   /** @param {MouseEvent} event */
