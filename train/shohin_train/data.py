@@ -1,4 +1,4 @@
-"""Reading a folder that `shohin draft data` wrote. docs/training.md describes it."""
+"""Reading a folder that `shohin draft data` wrote. crates/cli/src/draft/folder.rs describes it."""
 
 import json
 import random

@@ -134,7 +134,7 @@ impl SourceArgs {
 pub struct ModelArgs {
     #[command(flatten)]
     pub source: SourceArgs,
-    /// What to load a checkpoint as [default: binary or ternary if it is, else q8_0]
+    /// What to load a checkpoint as [default: binary or ternary if it is, f16 for BERT, else q8_0]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = weight_type_parser())]
     pub weight_type: Option<WeightType>,
     #[command(flatten)]

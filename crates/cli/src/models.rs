@@ -129,9 +129,9 @@ pub fn remove(RemoveArgs { names }: RemoveArgs) -> Result<()> {
     for offer in chosen {
         let freed = offer.delete()?;
         log::info!("deleted {}, which freed {}", offer.name, DecimalBytes(freed));
-        if freed < offer.bytes {
+        if model_name::offers(None).iter().any(|other| other.name == offer.name) {
             log::warn!(
-                "another snapshot of its repository has the same files; if it is still listed, run this again to delete that"
+                "another snapshot of its repository has the same model; run this again to delete that too"
             );
         }
     }

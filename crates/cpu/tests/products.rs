@@ -41,6 +41,11 @@ fn reference_product(block_type: BlockType, row: &[u8], input: &[f32], span: usi
     total
 }
 
+/// The columns that are summed as integers before a scale is applied. IQ4_XS shares the tiles of types that have a scale for 16.
+fn sum_span(block_type: BlockType) -> usize {
+    if block_type == BlockType::IQ4_XS { 16 } else { block_type.scale_span().min(128) }
+}
+
 fn tensor(block_type: BlockType, columns: usize, data: &[u8]) -> Tensor {
     let mut file = GgufFile::default();
     if block_type == TQ2_0_G128 {
@@ -136,13 +141,8 @@ fn every_type_follows_its_formula() {
     for (block_type, seed) in BlockType::ALL.into_iter().zip(0..) {
         let mut random = Random::new(seed);
         // Random group-64 blocks have scales that differ, and so stay apart.
-        check(
-            block_type,
-            COLUMNS,
-            &weights(block_type, &mut random),
-            block_type.scale_span().min(128),
-            &mut random,
-        );
+        let span = sum_span(block_type);
+        check(block_type, COLUMNS, &weights(block_type, &mut random), span, &mut random);
     }
 }
 
@@ -302,8 +302,7 @@ fn a_rotated_matrix_rotates_its_input_and_unrotates_embedded_rows() {
             cpu.project((&input).into(), [(&rotated, &mut first), (&plain, &mut second)]);
             for (token, input) in inputs.chunks(columns).enumerate() {
                 for (out, input) in [(&first, &butterflies(scaled(input), block)[..]), (&second, input)] {
-                    let product =
-                        |row| reference_product(block_type, row, input, block_type.scale_span().min(128));
+                    let product = |row| reference_product(block_type, row, input, sum_span(block_type));
                     let expected: Vec<_> = data.chunks(tensor.row_bytes()).map(product).collect();
                     assert_eq!(bits(cpu.read(out, token)), bits(&expected), "blocks of {block} on {isa}");
                 }

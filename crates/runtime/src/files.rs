@@ -15,7 +15,10 @@ pub fn open(path: &Path, weight_type: Option<WeightType>, tokenizer: Option<&Pat
     let mut file = ModelFile::open(path).map_err(|error| error::of_loading(path, error))?;
     match file.container {
         Container::Checkpoint => {
-            let packing = Packing { wanted, fallback: Some(BlockType::Q8_0), ..Packing::default() };
+            // BERT's activations have outliers, and eight bits move its vectors visibly: MiniLM's by a cosine of 0.9987.
+            let is_bert = matches!(file.metadata.get("general.architecture"), Ok(Some("bert")));
+            let fallback = Some(if is_bert { BlockType::F16 } else { BlockType::Q8_0 });
+            let packing = Packing { wanted, fallback, ..Packing::default() };
             file.pack(packing).map_err(|error| error::of_loading(path, error))?;
             log::info!(
                 "reading the checkpoint as {} (--weight-type chooses another type)",

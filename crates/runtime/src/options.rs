@@ -26,7 +26,7 @@ pub struct Options {
     /// The most prompt tokens to read in one step.
     pub step_tokens: Option<usize>,
     /// What to turn a checkpoint's matrices into. By default binary and ternary ones are packed without loss, and others
-    /// become `Q8_0`. A GGUF file is used as it is.
+    /// become `Q8_0`, or `F16` in a BERT model. A GGUF file is used as it is.
     pub weight_type: Option<WeightType>,
     /// How the KV cache stores keys; by default as f16.
     pub key_type: KvType,

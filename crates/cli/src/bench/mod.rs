@@ -98,7 +98,10 @@ pub fn main(args: &Args) -> Result<()> {
         let mut path = PathBuf::new();
         let open = |options: &Options| {
             let files = args.stand_in.files()?.map_or_else(|| args.model.source.open(options), Ok)?;
-            let context = files.workload(options)?.model.config.trained_context;
+            let workload = files.workload(options)?;
+            let config = &workload.model.config;
+            ensure!(!config.is_encoder(), shohin_engine::Error::OnlyEmbeddings);
+            let context = config.trained_context;
             ensure!(
                 longest <= context,
                 "the tests need {longest} tokens and the model's context is {context}; make them shorter"

@@ -1,4 +1,17 @@
 //! The folder that `draft data` fills. Each file appears whole, and is written only if it is missing.
+//!
+//! This is version 1, which has been released, so every later version must read it.
+//!
+//! - `manifest.json` has the version, the settings, and the target's path and fingerprint.
+//! - `held-out.jsonl` has the prompts that are kept from training.
+//! - `metadata.gguf` has the target's keys and tokenizer, and no tensors.
+//! - `ends.safetensors` has `output_norm`, `embedding`, and `head` unless that is the embedding, with any rotation undone.
+//! - Each `texts-NNNNN.safetensors` has 32 prompts and their answers, end to end. Its tensor `texts` gives each one's first
+//!   row, its end, the length of its prompt, and whether it is held out.
+//!
+//! In the last kind of file, each token has a row of `tokens`. It has a row of `top_tokens` and `top_logprobs`, the likeliest
+//! tokens in its place before temperature and cuts. And it has a row of `hidden` and `taps`, the states after it in BF16;
+//! `hidden` is what the output head multiplies. A prompt has no probabilities, and an answer's last token has zeros for states.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};

@@ -2,7 +2,8 @@
 //! term is quantised between its own minimum and maximum.
 //!
 //! The paper adds logarithms of scales. Multiplying the scales is the same, and needs only what IEEE 754 rounds
-//! exactly.
+//! exactly. Unlike BeeLlama's, a scale may fall below 0.74, so that tiles of small numbers are balanced too. The bytes are
+//! not BeeLlama's either.
 
 use half::f16;
 use shohin_backend::{PAGE_TOKENS, Panels};

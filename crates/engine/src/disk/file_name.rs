@@ -4,6 +4,9 @@
 //! the page's extra keys, and the other adds the page's own tokens. A first page's parent covers the model and its
 //! settings. So the names form a prefix tree, a shared prefix is stored once, and there is no index that could go
 //! stale.
+//!
+//! A name is `INDEX-PARENT-OWN.page` or `.state`, where `INDEX` is the page's number and each hash is the first 128 bits
+//! of a SHA-256.
 
 use std::fmt;
 use std::ops::RangeInclusive;

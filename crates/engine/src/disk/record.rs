@@ -1,4 +1,12 @@
-//! The contents of a cache file. `docs/long-context.md` has the format.
+//! The contents of a cache file. This is format 1, which has been released, so every later version must read it.
+//!
+//! Its parts come in this order, and its numbers are little-endian:
+//!
+//! 1. `shohinKV`, and the version as a `u32`.
+//! 2. Three fields, each a `u32` length and then that many bytes: a label for people, the page's tokens as `u32`, and for
+//!    a state the hidden state that an MTP head needs, as `f32`.
+//! 3. The page or the state, as the back end lays it out.
+//! 4. The XXH3-128 of the file's name and all of the above.
 
 use std::io::{self, ErrorKind, Read, Write};
 

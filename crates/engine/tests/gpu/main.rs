@@ -1,4 +1,4 @@
-//! Tests that apply only to a GPU. `docs/gpu.md` says how to run these, and the other tests, on one.
+//! Tests that apply only to a GPU. `docs/testing.md` says how to run these, and the other tests, on one.
 
 mod closeness;
 #[path = "../common/mod.rs"]

@@ -111,7 +111,7 @@ fn every_drafter_leaves_the_answer_after_a_picture_as_it_is() {
     let expected = output(&seeing(hybrid()).0.run(usual()));
     let drafter = |file| Some(Drafter { file, cost: roofline(0.01, 4), size: 0.01 });
     let setups = [
-        Setup { attached: drafter(tiny.mtp_block()), ..hybrid() },
+        Setup { attached: drafter(TinyModel { mtp: true, ..tiny.clone() }.mtp_block()), ..hybrid() },
         Setup { attached: drafter(tiny.dflash(Family::Dflash2)), ..hybrid() },
         Setup { drafter: drafter(tiny.gguf()), ..hybrid() },
     ];

@@ -81,7 +81,7 @@ fn bad_metadata_is_refused() {
 
 #[test]
 fn unsupported_features_are_refused() {
-    assert_refused(set("general.architecture", "mamba"), &["mamba", "qwen3 or llama"]);
+    assert_refused(set("general.architecture", "mamba"), &["mamba", "qwen3, llama or bert"]);
     assert_refused(set("qwen3.rope.scaling.type", "longrope"), &["longrope"]);
     assert_refused(set("qwen3.attention.sliding_window", 64), &["sliding_window is 64"]);
     assert_refused(set("tokenizer.ggml.pre", "falcon"), &["falcon"]);

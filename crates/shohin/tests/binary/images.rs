@@ -8,6 +8,7 @@ use image::{DynamicImage, ImageFormat, RgbImage, RgbaImage};
 use serde_json::{Value, json};
 use shohin_testkit::{Random, TinyModel};
 
+use crate::mock_hub::MockHub;
 use crate::support::*;
 
 const QUESTION: &str = "What is it?";
@@ -195,6 +196,26 @@ fn the_flags_bound_an_images_tokens_and_a_spelled_placeholder_stays_text() {
         [tokens("--image-max-tokens 6") - text, tokens("--image-min-tokens 60 --no-mmproj-offload") - text],
         [3, 70]
     );
+}
+
+#[test]
+fn the_hub_gives_the_smaller_projector_with_its_model_unless_told_not_to() {
+    let tiny = TinyModel::narrow().hybrid();
+    let files = [
+        ("Tree-PQ2_0.gguf", tiny.gguf_for_images().to_bytes()),
+        ("Tree-mmproj-BF16.gguf", b"never wanted".to_vec()),
+        ("Tree-mmproj-Q8_0.gguf", tiny.projector().to_bytes()),
+    ];
+    let hub = MockHub::start("owner/Tree", files.map(|(name, bytes)| (name.to_owned(), bytes)).into());
+    let mut sandbox = Sandbox::new();
+    sandbox.use_hub(hub.url());
+    sandbox.succeed("pull owner/Tree --no-mmproj");
+    assert_eq!(hub.state().downloads.len(), 1);
+
+    let expected = answer(&self::sandbox().serve("-m model.gguf"), &data_url(&png(1)));
+    assert_eq!(answer(&sandbox.serve("-hf owner/Tree"), &data_url(&png(1))), expected);
+    assert_eq!(hub.state().downloads.len(), 2);
+    assert_eq!(answer(&sandbox.serve("-hf owner/Tree --offline"), &data_url(&png(1))), expected);
 }
 
 #[test]

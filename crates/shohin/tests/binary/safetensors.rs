@@ -45,7 +45,7 @@ fn a_folder_that_is_not_whole_is_refused() {
             &["outside the folder"],
         ),
         ("tokenizer.json", b"{", &["tokenizer.json"]),
-        ("config.json", br#"{"model_type": "gpt2"}"#, &["gpt2", "qwen3 or llama"]),
+        ("config.json", br#"{"model_type": "gpt2"}"#, &["gpt2", "qwen3, llama, idefics3 or bert"]),
     ];
     for (name, bytes, words) in damages {
         let sandbox = sandbox_with_folder(&TinyModel::new(BlockType::F32));

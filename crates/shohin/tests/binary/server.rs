@@ -352,18 +352,12 @@ fn llama_server_s_other_flags_work_or_get_a_notice() {
     let mut sandbox = Sandbox::new();
     sandbox.variables.extend([("LLAMA_ARG_CTX_SIZE", "77".into()), ("LLAMA_ARG_NO_WEBUI", "1".into())]);
     let flags = "-m model.gguf -bs -tb 2 -b 512 -to 9 --metrics --no-slots --log-file log -rea off --reasoning-format none -fit off \
-        -ctxcp 8 --context-shift --mmproj p -dev none --slot-save-path s --mirostat 1 --no-jinja -ngl 99 \
+        -ctxcp 8 --context-shift --no-mmproj -dev none --slot-save-path s --mirostat 1 --no-jinja -ngl 99 \
         --chat-template '{{ enable_thinking }} {{ mood }}' --chat-template-kwargs '{\"mood\": 3}'";
     let server = sandbox.serve(flags);
-    for flag in [
-        "--ctx-checkpoints",
-        "--context-shift",
-        "--mmproj",
-        "--slot-save-path",
-        "--mirostat",
-        "--no-jinja",
-        "-ngl",
-    ] {
+    for flag in
+        ["--ctx-checkpoints", "--context-shift", "--slot-save-path", "--mirostat", "--no-jinja", "-ngl"]
+    {
         assert!(
             server.log.lines().any(|line| line.starts_with("warning") && line.contains(flag)),
             "{flag}: {}",

@@ -88,8 +88,13 @@ impl VisionConfig {
         if !CHUNK_ROWS.is_multiple_of(config.group_patches()) {
             return Err(keys.unsupported(group_key, config.group_side));
         }
-        if !image_side.is_multiple_of(config.token_side()) {
-            return Err(keys.malformed("image_size", "is not a whole number of tokens"));
+        // Idefics3 cuts pictures into tiles of this size. For Qwen it is only the size of the position table.
+        let (unit, units) = match kind {
+            ProjectorKind::Idefics3 => (config.token_side(), "tokens"),
+            ProjectorKind::Qwen => (config.patch_side, "patches"),
+        };
+        if !image_side.is_multiple_of(unit) {
+            return Err(keys.malformed("image_size", &format!("is not a whole number of {units}")));
         }
         Ok(config)
     }
