@@ -31,10 +31,10 @@ HYBRID = {
 }
 
 
-def random_model(architecture, tied=False, levels=None):
+def random_model(architecture, tied=False, levels=None, **sizes):
     """With every weight random, also those that start as 0 or 1. Matrices may have only some `levels`."""
     torch.manual_seed(0)
-    settings = COMMON | {"tie_word_embeddings": tied}
+    settings = COMMON | {"tie_word_embeddings": tied} | sizes
     config = {
         "llama": lambda: transformers.LlamaConfig(num_hidden_layers=2, **settings),
         "qwen3": lambda: transformers.Qwen3Config(num_hidden_layers=2, rope_parameters=YARN, **settings),
@@ -81,21 +81,24 @@ def image_processor():
     )
 
 
-def random_multimodal():
-    """The hybrid with a vision tower. As in the 27B's, its heads and feed-forward have odd sizes."""
-    text = random_model("qwen35")
+# As in the 27B's, its heads and feed-forward have odd sizes.
+TOWER = {
+    "depth": 2,
+    "hidden_size": 288,
+    "intermediate_size": 208,
+    "num_heads": 4,
+    "num_position_embeddings": 49,
+}
+
+
+def random_multimodal(tower=TOWER, **sizes):
+    """The hybrid with a vision tower."""
+    text = random_model("qwen35", **sizes)
     text.config.rope_parameters |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
-    vision = {
-        "depth": 2,
-        "hidden_size": 288,
-        "intermediate_size": 208,
-        "num_heads": 4,
-        "out_hidden_size": WIDTH,
-    }
     start, end, pad = byte_tokenizer().convert_tokens_to_ids(CONTROL_TOKENS[2:])
     config = transformers.Qwen3_5Config(
         text_config=text.config.to_dict(),
-        vision_config=vision | {"num_position_embeddings": 49},
+        vision_config=tower | {"out_hidden_size": text.config.hidden_size},
         vision_start_token_id=start,
         vision_end_token_id=end,
         image_token_id=pad,

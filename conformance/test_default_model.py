@@ -40,7 +40,7 @@ def test_bare_serve_fetches_bonsai_and_chats_through_its_template(tmp_path):
         chat = server.post("/v1/chat/completions", messages=messages, max_tokens=3, seed=1, logprobs=True)
         native = server.post("/completion", prompt=prompt, n_predict=3, seed=1, n_probs=1)
 
-    assert chat["model"] == NAMES[2]
+    assert chat["model"] == NAMES[2].removesuffix(".gguf")
     ours, jinjas = chat["choices"][0]["logprobs"]["content"], native["completion_probabilities"]
     assert [token["logprob"] for token in ours] == [token["logprob"] for token in jinjas]
     # huggingface_hub finds the file where we put it.

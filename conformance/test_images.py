@@ -47,7 +47,8 @@ def tiny(tmp_path_factory):
     """The model, and the folder that has it as `checkpoint` and as model.gguf with its projector."""
     folder, model = tmp_path_factory.mktemp("tiny"), checkpoints.random_multimodal()
     checkpoints.save_multimodal(model, folder / "checkpoint")
-    subprocess.run([BINARY, "convert", folder / "checkpoint", "-o", folder / "model.gguf"], check=True)
+    command = [BINARY, "convert", folder / "checkpoint", "--type", "f32", "-o", folder / "model.gguf"]
+    subprocess.run(command, check=True)
     return model, folder
 
 

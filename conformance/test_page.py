@@ -213,9 +213,8 @@ def test_what_version_0_1_stored_opens_whole(tab):
     }
     for key, value in stored.items():
         tab.page.evaluate("([key, value]) => localStorage.setItem(key, value)", [key, json.dumps(value)])
-    tab.page.goto(f"{tab.page.url}#abc")
+    tab.page.evaluate("history.replaceState(null, '', '#abc')")
     for _ in range(2):
-        tab.page.evaluate("location.hash = 'abc'")
         tab.page.reload()
         expect(tab.page.locator("#chats .title")).to_have_text(["Name a tree.", "Earlier"])
         tab.expect_thread("Name a tree.", "An oak", "More.", "Elm")

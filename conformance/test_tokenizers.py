@@ -56,7 +56,7 @@ def test_wordpiece_of_minilm():
     reference.no_padding()
     reference.no_truncation()
     with serve("-hf", MINILM) as server:
-        for text in [*texts(), "a" * 101, "[CLS] un[MASK]able [mask]"]:
+        for text in [*texts(), "a" * 101, "un[MASK]able [CLS] [mask]"]:
             ids = server.post("/tokenize", content=text, add_special=True)["tokens"]
             assert ids == reference.encode(text).ids, repr(text)
 

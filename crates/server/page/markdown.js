@@ -14,18 +14,29 @@ export class Markdown {
   #wanted = "";
   #rendered = "";
   #isRendering = false;
+  #isGrowing = false;
+  #endPause = () => {};
 
-  /** @param {string} text */
-  async show(text) {
+  /**
+   * @param {string} text
+   * @param {boolean} isGrowing If not, there is no pause, since a part of the answer would look like all of it.
+   */
+  async show(text, isGrowing) {
     this.#wanted = text;
+    this.#isGrowing = isGrowing;
+    if (!isGrowing) this.#endPause();
     if (this.#isRendering) return;
     this.#isRendering = true;
     while (this.#rendered !== this.#wanted) {
       const start = performance.now();
       this.#rendered = this.#wanted;
       morph(this.element, await render(this.#rendered));
+      if (!this.#isGrowing) continue;
       const pause = Math.min(2000, Math.max(LEAST_PAUSE_MS, PAUSE_FACTOR * (performance.now() - start)));
-      await new Promise((resume) => setTimeout(resume, pause));
+      await new Promise((resume) => {
+        this.#endPause = () => resume(null);
+        setTimeout(resume, pause);
+      });
     }
     this.#isRendering = false;
   }

@@ -210,7 +210,7 @@ export class Answer {
     showPieces(this.#thoughts, isColoured ? reasoning : [[textOf(reasoning), false]]);
     showPieces(this.#tokens, isColoured ? content : []);
     this.#markdown.element.hidden = isColoured;
-    this.#markdown.show(textOf(content));
+    this.#markdown.show(textOf(content), status === "writing");
   }
 
   /** @param {Status} status */

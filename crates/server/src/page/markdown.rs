@@ -106,9 +106,9 @@ impl<'a> Rewriter<'a> {
 
     /// What cannot be converted stays as it was written.
     fn formula(&self, latex: &str, is_block: bool, place: Range<usize>) -> Event<'a> {
-        // In "$5-$10" and "$HOME/$USER" the second dollar starts a word, and ends no formula.
-        let starts_word =
-            !is_block && self.source[place.end..].starts_with(|char: char| char.is_ascii_alphanumeric());
+        // In "$5-$10" and "$HOME/$USER" the second dollar starts a word, and ends no formula. In "$n$th" it does.
+        let next_word = self.source[place.end..].split(|char: char| !char.is_ascii_alphanumeric()).next();
+        let starts_word = !is_block && !matches!(next_word, Some("" | "th" | "st" | "s"));
         let mathml = (!starts_word && Instant::now() < self.deadline)
             .then(|| maths::to_mathml(latex, is_block))
             .flatten();
@@ -161,7 +161,7 @@ mod tests {
 
     #[test]
     fn formulas_are_found_in_either_spelling_and_prices_and_code_are_left() {
-        for text in ["$x^2$", "$$x^2$$", r"\( x^2 \)", "\\[\nx^2\n\\]", r"\(x^2\)th"] {
+        for text in ["$x^2$", "$$x^2$$", r"\( x^2 \)", "\\[\nx^2\n\\]", r"\(x^2\)th", "$x^2$th"] {
             assert!(render(text).contains("<msup>"), "{text}");
         }
         for text in ["$5-$10", "$5 and $10", "$HOME/$USER", r"$\nonsense$"] {

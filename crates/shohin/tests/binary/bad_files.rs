@@ -85,7 +85,7 @@ fn unsupported_features_are_refused() {
     assert_refused(set("qwen3.rope.scaling.type", "longrope"), &["longrope"]);
     assert_refused(set("qwen3.attention.sliding_window", 64), &["sliding_window is 64"]);
     assert_refused(set("tokenizer.ggml.pre", "falcon"), &["falcon"]);
-    assert_refused(set("tokenizer.ggml.model", "bert"), &["bert"]);
+    assert_refused(set("tokenizer.ggml.model", "rwkv"), &["rwkv"]);
 }
 
 #[test]

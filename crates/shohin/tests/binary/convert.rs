@@ -333,6 +333,8 @@ fn a_conversion_that_is_killed_leaves_the_old_file_and_no_new_model() {
 fn a_signal_to_stop_removes_the_unfinished_file_and_nohup_still_works() {
     use crate::support::{send_signal, wait_until};
 
+    // If the tests run under `nohup`, their children would ignore SIGHUP too. A handler is not inherited.
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, Default::default()).unwrap();
     for (setting, signal, status) in [("true", "HUP", 130), ("true", "TERM", 130), ("trap '' HUP", "HUP", 1)]
     {
         // The conversion blocks on a hub that never replies, and fails when the hub hangs up.

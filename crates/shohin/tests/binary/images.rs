@@ -203,7 +203,7 @@ fn the_hub_gives_the_smaller_projector_with_its_model_unless_told_not_to() {
     let tiny = TinyModel::narrow().hybrid();
     let files = [
         ("Tree-PQ2_0.gguf", tiny.gguf_for_images().to_bytes()),
-        ("Tree-mmproj-BF16.gguf", b"never wanted".to_vec()),
+        ("Tree-mmproj-BF16.gguf", tiny.projector().to_bytes().repeat(2)),
         ("Tree-mmproj-Q8_0.gguf", tiny.projector().to_bytes()),
     ];
     let hub = MockHub::start("owner/Tree", files.map(|(name, bytes)| (name.to_owned(), bytes)).into());
