@@ -54,7 +54,7 @@ def wide_model() -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         model = checkpoints.random_multimodal(TOWER_27B, hidden_size=5120, max_position_embeddings=4096)
         with tempfile.TemporaryDirectory() as folder:
-            checkpoints.save_multimodal(model, Path(folder))
+            checkpoints.save_multimodal(model.half(), Path(folder))
             subprocess.run([BINARY, "convert", folder, "--type", "q8_0", "-o", path], check=True)
     return path
 

@@ -163,7 +163,7 @@ def test_settings_are_read_rightly_or_refused_at_their_field(tab):
     tab.press("Settings")
     tab.page.get_by_label("System prompt").fill("Be brief.")
     tab.page.get_by_label("Temperature").fill("0,7")
-    for label, bad, good in [("Seed", "1" * 23, "42"), ("Most tokens", "1,000", "5"), ("Top-p", "2", "")]:
+    for label, bad, good in [("Seed", "1" * 23, "42"), ("Token limit", "1,000", "5"), ("Top-p", "2", "")]:
         field = tab.page.get_by_label(label)
         field.fill(bad)
         tab.press("Save")

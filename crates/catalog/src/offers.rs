@@ -112,7 +112,14 @@ impl Offer {
     /// Deletes it from the hub's cache, and returns the bytes that were freed.
     pub fn delete(&self) -> Result<u64> {
         let (snapshot, local) = self.deletable()?;
-        snapshot.remove(local).map_err(|error| Error::Failed(error.to_string()))
+        let freed = snapshot.remove(local).map_err(|error| Error::Failed(error.to_string()))?;
+        if models_in_cache().iter().any(|other| other.full_name == local.full_name) {
+            log::warn!(
+                "an older revision of its repository also has {}; delete it again to remove that",
+                self.name
+            );
+        }
+        Ok(freed)
     }
 
     /// Its place in the hub's cache, or why it must not be deleted.
@@ -120,7 +127,7 @@ impl Offer {
         let local = self.local.as_ref().filter(|_| self.is_listed());
         let refusal = || {
             format!(
-                "{} is not one of the models that are listed in the hub's cache, so it is left alone",
+                "{} is not a downloaded model that shohin can run, so it is left alone; delete its files yourself",
                 self.name
             )
         };

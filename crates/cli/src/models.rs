@@ -1,10 +1,10 @@
 //! `shohin list`, `pull`, `rm` and `ps`.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use indicatif::{DecimalBytes, HumanDuration};
 use serde_json::Value;
 use shohin_catalog::{Capability, Offer};
@@ -22,7 +22,7 @@ const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 #[derive(clap::Args)]
 pub struct ListArgs {
     /// List the models in this folder too
-    #[arg(long, value_name = "DIR", env = "LLAMA_ARG_MODELS_DIR", hide_env = true, value_parser = existing_folder)]
+    #[arg(long, value_name = "DIR", env = "LLAMA_ARG_MODELS_DIR", hide_env = true)]
     models_dir: Option<PathBuf>,
     /// List the Bonsai models that can be downloaded by a short name
     #[arg(long, conflicts_with = "models_dir")]
@@ -50,13 +50,15 @@ pub struct RemoveArgs {
     names: Vec<String>,
 }
 
-pub fn existing_folder(text: &str) -> io::Result<PathBuf> {
-    let folder = shohin_platform::expand_home(text.into());
-    folder.read_dir().map(|_| folder)
+/// Checks that the `path` that was given for `flag` is a folder, and follows any links in it.
+pub fn existing_folder(flag: &str, path: &Path) -> Result<PathBuf> {
+    let folder = path.canonicalize().ok().filter(|folder| folder.is_dir());
+    folder.with_context(|| format!("{flag}: there is no folder {}", path.display()))
 }
 
 pub fn list(args: ListArgs) -> Result<()> {
-    let mut offers = if args.published { Vec::new() } else { model_name::offers(args.models_dir) };
+    let folder = args.models_dir.map(|path| existing_folder("--models-dir", &path)).transpose()?;
+    let mut offers = if args.published { Vec::new() } else { model_name::offers(folder) };
     offers.retain(|offer| offer.is_listed());
     if offers.is_empty() {
         let opening = if args.published { "" } else { "There are no models here yet. " };
@@ -129,11 +131,6 @@ pub fn remove(RemoveArgs { names }: RemoveArgs) -> Result<()> {
     for offer in chosen {
         let freed = offer.delete()?;
         log::info!("deleted {}, which freed {}", offer.name, DecimalBytes(freed));
-        if model_name::offers(None).iter().any(|other| other.name == offer.name) {
-            log::warn!(
-                "another snapshot of its repository has the same model; run this again to delete that too"
-            );
-        }
     }
     Ok(())
 }
@@ -145,12 +142,12 @@ pub fn loaded(server: &ServerAddress) -> Result<()> {
         let left = humantime::parse_rfc3339(&text("expires_at"))
             .map(|time| time.duration_since(SystemTime::now()).unwrap_or_default());
         let until = match left {
-            Ok(left) if left < FOR_EVER => format!("{} from now", HumanDuration(left)),
-            _ => "the room is needed".to_owned(),
+            Ok(left) if left < FOR_EVER => format!("in {}", HumanDuration(left)),
+            _ => "when its memory is needed".to_owned(),
         };
         let size = DecimalBytes(model["size"].as_u64().unwrap_or(0)).to_string();
         [text("name"), size, text("device"), model["context_length"].to_string(), until]
     };
     let models = answer["models"].as_array().into_iter().flatten();
-    Ok(table::print(["NAME", "MEMORY", "DEVICE", "CONTEXT", "UNTIL"], models.map(row))?)
+    Ok(table::print(["NAME", "MEMORY", "DEVICE", "CONTEXT", "UNLOADS"], models.map(row))?)
 }

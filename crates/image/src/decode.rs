@@ -36,10 +36,28 @@ pub fn decode(bytes: &[u8]) -> Result<RgbImage, String> {
             MAX_PIXELS / 1_000_000
         ));
     }
+    if format == ImageFormat::Jpeg && !is_whole_jpeg(bytes) {
+        return Err("the image cannot be decoded: its file is cut short".to_owned());
+    }
     let orientation = decoder.orientation().map_err(damaged)?;
     let mut image = DynamicImage::from(on_white(DynamicImage::from_decoder(decoder).map_err(damaged)?));
     image.apply_orientation(orientation);
     Ok(image.into_rgb8())
+}
+
+/// Whether the marker that ends a JPEG image follows its pixels. Without it, the decoder would make up the rest in grey.
+fn is_whole_jpeg(bytes: &[u8]) -> bool {
+    const START_OF_SCAN: u8 = 0xda;
+    const END_OF_IMAGE: [u8; 2] = [0xff, 0xd9];
+    // The segments before the pixels are skipped, since one of them may be a thumbnail with an end of its own.
+    let mut rest = &bytes[2..];
+    while let [0xff, marker, high, low, ..] = *rest
+        && marker != START_OF_SCAN
+    {
+        let length = if marker == 0xff { 1 } else { 2 + usize::from(u16::from_be_bytes([high, low])) };
+        rest = rest.get(length..).unwrap_or_default();
+    }
+    rest.windows(2).any(|pair| pair == END_OF_IMAGE)
 }
 
 fn on_white(image: DynamicImage) -> RgbImage {

@@ -8,6 +8,7 @@ use shohin_backend::Backend;
 use shohin_engine::{Error, Model, Sequence, Span};
 use shohin_formats::BlockType::{self, *};
 use shohin_formats::ModelFile;
+use shohin_gpu::Gpu;
 use shohin_runtime::gpu::{GpuMemory, MemoryPlan, load_planned};
 use shohin_runtime::{ModelFiles, NamedFile, Options};
 use shohin_standin::Shape;
@@ -57,6 +58,27 @@ fn the_27b_with_its_mtp_head_has_32k_on_an_11_gb_card() {
     // The card has 11,264 MiB, and a desktop and the driver take some. The published head's file has 1,006 MiB.
     let free = 10_500 * MIB - (1006 * MIB - head);
     assert!(head > 990 * MIB && plan_27b(PQ2_0, true, &options, GpuMemory::of_card(free)).tokens >= 32_768);
+}
+
+/// docs/performance.md estimates a card's speed from these counts.
+#[test]
+fn a_decoding_step_of_the_27b_is_one_submission_of_few_launches() {
+    let files = files(Shape::named("27b").unwrap().random_model(BlockType::PQ2_0), None);
+    let gpu = Gpu::dry_run(usize::MAX).unwrap();
+    let loader = files.workload(&options(None)).unwrap().model;
+    let (mut model, mut sequence) = (loader.load(gpu.sibling(), 4096, 256).unwrap(), Sequence::default());
+    let mut decode = || {
+        let before = gpu.traffic();
+        let span = Span { sequence: &mut sequence, tokens: &[7], logits: 1, tentative: false, image: None };
+        model.run(&mut [span]).unwrap();
+        model.accept(&mut sequence, 1);
+        let after = gpu.traffic();
+        (after.submissions - before.submissions, after.launches - before.launches)
+    };
+    decode();
+    let (submissions, launches) = decode();
+    println!("{launches} launches, and {} bytes of weights", model.info().all_weight_bytes());
+    assert!(submissions == 1 && launches < 800, "{submissions} submissions of {launches} launches");
 }
 
 #[test]

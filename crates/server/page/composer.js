@@ -3,7 +3,7 @@
 import { runs, send, stopAnswersIn } from "./answers.js";
 import { attachmentEntry, readAttachment } from "./attachments.js";
 import { currentModel } from "./connection.js";
-import { find, focusDefault, notify, setText } from "./dom.js";
+import { find, focusDefault, isSendKey, notify, setText } from "./dom.js";
 import { areSettingsUsable } from "./settings.js";
 import { newId, readLocal, records, save, writeLocal } from "./store.js";
 import { branchOf, newMessage } from "./tree.js";
@@ -135,9 +135,7 @@ prompt.oninput = () => {
   fitPrompt();
 };
 prompt.onkeydown = (event) => {
-  // A phone's keyboard has no Shift to break a line with.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches)
-    return;
+  if (!isSendKey(event)) return;
   event.preventDefault();
   form.requestSubmit();
 };

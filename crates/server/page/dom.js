@@ -109,3 +109,12 @@ async function copy(text) {
 export function notify(text) {
   Object.assign(find("notice", HTMLElement), { textContent: text, hidden: !text });
 }
+
+/**
+ * Enter sends a message, except on a phone, whose keyboard has no Shift to break a line with.
+ * @param {KeyboardEvent} event
+ */
+export function isSendKey(event) {
+  const isPhone = matchMedia("(pointer: coarse)").matches;
+  return event.key === "Enter" && !event.shiftKey && !event.isComposing && !isPhone;
+}

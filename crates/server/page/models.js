@@ -19,7 +19,10 @@ let downloading;
 export function showModels() {
   const names = server.models.map(({ id }) => id);
   if ([...picker.options].map(({ value }) => value).join() !== names.join()) {
-    picker.replaceChildren(...names.map((name) => new Option(name)));
+    // On a phone, a repository's owner would fill the whole menu.
+    const short = names.map((name) => name.slice(name.lastIndexOf("/") + 1));
+    const labels = new Set(short).size === names.length ? short : names;
+    picker.replaceChildren(...names.map((name, index) => new Option(labels[index], name)));
   }
   const chosen = currentModel()?.id ?? "";
   if (picker.value !== chosen) picker.value = chosen;

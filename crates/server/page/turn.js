@@ -2,7 +2,7 @@
 
 import { branch, isEmpty, resume, runs, statusOf } from "./answers.js";
 import { attachmentEntry } from "./attachments.js";
-import { button, copyButton, iconButton, make, setText } from "./dom.js";
+import { button, copyButton, iconButton, isSendKey, make, setText } from "./dom.js";
 import { Markdown } from "./markdown.js";
 import { areSettingsUsable } from "./settings.js";
 import { changed, readLocal, records, textOf, writeLocal } from "./store.js";
@@ -91,8 +91,12 @@ export class Question {
       this.#editing,
     );
     this.#editor.oninput = () => writeLocal(this.#editKey, { text: this.#editor.value });
-    this.#editor.onkeydown = (event) =>
-      event.key === "Escape" && !event.isComposing ? this.#setEditing(null) : true;
+    this.#editor.onkeydown = (event) => {
+      if (event.key === "Escape" && !event.isComposing) this.#setEditing(null);
+      if (!isSendKey(event)) return;
+      event.preventDefault();
+      this.#resend();
+    };
   }
 
   /** An edit that has not been sent is kept, like a draft. */
@@ -148,21 +152,21 @@ export class Answer {
   #ending = make("div", { className: "ending" }, this.#failure, this.#resume);
   #figures = [0, 1, 2].map(() => make("span", { className: "figure" }));
   #switch = make("input", { type: "checkbox", role: "switch", onchange: changed });
+  #switchLabel = make("label", { className: "switch" }, this.#switch, "Colour drafted tokens");
+  #copy = copyButton(() => textOf(this.#message.content));
   #wasThinking = false;
 
   /** @param {Message} message */
   constructor(message) {
     this.#message = message;
-    const copy = copyButton(() => textOf(this.#message.content));
     const actions = make(
       "div",
       { className: "actions" },
       this.#versions.element,
-      copy,
+      this.#copy,
       button("Regenerate", (event) => this.#regenerate(event)),
     );
-    const label = make("label", { className: "switch" }, this.#switch, "Colour drafted tokens");
-    const footer = make("div", { className: "footer" }, ...this.#figures, label, actions);
+    const footer = make("div", { className: "footer" }, ...this.#figures, this.#switchLabel, actions);
     const parts = [
       this.#progressRow,
       this.#reasoning,
@@ -184,6 +188,7 @@ export class Answer {
     this.#versions.update(message, versions);
     this.#showText(status);
     this.#showProgress(status);
+    this.#copy.hidden = this.#switchLabel.hidden = isEmpty(message);
     this.#ending.hidden = status === "writing" || status === "done";
     setText(this.#failure, this.#ending.hidden ? "" : (ENDINGS[status] ?? message.error ?? ""));
     setText(this.#resume, status === "failed" && isEmpty(message) ? "Retry" : "Continue");

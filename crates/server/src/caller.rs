@@ -61,11 +61,12 @@ impl Caller {
         self.app.responses.of_key(self.owner)
     }
 
-    /// The model that has this name. One that is not known may have arrived since the last look at the disk.
+    /// The model that has this name. Unless it is loaded, its file may have arrived or changed since the last look at the disk.
     pub async fn find_exactly(&self, name: Option<&str>) -> Result<Arc<Offer>> {
-        match self.app.catalog()?.find(name) {
-            Err(_) => Ok(self.app.rescanned_catalog().await?.find(name)?),
-            Ok(offer) => Ok(offer),
+        let catalog = self.app.catalog()?;
+        match catalog.find(name) {
+            Ok(offer) if catalog.residency.status(&offer) == Status::Loaded => Ok(offer),
+            _ => Ok(self.app.rescanned_catalog().await?.find(name)?),
         }
     }
 

@@ -134,7 +134,8 @@ fn write_profile(out: &mut impl Write, row: &Row, profile: &Profile) -> io::Resu
     writeln!(
         out,
         "\n{}: on one thread {unit} takes {one_thread_ms:.2} ms, of which {:.1}% is serial. \
-         Cut up for {TABLE_THREADS} threads it has {barriers} barriers. One between two threads takes {barrier_us:.2} µs.\n",
+         With {TABLE_THREADS} threads it would be {barriers} parallel jobs, each cut into pieces for them to share. \
+         Each job ends in a barrier, which takes {barrier_us:.2} µs between two threads.\n",
         row.test(),
         100.0 * serial_share
     )?;

@@ -7,17 +7,19 @@ use shohin_formats::BlockType;
 use shohin_runtime::{ModelFiles, NamedFile};
 use shohin_standin::{BONSAI_SHAPES, PACKINGS, Shape};
 
+const MODEL_FLAGS: [&str; 3] = ["model", "hf_repo", "hf_file"];
+
 #[derive(Args)]
 #[command(next_help_heading = "Random weights, in place of a model")]
 pub struct StandInArgs {
     /// The shape of a Bonsai model. 2b, 4b-hybrid, 9b and 27b are Bonsai 2's
-    #[arg(long, ignore_case = true, value_parser = BONSAI_SHAPES.map(|(name, _)| name), conflicts_with_all = ["model", "hf_repo", "hf_file"])]
+    #[arg(long, ignore_case = true, value_parser = BONSAI_SHAPES.map(|(name, _)| name), conflicts_with_all = MODEL_FLAGS)]
     shape: Option<String>,
     /// Its packing [default: pq2_0]
-    #[arg(long = "type", value_name = "TYPE", ignore_case = true, value_parser = packing_parser(), requires = "shape")]
+    #[arg(long = "type", value_name = "TYPE", ignore_case = true, value_parser = packing_parser(), requires = "shape", conflicts_with_all = MODEL_FLAGS)]
     packing: Option<BlockType>,
     /// Add an MTP head, which drafts all but the first of each step's --rows
-    #[arg(long, requires = "shape")]
+    #[arg(long, requires = "shape", conflicts_with_all = MODEL_FLAGS)]
     mtp: bool,
 }
 

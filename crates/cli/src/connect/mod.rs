@@ -26,6 +26,7 @@ fn ask(Args { model, server, .. }: &Args) -> Result<Server> {
     let url = server.root()?.as_str().trim_end_matches('/').to_owned();
     let listing = server.get("/v1/models")?;
     let offered = listing["data"].as_array().map_or(&[][..], Vec::as_slice);
+    let names = Vec::from_iter(offered.iter().filter_map(|model| model["id"].as_str()));
     let loaded = Vec::from_iter(offered.iter().filter(|model| model["status"]["value"] == "loaded"));
     let entry = match (model, offered, &loaded[..]) {
         (Some(name), ..) => server.get(&format!("/v1/models/{}", escaped(name).replace('+', "%20")))?,
@@ -33,7 +34,6 @@ fn ask(Args { model, server, .. }: &Args) -> Result<Server> {
         (None, [only], _) | (None, _, &[only]) => only.clone(),
         (None, [first, ..], _) if first["is_default"] == true => first.clone(),
         (None, ..) => {
-            let names = Vec::from_iter(offered.iter().filter_map(|model| model["id"].as_str()));
             bail!("the server at {url} has several models; choose one with --model: {}", names.join(", "))
         }
     };
@@ -42,6 +42,10 @@ fn ask(Args { model, server, .. }: &Args) -> Result<Server> {
             "{url}/v1/models names no model and context size; check that it is shohin's address, and that it has a model"
         );
     };
+    let others = Vec::from_iter(names.iter().copied().filter(|&other| other != name));
+    if model.is_none() && !others.is_empty() {
+        log::warn!("this is for {name}; --model chooses another: {}", others.join(", "));
+    }
     if entry["status"]["value"] == "unloaded" {
         // Only a model that is loaded knows how much of its context the memory holds.
         let props = server.get(&format!("/props?autoload=true&model={}", escaped(name)))?;
@@ -65,7 +69,7 @@ pub fn main(args: &Args) -> Result<()> {
     let needed = args.client.smallest_window();
     if server.window < needed {
         log::warn!(
-            "a context of {} tokens leaves this client little room beside its own prompt; serve with -c {needed} or more",
+            "a context of {} tokens leaves this client little room beside its own prompt; use a model with a context (-c) of {needed} or more",
             server.window
         );
     }

@@ -23,6 +23,10 @@ impl Conversation {
     /// Reads an image for the next message, and checks it now.
     pub fn attach(&mut self, path: &std::path::Path) -> Result<()> {
         let image = Image::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        anyhow::ensure!(
+            self.model.processor.reads_images(),
+            "this model reads only text; images need a vision projector, which is named after its model or given by --mmproj"
+        );
         self.model.processor.prepare_image(&image).with_context(|| path.display().to_string())?;
         self.attached.push(image);
         Ok(())

@@ -37,7 +37,7 @@ impl Editor {
         }
         let mut typed = String::new();
         loop {
-            match self.lines.readline(if typed.is_empty() { label } else { ". " }) {
+            match self.lines.readline(if typed.is_empty() { label } else { "... " }) {
                 Ok(line) => typed += &line,
                 Err(ReadlineError::Interrupted) => {
                     return Ok(Some(Entry { text: String::new(), is_quoted: false }));

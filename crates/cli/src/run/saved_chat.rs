@@ -55,9 +55,9 @@ pub fn save(path: &Path, messages: &[Message]) -> Result<()> {
         tool_calls: message.tool_calls.iter().map(call).collect(),
     };
     let write = || -> Result<()> {
-        let file = tempfile::NamedTempFile::new_in(
-            std::path::absolute(path)?.parent().context("it is not a file")?,
-        )?;
+        let whole_path = std::path::absolute(path)?;
+        let folder = whole_path.parent().filter(|folder| folder.is_dir());
+        let file = tempfile::NamedTempFile::new_in(folder.context("its folder does not exist")?)?;
         std::fs::write(
             &file,
             serde_json::to_string_pretty(&SavedChat { messages: messages.iter().map(message).collect() })?,

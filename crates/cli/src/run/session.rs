@@ -116,10 +116,16 @@ impl<'a> Session<'a> {
                 EngineError::ContextExceeded { .. } | EngineError::MemoryExceeded { .. }
             ))
         );
-        let Some(shorter) = is_too_long.then(|| self.conversation.shortened(&messages)).flatten() else {
+        if !is_too_long {
             return Err(error);
-        };
-        let (dropped, window) = (messages.len() - shorter.len(), self.conversation.model.engine().window());
+        }
+        let window = self.conversation.model.engine().window();
+        let shorter = self.conversation.shortened(&messages).with_context(|| {
+            format!(
+                "this message does not fit in the context of {window} tokens, even alone; send a shorter one"
+            )
+        })?;
+        let dropped = messages.len() - shorter.len();
         let offer =
             format!("the context of {window} tokens is full; drop the {dropped} oldest messages and go on?");
         ensure!(
@@ -212,7 +218,8 @@ impl<'a> Session<'a> {
         };
         let can_think =
             self.conversation.model.processor.template().is_ok_and(|template| template.features.thinks);
-        show(&format!("Reasoning is {state}.{}", if can_think { "" } else { " This model does not reason." }))
+        let caveat = if can_think { "" } else { ", but that has no effect on this model" };
+        show(&format!("Reasoning is {state}{caveat}."))
     }
 
     fn list_models(&self) -> Result<()> {

@@ -25,6 +25,15 @@ impl Settings {
         let name = name.trim_start_matches('-').replace('_', "-");
         let flag =
             if ["max-tokens", "num-predict", "n"].contains(&name.as_str()) { "n-predict" } else { &name };
+        ensure!(
+            !["num-ctx", "ctx-size", "c"].contains(&flag),
+            "the context is set at the start; /save the chat, and run shohin again with -c"
+        );
+        // Much of the world writes a decimal comma, and after a lone zero it can mean nothing else.
+        let value = match value.strip_prefix("0,") {
+            Some(digits) if digits.parse::<u64>().is_ok() && !flag.contains("stop") => format!("0.{digits}"),
+            _ => value.to_owned(),
+        };
         Ok(Self([self.0.clone(), vec![format!("--{flag}={value}")]].concat()))
     }
 

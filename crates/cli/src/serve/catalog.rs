@@ -11,13 +11,14 @@ use shohin_runtime::{ModelSpec, Runtime};
 use super::presets::Presets;
 use crate::chat_args::ChatArgs;
 use crate::engine_args::EngineArgs;
+use crate::model_name;
 use crate::models::existing_folder;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Many models")]
 pub struct CatalogArgs {
     /// Offer the models in this folder, and those that are downloaded. There is then no default model
-    #[arg(long, value_name = "DIR", value_parser = existing_folder)]
+    #[arg(long, value_name = "DIR")]
     models_dir: Option<PathBuf>,
     /// An INI file with a section of flags for each model, and [*] for all
     #[arg(long, value_name = "PATH")]
@@ -81,6 +82,8 @@ impl CatalogArgs {
                 .filter(|&seconds| seconds > 0)
                 .map(Duration::from_secs),
         };
+        let folder =
+            self.models_dir.as_deref().map(|path| existing_folder("--models-dir", path)).transpose()?;
         let engine = &settings.engine;
         let has_own_list = self.models_dir.is_some() || self.models_preset.is_some();
         let names_model = name.is_some() || engine.source().names_model();
@@ -97,11 +100,10 @@ impl CatalogArgs {
         }
 
         let (mut template, presets) = presets.resolve(settings)?;
-        let default = (!has_own_list).then(|| settings.resolve(None)).transpose()?;
+        let default = if has_own_list { None } else { default_model(settings)? };
         // The limit that all models are given is one for all of them together.
         let kv_limit = template.options.cache_bytes.take();
-        let mut sources =
-            Sources { default, folder: self.models_dir.clone(), template, presets, hub: engine.hub() };
+        let mut sources = Sources { default, folder, template, presets, hub: engine.hub() };
         for spec in sources.presets.iter_mut().map(|preset| &mut preset.spec).chain(&mut sources.default) {
             spec.options.cache_bytes.take_if(|bytes| Some(*bytes) == kv_limit);
         }
@@ -112,5 +114,16 @@ impl CatalogArgs {
         }
         log::info!("models to choose from: {}", offers.iter().filter(|offer| offer.facts().is_ok()).count());
         Ok(catalog)
+    }
+}
+
+/// A user who is offline, and has other models, can do without it.
+fn default_model(settings: &ModelSettings) -> Result<Option<ModelSpec>> {
+    match settings.resolve(None) {
+        Err(error) if model_name::offers(None).iter().any(|offer| offer.facts().is_ok()) => {
+            log::warn!("there is no default model, so each request must name one: {error:#}");
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
     }
 }

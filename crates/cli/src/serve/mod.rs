@@ -133,11 +133,6 @@ impl Args {
     }
 }
 
-fn media_folder(path: &std::path::Path) -> Result<PathBuf> {
-    let folder = path.canonicalize().ok().filter(|folder| folder.is_dir());
-    folder.with_context(|| format!("--media-path: there is no folder {}", path.display()))
-}
-
 /// A list may end in a comma.
 fn patterns(
     flag: &str,
@@ -163,7 +158,11 @@ pub fn main(args: Args) -> Result<()> {
         api_keys,
         origins: patterns("--cors-origin", &args.cors_origin, Pattern::origin)?,
         hosts: patterns("--allowed-host", &args.allowed_host, Pattern::host)?,
-        media_path: args.media_path.as_deref().map(media_folder).transpose()?,
+        media_path: args
+            .media_path
+            .as_deref()
+            .map(|path| crate::models::existing_folder("--media-path", path))
+            .transpose()?,
         media_origins: patterns("--media-origin", &args.media_origin, Pattern::origin)?,
         request_bytes: (args.request_ram as usize).saturating_mul(1 << 20),
         dropped_log_lines: logger::make_non_blocking()?,

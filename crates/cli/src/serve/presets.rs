@@ -14,7 +14,7 @@ use super::catalog::ModelSettings;
 use crate::{Cli, flags, text_input};
 
 /// Keys that llama-server's router takes for itself, and drops from a preset.
-const SERVER_KEYS: [&str; 6] = ["host", "port", "api-key", "alias", "stop-timeout", "version"];
+const SERVER_KEYS: [&str; 4] = ["host", "port", "alias", "stop-timeout"];
 
 #[derive(Default)]
 pub struct Presets {
@@ -50,7 +50,8 @@ impl Presets {
         let file = Ini::load_from_str_opt(
             text,
             ParseOption { enabled_quote: false, enabled_escape: false, ..ParseOption::default() },
-        )?;
+        )
+        .context("each line must be a [SECTION], a comment, or KEY = VALUE; a switch is KEY = true")?;
         let command = flags::of_server::<ModelSettings>();
         let mut common = Keys::default();
         for keys in file.section_all(None::<&str>).chain(file.section_all(Some("*"))) {
@@ -132,7 +133,10 @@ impl Keys {
                     };
                     self.flags.extend(switch.map(|switch| (switch, None)));
                 }
-                (name, None) if SERVER_KEYS.contains(&name) => {}
+                ("version", None) => {}
+                // Dropping it would leave open a server that its owner takes to be closed.
+                ("api-key", None) => bail!("a preset cannot have {key}; give --api-key on the command line"),
+                (name, None) if SERVER_KEYS.contains(&name) => log::warn!("{key} has no effect in a preset"),
                 (_, None) => bail!("{key} is not a flag that a model can have; see `shohin serve --help`"),
             }
         }

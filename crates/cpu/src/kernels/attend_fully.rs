@@ -84,20 +84,16 @@ impl Scratch {
     /// Attends to the `count` keys of the current block, with the `R` strips from number `first` on.
     #[inline(always)]
     fn attend_block<S: Simd, const R: usize>(&mut self, s: S, first: usize, count: usize) {
-        let size = self.head_size();
         let mut scores = [[ZEROS; BLOCK_KEYS]; R];
-        let queries = from_fn(|r| self.queries[(first + r) * size..][..size].as_ptr().cast());
+        let mut key = 0;
         // The last few may be stale keys, whose scores are not used.
-        for key in (0..count).step_by(AT_ONCE) {
-            let keys = from_fn(|n| self.keys[(key + n) * size..][..size].as_ptr());
-            let mut totals = [[s.splat(0.0); R]; AT_ONCE];
-            // SAFETY: each strip of queries, and each key, has `size` terms.
-            unsafe { float_dots::<S, F32, R, AT_ONCE>(s, &mut totals, queries, None, keys, 0..size) };
-            for n in 0..AT_ONCE {
-                for r in 0..R {
-                    s.store(totals[n][r], &mut scores[r][key + n].0);
-                }
-            }
+        let keys = count.next_multiple_of(AT_ONCE);
+        while key < keys {
+            key += if takes_six::<R>(keys - key) {
+                self.score::<S, R, 6>(s, first, key, &mut scores)
+            } else {
+                self.score::<S, R, AT_ONCE>(s, first, key, &mut scores)
+            };
         }
 
         let mut rescales = [s.splat(0.0); R];
@@ -105,24 +101,75 @@ impl Scratch {
             rescales[r] = self.softmaxes[first + r].add(s, &mut scores[r][..count]);
         }
 
-        let weights = from_fn(|r| scores[r].as_ptr().cast());
-        for channel in (0..size).step_by(AT_ONCE) {
-            let values = from_fn(|n| self.values[channel + n][..count].as_ptr());
-            let mut totals = [[s.splat(0.0); R]; AT_ONCE];
-            for n in 0..AT_ONCE {
-                for r in 0..R {
-                    totals[n][r] = s.mul(s.load(&self.sums[(first + r) * size + channel + n].0), rescales[r]);
-                }
-            }
-            // SAFETY: each strip of weights, and each channel of the values, has at least `count` terms.
-            unsafe { float_dots::<S, F32, R, AT_ONCE>(s, &mut totals, weights, None, values, 0..count) };
-            for n in 0..AT_ONCE {
-                for r in 0..R {
-                    s.store(totals[n][r], &mut self.sums[(first + r) * size + channel + n].0);
-                }
-            }
+        let weights = from_fn(|r| &scores[r][..count]);
+        let mut channel = 0;
+        while channel < self.head_size() {
+            channel += if takes_six::<R>(self.head_size() - channel) {
+                self.add_values::<S, R, 6>(s, first, channel, weights, rescales)
+            } else {
+                self.add_values::<S, R, AT_ONCE>(s, first, channel, weights, rescales)
+            };
         }
     }
+
+    /// Scores the `N` keys from number `key` on, and returns `N`.
+    #[inline(always)]
+    fn score<S: Simd, const R: usize, const N: usize>(
+        &self,
+        s: S,
+        first: usize,
+        key: usize,
+        scores: &mut [[Lanes; BLOCK_KEYS]; R],
+    ) -> usize {
+        let size = self.head_size();
+        let queries = from_fn(|r| self.queries[(first + r) * size..][..size].as_ptr().cast());
+        let keys = from_fn(|n| self.keys[(key + n) * size..][..size].as_ptr());
+        let mut totals = [[s.splat(0.0); R]; N];
+        // SAFETY: each strip of queries, and each key, has `size` terms.
+        unsafe { float_dots::<S, F32, R, N>(s, &mut totals, queries, None, keys, 0..size) };
+        for n in 0..N {
+            for r in 0..R {
+                s.store(totals[n][r], &mut scores[r][key + n].0);
+            }
+        }
+        N
+    }
+
+    /// Rescales the sums of the `N` channels from number `channel` on, adds the weighted values to them, and returns `N`.
+    #[inline(always)]
+    fn add_values<S: Simd, const R: usize, const N: usize>(
+        &mut self,
+        s: S,
+        first: usize,
+        channel: usize,
+        weights: [&[Lanes]; R],
+        rescales: [S::Floats; R],
+    ) -> usize {
+        let (size, count) = (self.head_size(), weights[0].len());
+        let weights = from_fn(|r| weights[r][..count].as_ptr().cast());
+        let values = from_fn(|n| self.values[channel + n][..count].as_ptr());
+        let mut totals = [[s.splat(0.0); R]; N];
+        for n in 0..N {
+            for r in 0..R {
+                totals[n][r] = s.mul(s.load(&self.sums[(first + r) * size + channel + n].0), rescales[r]);
+            }
+        }
+        // SAFETY: each strip of weights, and each channel of the values, has at least `count` terms.
+        unsafe { float_dots::<S, F32, R, N>(s, &mut totals, weights, None, values, 0..count) };
+        for n in 0..N {
+            for r in 0..R {
+                s.store(totals[n][r], &mut self.sums[(first + r) * size + channel + n].0);
+            }
+        }
+        N
+    }
+}
+
+/// Whether a pass takes six of the `left` keys or channels, rather than four. One strip needs that many sums under way to
+/// hide the latency of its multiply-adds. Eight are taken as two fours, so that no pass is left with two.
+#[inline(always)]
+fn takes_six<const R: usize>(left: usize) -> bool {
+    R == 1 && left >= 6 && left != 8
 }
 
 impl Softmax {

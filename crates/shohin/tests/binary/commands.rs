@@ -73,7 +73,7 @@ fn a_chat_remembers_until_cleared_and_outlives_a_turn_that_is_too_long() {
     let outcome = Sandbox::new().run_with_input(&format!("{RUN} -cnv -n 3 -l 65+100"), input.as_bytes());
     assert_eq!((outcome.code, outcome.stdout.as_str()), (Some(0), "AAA\nAAA\nAAA\n"));
     let turns: Vec<_> = outcome.stderr.lines().filter(|line| line.starts_with(['[', 'e'])).collect();
-    assert!(turns[0].contains("prompt: 22 tokens") && turns[1].contains("shorten the prompt"), "{turns:?}");
+    assert!(turns[0].contains("prompt: 22 tokens") && turns[1].contains("send a shorter one"), "{turns:?}");
     assert!(turns[2].contains("(24 more reused)") && turns[4].contains("(21 more reused)"), "{turns:?}");
     assert!(turns[3].contains("no command /claer"), "{turns:?}");
 }

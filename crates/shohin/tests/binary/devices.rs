@@ -1,8 +1,10 @@
 //! Choosing a device. The tests that need a GPU take the one that `SHOHIN_TEST_DEVICE` names.
 
 use serde_json::json;
-use shohin_testkit::TinyModel;
+use shohin_testkit::{TinyModel, tiny_bert};
 
+use crate::embeddings::embed;
+use crate::images::{answer, data_url, png};
 use crate::support::Sandbox;
 
 const RUN: &str = "run -m model.gguf --raw -p hello -n 12 -s 1 --ignore-eos";
@@ -115,4 +117,30 @@ fn a_gpu_is_checked_once_is_named_and_gives_one_answer_whatever_the_flags() {
     for part in ["self-check, steps of any length: equal bits", "weights at 1.75 bits: equal bits"] {
         assert!(report.contains(part), "{report}");
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn embeddings_and_images_on_a_gpu_are_close_to_the_cpus_and_equal_in_any_batch() {
+    let (sandbox, tiny) = (with_gpu(), TinyModel::narrow().hybrid());
+    sandbox.write("bert.gguf", tiny_bert().to_bytes());
+    let texts = vec!["a small tree".to_owned(), "tree ab ".repeat(40)];
+    let [on_gpu, on_cpu] = ["", "-ngl 0"].map(|flags| sandbox.serve(&format!("-m bert.gguf {flags}")));
+    let vectors = embed(&on_gpu, texts.clone());
+    assert_eq!(vectors[1..], embed(&on_gpu, texts[1].as_str()));
+    for (found, expected) in vectors.iter().zip(embed(&on_cpu, texts)) {
+        let cosine: f32 = found.iter().zip(expected).map(|(a, b)| a * b).sum();
+        assert!(cosine > 0.999, "{cosine}");
+    }
+
+    sandbox.write("seer.gguf", tiny.gguf_for_images().to_bytes());
+    sandbox.write("mmproj-seer.gguf", tiny.projector().to_bytes());
+    let see =
+        |flags: &str, seed| answer(&sandbox.serve(&format!("-m seer.gguf {flags}")), &data_url(&png(seed)));
+    let on_gpu = see("", 1);
+    assert_eq!(see("-ub 7", 1), on_gpu);
+    let logprob = |answer: &serde_json::Value| answer["logprobs"]["content"][0]["logprob"].as_f64().unwrap();
+    let [other_device, other_image] =
+        [1, 2].map(|seed| (logprob(&see("--no-mmproj-offload", seed)) - logprob(&on_gpu)).abs());
+    assert!(other_device < 0.02 && other_device < other_image / 3.0, "{other_device}, {other_image}");
 }

@@ -10,7 +10,7 @@ fn floats(vector: &Value) -> Vec<f32> {
     vector.as_array().unwrap().iter().map(|value| value.as_f64().unwrap() as f32).collect()
 }
 
-fn embed(server: &Client, input: impl Into<Value>) -> Vec<Vec<f32>> {
+pub fn embed(server: &Client, input: impl Into<Value>) -> Vec<Vec<f32>> {
     let answer = server.post("/v1/embeddings", &json!({"input": input.into()}));
     answer["data"].as_array().unwrap().iter().map(|entry| floats(&entry["embedding"])).collect()
 }

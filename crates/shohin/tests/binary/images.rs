@@ -32,11 +32,11 @@ fn file(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
     bytes
 }
 
-fn png(seed: u64) -> Vec<u8> {
+pub fn png(seed: u64) -> Vec<u8> {
     file(noise(seed), ImageFormat::Png)
 }
 
-fn data_url(bytes: &[u8]) -> String {
+pub fn data_url(bytes: &[u8]) -> String {
     format!("data:image/png;base64,{}", BASE64_STANDARD.encode(bytes))
 }
 
@@ -49,7 +49,7 @@ fn chat(url: &str) -> Value {
 }
 
 /// The answer with its probabilities, which differ for any other pixels.
-fn answer(server: &Client, url: &str) -> Value {
+pub fn answer(server: &Client, url: &str) -> Value {
     server.post("/v1/chat/completions", &chat(url))["choices"][0].take()
 }
 
@@ -171,6 +171,13 @@ fn a_bad_image_is_refused_with_its_cause() {
     huge[6..10].fill(0xff);
     assert_refused(&server, &data_url(&huge), "65535 by 65535 pixels");
     assert_refused(&server, &data_url(&png(1)[..200]), "cannot be decoded");
+    let jpeg = file(noise(1), ImageFormat::Jpeg);
+    assert_refused(&server, &data_url(&jpeg[..jpeg.len() * 2 / 3]), "cut short");
+    // Phones put a video after the image.
+    assert_eq!(
+        answer(&server, &data_url(&[&jpeg, &b"\xff\xda more"[..]].concat())),
+        answer(&server, &data_url(&jpeg))
+    );
     assert_refused(&server, &data_url(b"%PDF-1.7"), "not a PNG, JPEG, WebP or GIF");
     assert_refused(&server, "data:image/png;base64,!!", "not valid base64");
     assert_refused(&sandbox.serve("-m model.gguf --no-mmproj"), &data_url(&png(1)), "vision projector");

@@ -112,6 +112,15 @@ fn an_unknown_name_lists_the_choices_and_opens_no_path() {
 }
 
 #[test]
+fn a_folder_that_is_not_there_is_refused() {
+    for command in ["list", "serve --port 0"] {
+        for path in ["modles", "model.gguf"] {
+            with_folder().assert_refused(&format!("{command} --models-dir {path}"), &["no folder", path]);
+        }
+    }
+}
+
+#[test]
 fn a_damaged_model_or_drafter_fails_only_what_needs_it() {
     let sandbox = with_folder();
     sandbox.write("models/cut.gguf", &tiny("a").gguf().to_bytes()[..9000]);
@@ -134,7 +143,11 @@ fn a_damaged_model_or_drafter_fails_only_what_needs_it() {
     assert_eq!(server.call("/health", None).0, 200);
     assert_eq!(server.get("/v1/models/nan")["status"]["failed"], true);
     sandbox.write("models/nan.gguf", tiny("a").gguf().to_bytes());
-    ask(&server, "nan");
+    sandbox.write("models/cut.gguf", tiny("a").gguf().to_bytes());
+    for name in ["nan", "cut"] {
+        ask(&server, name);
+        assert!(server.models().contains(&format!("{name} loaded")));
+    }
 }
 
 #[test]
@@ -187,7 +200,12 @@ fn the_command_line_beats_a_section_which_beats_the_common_one() {
         );
     }
     assert_eq!(refusal(&server, "/completion", &question("lost", 1)).0, 500);
-    for (line, words) in [("colour = red", ["[a]", "colour"]), ("c = many", ["[a]", "many"])] {
+    for (line, words) in [
+        ("colour = red", ["[a]", "colour"]),
+        ("c = many", ["[a]", "many"]),
+        ("api-key = k", ["[a]", "--api-key"]),
+        ("jinja", ["models.ini", "KEY = true"]),
+    ] {
         sandbox.write("models.ini", format!("[a]\n{line}\n"));
         sandbox.assert_refused("serve --port 0 --models-preset models.ini", &words);
     }

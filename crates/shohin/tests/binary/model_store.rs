@@ -119,6 +119,18 @@ fn rm_leaves_what_other_models_snapshots_and_programs_use() {
 }
 
 #[test]
+fn a_bare_server_that_cannot_get_its_default_offers_what_is_there() {
+    let (_hub, sandbox) = hub();
+    sandbox.succeed("pull bonsai-2:9b");
+    let server = sandbox.serve("--offline");
+    let ask = |model: &str| {
+        server.call("/completion", Some(&json!({"model": model, "prompt": "x", "n_predict": 1}).to_string()))
+    };
+    assert_eq!(ask("bonsai-2:9b").0, 200);
+    assert!(ask("gpt-4").1.contains("B-PQ2_0"));
+}
+
+#[test]
 fn a_bare_server_falls_back_to_its_default_and_a_chat_downloads_nothing() {
     let (hub, sandbox) = hub();
     sandbox.write(DEFAULT, TinyModel::narrow().gguf().to_bytes());
@@ -140,6 +152,11 @@ fn a_bare_server_falls_back_to_its_default_and_a_chat_downloads_nothing() {
     );
     assert_eq!(generate("/api/generate", "bonsai-2:9b"), (200, json!("B-PQ2_0")));
     assert_eq!([generate("/v1/completions", "gpt-4").0, generate("/api/generate", "gpt-4").0], [200, 404]);
+    // A configuration for the wrong model would last.
+    let connect = format!("connect codex --url {}", server.url);
+    assert!(sandbox.succeed(&connect).stderr.contains("--model chooses another: B-PQ2_0"));
+    assert!(sandbox.succeed(&format!("{connect} --model bonsai-2:9b")).stdout.contains("B-PQ2_0"));
+    sandbox.assert_refused(&format!("{connect} --model bonsai-2:4b"), &["bonsai-2:4b", "B-PQ2_0"]);
     assert!(server.lines("/api/pull", &json!({"name": "no/where"})).last().unwrap()["error"].is_string());
     assert!(server.delete("/api/delete", "", &json!({"model": "default-PQ2_0"})).contains("400"));
     for status in ["200", "404"] {

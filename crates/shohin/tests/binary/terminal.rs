@@ -44,11 +44,12 @@ fn commands_are_never_sent_and_quoted_text_always_is() {
 
 #[test]
 fn set_changes_later_answers_and_a_bad_value_changes_nothing() {
-    let lines = "/set parameter num_predict 3\n/set temp 0,7\n/set top-p 7\n/set colour red\none\n/set max_tokens=1\n/retry";
+    let lines = "/set parameter num_predict 3\n/set temp 0,7\n/set top-k 1,000\n/set top-p 7\n/set colour red\none\n/set max_tokens=1\n/retry";
     let (outcome, messages) = chat(&Sandbox::new(), "", lines);
     assert_eq!(outcome.stdout.replace("> ", ""), "aaa\na\n");
     assert_eq!(messages, ["user: one", "assistant: a"]);
     assert_eq!(outcome.stderr.matches("error: ").count(), 3, "{}", outcome.stderr);
+    assert!(outcome.stderr.lines().any(|line| line.split_whitespace().eq(["temp", "0.7"])));
 }
 
 #[test]

@@ -35,7 +35,7 @@ pub async fn list(caller: Caller) -> Result<Json<Value>> {
 }
 
 pub async fn describe(caller: Caller, Path(name): Path<String>) -> Result<Json<Value>> {
-    let offer = caller.find(Some(&name)).await?;
+    let offer = caller.find_exactly(Some(&name)).await?;
     Ok(Json(entry(&caller, caller.app.catalog()?, &offer)))
 }
 

@@ -99,7 +99,9 @@ impl<'a> Media<'a> {
         }
         let remedy = match (kind.contains("image"), self.images.is_possible()) {
             (true, true) => "; only a user's message or a tool's result can have an image",
-            (true, false) => "; images need a model that has a vision projector (mmproj)",
+            (true, false) => {
+                "; images need a vision projector, which is named after its model or given by --mmproj"
+            }
             (false, _) => "",
         };
         Err(ApiError::field("type", format!("only {readable} can be read, not {kind:.60?}{remedy}")))
