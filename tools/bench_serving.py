@@ -4,6 +4,7 @@
     bench_serving.py speculation [--sampled] [--kinds edit]
     bench_serving.py cache
     bench_serving.py batch
+    bench_serving.py switching     # on a server that offers two models
 
 Each prompt is answered both ways in turn, so that a noisy machine treats the two alike. It is an error
 if the two answers differ.
@@ -128,8 +129,34 @@ def batch(args: argparse.Namespace) -> None:
     )
 
 
+def switching(args: argparse.Namespace) -> None:
+    with urllib.request.urlopen(args.url + "/v1/models") as response:
+        first, second = (model["id"] for model in json.load(response)["data"][:2])
+
+    def first_token(model: str) -> float:
+        start = time.perf_counter()
+        chat(args.url, " ".join(PROMPTS["chat"]), GREEDY | {"max_tokens": 1, "model": model})
+        return 1000 * (time.perf_counter() - start)
+
+    first_token(first)
+    same, switched, reloaded = [], [], []
+    for _ in range(20):
+        first_token(second)
+        switched.append(first_token(first))
+        same.append(first_token(first))
+    for _ in range(5):
+        post(args.url, "/models/unload", {"model": first})
+        first_token(second)
+        reloaded.append(first_token(first))
+    print(
+        f"The first token of a cached chat takes {statistics.median(same):.1f} ms, "
+        f"{statistics.median(switched):.1f} after another model has answered, "
+        f"and {statistics.median(reloaded):.0f} after an unload"
+    )
+
+
 def main() -> None:
-    benchmarks = {"speculation": speculation, "cache": cache, "batch": batch}
+    benchmarks = {"speculation": speculation, "cache": cache, "batch": batch, "switching": switching}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--url", default="http://127.0.0.1:8080")

@@ -47,7 +47,7 @@ fn every_client_is_given_the_servers_address_model_and_window() {
         }
         assert!(!outcome.stdout.contains("/v1/") && !outcome.stderr.is_empty(), "{client}");
         let is_agent = !["aider", "continue", "open-webui"].contains(&client);
-        assert_eq!(outcome.stderr.contains("serve with -c"), is_agent, "{}", outcome.stderr);
+        assert_eq!(outcome.stderr.contains("with a context (-c) of"), is_agent, "{}", outcome.stderr);
         assert_eq!(outcome.stderr.contains(r#""max_input_tokens": 256"#), client == "aider");
     }
     assert_eq!(files(), files_before);

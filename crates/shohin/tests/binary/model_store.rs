@@ -109,7 +109,7 @@ fn rm_leaves_what_other_models_snapshots_and_programs_use() {
     sandbox.assert_refused(&format!("rm {REPO}"), &["any of B-PQ2_0, B-Q2_0"]);
     sandbox.succeed("rm B-PQ2_0");
     assert!(snapshot.join("B-DFlash2-Q8_0.gguf").exists() && blobs() == 2);
-    assert!(sandbox.succeed("rm B-Q2_0").stderr.contains("another snapshot"));
+    assert!(sandbox.succeed("rm B-Q2_0").stderr.contains("an older revision"));
     assert!(!snapshot.exists() && older.join("B-Q2_0.gguf").exists() && blobs() == 1);
     sandbox.succeed("rm B-Q2_0");
     assert!(
