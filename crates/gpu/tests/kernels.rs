@@ -49,10 +49,14 @@ fn every_kernel_compiles_for_pascal_to_blackwell_and_the_hot_ones_stay_in_regist
                 )
                 .join(";");
                 println!("sm_{capability} {}: {usage}", kernel.name());
-                // No model has such heads, and 256 threads cannot hold their matrix.
-                let is_hot = kernel != Kernel::Delta(256);
-                (is_hot && !usage.contains(" 0 bytes stack frame, 0 bytes spill stores"))
-                    .then(|| format!("sm_{capability} {}", kernel.name()))
+                let expected = match (capability, kernel.name().as_str()) {
+                    // No model has such heads, and 256 threads cannot hold their matrix.
+                    (_, "delta256") => return None,
+                    // Six registers spill. A kernel for four rows would not, but would read all the weights twice.
+                    (86, "few_rows_base3_8") => " 24 bytes stack frame, 24 bytes spill stores",
+                    _ => " 0 bytes stack frame, 0 bytes spill stores",
+                };
+                (!usage.contains(expected)).then(|| format!("sm_{capability} {}", kernel.name()))
             });
         faults.collect::<Vec<_>>()
     };

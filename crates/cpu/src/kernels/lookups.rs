@@ -72,8 +72,10 @@ fn block<Q: ByteShuffle, const R: usize, const N: usize>(
     let count = tokens.len().min(N);
     let spans = columns / FORMAT.span;
     let strip_bytes = Layout::Binary.strip_bytes(columns);
+    // The strips are taken in the order in which they lie in memory, whose regular stride the processor can foresee.
+    let in_order = (0..BAND_STRIPS).flat_map(|quarter| strips.clone().skip(quarter).step_by(BAND_STRIPS));
     let mut starts = [std::ptr::null(); R];
-    for (start, strip) in starts.iter_mut().zip(strips.clone()) {
+    for (start, strip) in starts.iter_mut().zip(in_order.clone()) {
         *start = product.target.tiles(strip).as_ptr();
     }
     let Aligned(totals) = &mut Aligned([[s.splat(0.0); N]; R]);
@@ -118,7 +120,7 @@ fn block<Q: ByteShuffle, const R: usize, const N: usize>(
             }
         }
     }
-    for (totals, strip) in totals.iter().zip(strips) {
+    for (totals, strip) in totals.iter().zip(in_order) {
         for (&total, token) in totals.iter().zip(tokens.clone()) {
             product.epilogue(s, token, strip, total);
         }

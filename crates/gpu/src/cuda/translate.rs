@@ -5,6 +5,7 @@
 
 use std::fmt::Write;
 
+use shohin_tiles::Layout;
 use wgpu::naga::valid::{Capabilities, FunctionInfo, ValidationFlags, Validator};
 use wgpu::naga::{
     AddressSpace, ArraySize, AtomicFunction, BinaryOperator, Block, Expression, Function, Handle, Literal,
@@ -88,6 +89,8 @@ pub fn translate(kernel: Kernel) -> String {
 /// otherwise guess, causing spills.
 fn resident_blocks(kernel: Kernel) -> usize {
     match kernel {
+        // Unpacking five weights from a byte takes a few more registers.
+        Kernel::FewRows(Layout::Base3, 1) => 4,
         Kernel::FewRows(layout, 1) if layout.bits() <= 2 => 5,
         Kernel::FewRows(_, ..=4) | Kernel::Attend | Kernel::Prepare => 3,
         _ => 1,
