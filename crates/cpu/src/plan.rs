@@ -11,7 +11,9 @@ use crate::kernels::product::Product;
 use crate::kernels::token_tables::{self, TABLE_STRIPS, TABLE_TOKENS};
 use crate::matrix::{BAND_STRIPS, Matrix};
 use crate::records::{PANEL_TOKENS, RecordFormat};
-use crate::simd::{self, Simd};
+use crate::simd;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::Simd;
 
 /// The weights that stay in the L2 cache while every token passes over them.
 const CACHED_WEIGHT_BYTES: usize = 256 << 10;

@@ -1,6 +1,5 @@
 //! Models in the hub's cache: their names, `list` and `rm`, and a server that downloads and deletes them.
 
-use std::fs;
 use std::io::BufReader;
 
 use serde_json::{Value, json};
@@ -87,6 +86,8 @@ fn run_takes_every_form_of_a_name_and_no_folder_shadows_a_repository() {
 #[test]
 #[cfg(unix)]
 fn rm_leaves_what_other_models_snapshots_and_programs_use() {
+    use std::fs;
+
     let (_hub, sandbox) = hub();
     sandbox.succeed("pull bonsai-2:9b");
     sandbox.succeed(&format!("pull {REPO}:Q2_0"));
